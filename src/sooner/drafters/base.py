@@ -1,0 +1,99 @@
+"""The interface between the engine and anything that guesses tokens."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from sooner.sampling.params import SamplingParams
+from sooner.tree import DraftTree
+
+if TYPE_CHECKING:
+    import torch
+
+    from sooner.cache.pages import PagePool
+
+
+@dataclass(eq=False, slots=True)
+class DraftContext:
+    """A request as drafters see it: one hashable object for the request's whole life. Read it, never change it."""
+
+    id: int
+    tokens: list[int]
+    """The prompt, then the output so far. It only grows."""
+    prompt_length: int
+    params: SamplingParams = field(default_factory=SamplingParams)
+    seed: int = 0
+    prediction: Sequence[int] = ()
+    """The tokens of `params.prediction`."""
+    pages: list[int] = field(default_factory=list)
+    """The request's KV pages. While drafting, they have room for `max_nodes` slots after `tokens`."""
+    max_nodes: int = 0
+    """The most nodes that this step can verify; more are pruned."""
+    max_depth: int = 0
+    """The longest path that this step can use; longer ones are pruned."""
+    min_prob: float = 0.0
+    """Nodes less likely than this are not worth their cost in this step."""
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What one step did for one request."""
+
+    context: DraftContext
+    new_tokens: list[int]
+    """The tokens just appended to `context.tokens`: the accepted guesses, then the model's own."""
+    tree: DraftTree
+    """The guesses that were verified, from all drafters."""
+    first_row: int
+    """The row of the step's logits that follows the root; node i's row is `first_row + 1 + i`."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftHost:
+    """What a drafter may know of the engine that it serves."""
+
+    vocab_size: int
+    pages: PagePool | None = None
+    """None where no model runs, as in a replay."""
+    has_spare_core: bool = False
+    """Whether a background thread can run without displacing the forward pass."""
+
+
+class Drafter(ABC):
+    """Guesses tokens for a whole batch. Only `draft` is required.
+
+    A drafter only advises: if it raises or returns nonsense, that is reported and the text is unaffected.
+    """
+
+    page_bytes: int = 0
+    """Memory that the drafter keeps beside each KV page; it counts against the engine's budget."""
+
+    @property
+    def name(self) -> str:
+        """The label in statistics and messages."""
+        return type(self).__name__
+
+    @abstractmethod
+    def draft(self, contexts: Sequence[DraftContext]) -> Sequence[DraftTree]:
+        """One tree, possibly empty, for each context. A request may be left out of any number of steps."""
+
+    def attach(self, host: DraftHost) -> None:  # noqa: B027
+        """Called once, before any request."""
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:  # noqa: B027
+        """Called after each step for the requests that gained tokens, drafted for or not, their first token included.
+
+        `logits` is (rows, vocabulary), valid during the call only, and None where no model runs.
+        """
+
+    def preempt(self, context: DraftContext) -> None:  # noqa: B027
+        """The request lost its pages, and will go on later with others."""
+
+    def release(self, context: DraftContext) -> None:  # noqa: B027
+        """The request ended, for whatever reason. It may be one that this drafter never saw."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, when the engine shuts down."""

@@ -1,0 +1,95 @@
+"""The tree of guesses that drafters propose and the model verifies."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+ROOT = -1
+"""The parent of a node that directly follows the request's last token."""
+
+
+@dataclass(slots=True)
+class DraftTree:
+    """Guessed tokens as parallel lists, parents first. A chain is a tree without branches."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    probs: list[float] = field(default_factory=list)
+    """The estimated chance that the whole path to each node is accepted."""
+    sources: list[str] = field(default_factory=list)
+    """The drafter credited with each node. The engine fills this in."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], prob: float = 0.5) -> Self:
+        """One run of tokens, each right with chance `prob` if those before it are."""
+        count = len(tokens)
+        return cls(list(tokens), list(range(ROOT, count - 1)), [prob ** (depth + 1) for depth in range(count)])
+
+    @classmethod
+    def merge(cls, trees: Iterable["DraftTree"]) -> Self:
+        """Every path of `trees`, once. A shared node takes the chance and the source of its surest proposer."""
+        merged = cls()
+        nodes: dict[tuple[int, int], int] = {}
+        for tree in trees:
+            placed: list[int] = []
+            for token, parent, prob, source in zip(tree.tokens, tree.parents, tree.probs, tree.sources, strict=True):
+                merged_parent = ROOT if parent == ROOT else placed[parent]
+                node = nodes.setdefault((merged_parent, token), len(merged))
+                if node == len(merged):
+                    merged.add(token, merged_parent, prob)
+                    merged.sources.append(source)
+                elif prob > merged.probs[node]:
+                    merged.probs[node], merged.sources[node] = prob, source
+                placed.append(node)
+        return merged
+
+    def add(self, token: int, parent: int, prob: float) -> int:
+        """Append a node and return its index."""
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.probs.append(prob)
+        return len(self.tokens) - 1
+
+    def depths(self) -> list[int]:
+        """Each node's distance from the root; the root's children have depth 1."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(1 if parent == ROOT else depths[parent] + 1)
+        return depths
+
+    def follow(self, tokens: Iterable[int]) -> list[int]:
+        """The nodes of the longest path that spells a prefix of `tokens`."""
+        children = self.children()
+        path: list[int] = []
+        node = ROOT
+        for token in tokens:
+            if (node, token) not in children:
+                break
+            node = children[node, token]
+            path.append(node)
+        return path
+
+    def children(self) -> dict[tuple[int, int], int]:
+        """The node under each (parent, token)."""
+        return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}
+
+    def select(self, nodes: Sequence[int]) -> Self:
+        """The tree of `nodes`, in that order. Each one's parent must come before it."""
+        renumbered = {node: index for index, node in enumerate(nodes)} | {ROOT: ROOT}
+        return type(self)(
+            [self.tokens[node] for node in nodes],
+            [renumbered[self.parents[node]] for node in nodes],
+            [self.probs[node] for node in nodes],
+            [self.sources[node] for node in nodes] if self.sources else [],
+        )
+
+    def prune(self, max_nodes: int, max_depth: int | None = None) -> Self:
+        """The `max_nodes` likeliest nodes within `max_depth`, likeliest first. No child may be surer than its parent."""
+        nodes: Iterable[int] = range(len(self))
+        if max_depth is not None and max_depth < len(self):
+            nodes = [node for node, depth in enumerate(self.depths()) if depth <= max_depth]
+        # The sort is stable, so a parent stays ahead of an equally likely child.
+        return self.select(sorted(nodes, key=self.probs.__getitem__, reverse=True)[:max_nodes])
