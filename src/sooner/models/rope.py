@@ -1,0 +1,105 @@
+"""Rotary position frequencies.
+
+The arithmetic is in float32 and in transformers' order: a last-bit difference grows with the position.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from sooner.errors import OptionError
+from sooner.sampling.params import check_number
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Dimensions i and i + head_dim / 2 turn together by `position * inverse_frequencies[i]`."""
+
+    inverse_frequencies: tuple[float, ...] = field(repr=False)
+    scale: float = 1.0
+    """Multiplies cosines and sines, for queries and keys alike (YaRN's attention factor)."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_dim: int, max_positions: int) -> Self:
+        """Reads the old and new spellings in a config.json, raising OptionError for what cannot be run."""
+        options = _gather_options(config, max_positions)
+        theta = check_number("rope_theta", options["rope_theta"], 1, above=True)
+        periods = theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+        scale = 1.0
+        match options.get("rope_type", options.get("type", "default")):
+            case "default":
+                frequencies = 1.0 / periods
+            case "linear":
+                frequencies = 1.0 / periods / _positive(options, "factor")
+            case "llama3":
+                frequencies = _llama3(1.0 / periods, options)
+            case "yarn":
+                implied_factor = max_positions / _positive(options, "original_max_position_embeddings")
+                factor = _positive(options, "factor", implied_factor)
+                frequencies = _yarn(periods, theta, factor, options)
+                scale = _positive(options, "attention_factor", _yarn_scale(factor, options))
+            case other:
+                raise OptionError(f"RoPE type {other!r} is not supported, only default, linear, llama3 and yarn")
+        return cls(tuple(frequencies.tolist()), scale)
+
+
+def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+    stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(stored, dict):
+        raise OptionError(f"the RoPE parameters must be an object, not {stored!r}")
+    if any(isinstance(value, dict) for value in stored.values()):
+        raise OptionError("RoPE parameters for each type of layer are not supported")
+    options = {
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": max_positions,
+    } | stored
+    if original := config.get("original_max_position_embeddings"):  # Only here does the top level win.
+        options["original_max_position_embeddings"] = original
+    if options["partial_rotary_factor"] not in (None, 1):
+        raise OptionError(f"partial_rotary_factor {options['partial_rotary_factor']!r} is not supported, only 1")
+    return options
+
+
+def _positive(options: Mapping[str, Any], name: str, default: float | None = None) -> float:
+    value = options.get(name)
+    return check_number(f"RoPE's {name}", default if value is None else value, 0, above=True)
+
+
+def _llama3(frequencies: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
+    """Slows the waves that are long beside the original context, keeps the short ones, and blends between."""
+    factor, low, high = (_positive(options, name) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+    if high <= low:
+        raise OptionError("RoPE's high_freq_factor must be above its low_freq_factor")
+    context = _positive(options, "original_max_position_embeddings")
+    wavelengths = 2 * math.pi / frequencies
+    kept = ((context / wavelengths - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * frequencies / factor + kept * frequencies
+
+
+def _yarn(periods: torch.Tensor, theta: float, factor: float, options: Mapping[str, Any]) -> torch.Tensor:
+    """Like llama3, but blends along the dimensions between `beta_fast` and `beta_slow` turns per context."""
+    head_dim = 2 * len(periods)
+    context = _positive(options, "original_max_position_embeddings")
+    first, last = (
+        head_dim * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(theta))
+        for turns in (_positive(options, "beta_fast", 32), _positive(options, "beta_slow", 1))
+    )
+    if options.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    kept = 1 - ((torch.arange(len(periods), dtype=torch.float32) - first) / (last - first or 0.001)).clamp(0, 1)
+    frequencies: torch.Tensor = 1.0 / (factor * periods) * (1 - kept) + 1.0 / periods * kept
+    return frequencies
+
+
+def _yarn_scale(factor: float, options: Mapping[str, Any]) -> float:
+    def magnitude(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1)) + 1.0
+
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        return magnitude(_positive(options, "mscale")) / magnitude(_positive(options, "mscale_all_dim"))
+    return magnitude(1)

@@ -1,0 +1,206 @@
+import errno
+import hashlib
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from sooner.errors import ModelError
+from sooner.models.folder import find_model, model_name, read_json
+
+COMMIT = "a" * 40
+SMALL = {
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "additional_chat_templates/tool_use.jinja",
+}
+SHARDS = {"model-1.safetensors", "model-2.safetensors"}
+INDEX = "model.safetensors.index.json"
+UNWANTED = {"consolidated.safetensors", "original/config.json", "onnx/model.onnx", "pytorch_model.bin"}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """As much of the Hub as it takes to serve org/model."""
+
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        self.server.requests.append(path)
+        if "/org/model" not in path:
+            self.reply(404, error="RepoNotFound")
+        elif path.endswith("/revision/nope"):
+            self.reply(404, error="RevisionNotFound")
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in files.items()]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            listing = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.reply(200, json.dumps(listing).encode())
+        elif self.server.gated:
+            self.reply(403, error="GatedRepo")
+        else:
+            self.reply(200, files[path.split("/", 5)[5]])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
+    server.files = {name: name.encode() for name in SMALL | SHARDS | UNWANTED}
+    server.files[INDEX] = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
+    server.requests, server.gated = [], False
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    huggingface_hub.close_session()
+    yield server
+    huggingface_hub.close_session()
+    server.shutdown()
+    server.server_close()
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def refusal(name, **options):
+    with pytest.raises(ModelError) as caught:
+        find_model(name, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["org/model", "org/model@v2", f"org/model@{COMMIT}"])
+def test_downloads_only_what_is_needed_and_only_once(hub, name, capfd):
+    assert contents(find_model(name, weights=False)) == SMALL
+    folder = find_model(name, progress=False)
+    assert contents(folder) == SMALL | SHARDS | {INDEX}
+    assert model_name(folder) == "org/model"
+    hub.requests.clear()
+    assert find_model(name) == find_model(name, weights=False) == folder
+    assert hub.requests == []
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("lost", ["model-2.safetensors", "generation_config.json", INDEX])
+def test_completes_a_partial_cache(lost):
+    (find_model("org/model") / lost).resolve().unlink()
+    assert (find_model("org/model") / lost).exists()
+
+
+def test_uses_files_that_were_fetched_singly(hub):
+    for name in SMALL | SHARDS | {INDEX}:
+        huggingface_hub.hf_hub_download("org/model", name)
+    hub.requests.clear()
+    assert find_model("org/model").name == COMMIT
+    assert hub.requests == []
+
+
+def test_unknown_model_and_revision():
+    assert "neither a folder nor a model on the Hub" in refusal("org/other")
+    assert "no revision 'nope'" in refusal("org/model@nope")
+
+
+def test_gated_model(hub):
+    hub.gated = True
+    assert "is gated; accept its terms" in refusal("org/model")
+
+
+def test_no_network(hub):
+    hub.shutdown()
+    hub.server_close()
+    assert "check the network" in refusal("org/model")
+
+
+def test_offline_mode(hub, monkeypatch):
+    folder = find_model("org/model", weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("org/model", weights=False) == folder
+    assert "unset HF_HUB_OFFLINE" in refusal("org/model")
+
+
+def test_too_little_room_is_noticed_before_downloading(monkeypatch):
+    folder = find_model("org/model", weights=False)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {name: name for name in SHARDS}}))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=25))
+    assert "make room" in refusal("org/model")
+    assert not contents(folder) & SHARDS
+
+
+def test_disk_fills_up(monkeypatch):
+    def fail(*args, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
+    assert "the disk filled up" in refusal("org/model")
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["config.json", "pytorch_model.bin"], "only pickled weights"),
+        (["model.Q4_K.gguf"], "only GGUF weights"),
+        (["config.json", "adapter_model.safetensors"], "lacks model.safetensors"),
+        (["config.json"], "no .safetensors weights"),
+    ],
+)
+def test_other_weight_formats(hub, tmp_path, names, cause):
+    hub.files = dict.fromkeys(names, b"{}")
+    assert cause in refusal("org/model")
+    for name in names:
+        (tmp_path / name).touch()
+    assert cause in refusal(tmp_path)
+
+
+def test_local_paths(hub, tmp_path):
+    folder = tmp_path / "models" / "tiny"
+    folder.mkdir(parents=True)
+    (folder / "model.safetensors").touch()
+    assert find_model("models/tiny").resolve() == find_model(folder).resolve() == folder.resolve()
+    assert "did you mean 'models/tiny'?" in refusal("./models/tinny")
+    assert "there is no folder" in refusal(tmp_path / "nothing")
+    assert "there is no folder" in refusal("")
+    assert "is a file" in refusal("models/tiny/model.safetensors")
+    assert hub.requests == []
+    assert "did you mean 'models/tiny'?" in refusal("models/tinny")
+
+
+def test_read_json(tmp_path):
+    path = tmp_path / "config.json"
+    with pytest.raises(ModelError, match=r"has no config\.json"):
+        read_json(path)
+    path.write_text('{"a": "é"}', encoding="utf-8-sig")
+    assert read_json(path) == {"a": "é"}
+    for text, cause in [('{\n"a": }', "not valid JSON.*line 2"), ("[]", "JSON object")]:
+        path.write_text(text)
+        with pytest.raises(ModelError, match=cause):
+            read_json(path)

@@ -1,0 +1,62 @@
+import copy
+
+import pytest
+import torch
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from sooner.errors import OptionError
+from sooner.models.rope import Rope
+
+LLAMA3 = {"rope_type": "llama3", "factor": 6.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize("head_dim", [16, 80, 128])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {},
+        {"rope_theta": 100000, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_theta": 5e5, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
+        {"rope_parameters": LLAMA3},
+        {"rope_theta": 1e6, "rope_scaling": YARN},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_parameters": YARN | {"factor": None}},
+        {"rope_parameters": YARN | {"factor": 1.0}},
+        {"rope_parameters": YARN | {"attention_factor": 1.7}},
+        {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+        {"rope_parameters": YARN | {"mscale": 0.7}},
+        {"rope_parameters": YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False}},
+        {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 4, "truncate": False}},
+        {"rope_parameters": YARN, "original_max_position_embeddings": 512},
+    ],
+    ids=str,
+)
+def test_frequencies_equal_transformers_bit_for_bit(stored, head_dim):
+    config = LlamaConfig(head_dim=head_dim, max_position_embeddings=32768, **copy.deepcopy(stored))
+    expected = LlamaRotaryEmbedding(config)
+    rope = Rope.from_config(stored, head_dim, 32768)
+    assert torch.equal(torch.tensor(rope.inverse_frequencies), expected.inv_freq)
+    assert rope.scale == expected.attention_scaling
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "linear"}}, "factor must be a number"),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
+        ({"rope_scaling": "yarn"}, "must be an object"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "each type of layer"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_theta": 0}, "rope_theta"),
+    ],
+)
+def test_what_cannot_be_run_is_named(stored, cause):
+    with pytest.raises(OptionError, match=cause):
+        Rope.from_config(stored, 16, 512)
