@@ -1,0 +1,151 @@
+"""Turns a conversation into a prompt, with the model's own template and as transformers would."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from sooner.errors import ModelError, RequestError, one_line, suggest
+from sooner.models.folder import read_optional_json
+
+_ROLES = ("system", "user", "assistant", "tool", "developer")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    """A model's templates by name, and the special tokens that they may mention."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._special_tokens = special_tokens
+
+    @classmethod
+    def from_folder(cls, folder: Path, config: Mapping[str, Any], special_tokens: Mapping[str, str]) -> Self | None:
+        """None for a model without a template. `config` is the content of tokenizer_config.json."""
+        sources = _read_template_files(folder) or _read_stored_templates(folder, config)
+        return cls(sources, special_tokens) if sources else None
+
+    def render(self, messages: Any, /, **variables: Any) -> str:
+        """`variables` reach the template: `tools`, `add_generation_prompt`, `enable_thinking` and the like."""
+        name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise RequestError(
+                f"none of the model's chat templates ({', '.join(self._sources)}) is the default; send text"
+            )
+        source = self._sources[name]
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
+        checked = [_check_message(f"message {number}", message, source) for number, message in enumerate(messages, 1)]
+        defaults = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        template = _compile(source)
+        try:
+            return template.render(defaults | variables | {"messages": checked})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"the model's chat template refused these messages: {one_line(error)}") from error
+
+
+def _read_template_files(folder: Path) -> dict[str, str]:
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        paths.setdefault("default", default)
+    try:
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read the chat template in {folder} ({one_line(error)}); save it as UTF-8") from None
+
+
+def _read_stored_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    stored = config.get("chat_template") or read_optional_json(folder / "chat_template.json").get("chat_template") or {}
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {str(entry.get("name")): entry.get("template") for entry in stored}
+    if not isinstance(stored, dict) or not all(isinstance(source, str) for source in stored.values()):
+        raise ModelError(f"chat_template in {folder} is neither text nor a list of named templates; correct it")
+    return stored
+
+
+def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
+    """A copy whose content is plain text."""
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise RequestError(f"{where} has no role; write it as {{'role': 'user', 'content': 'Hello'}}")
+    # Many templates would print a mistyped role, or drop its message, without complaint.
+    if role not in _ROLES and f"'{role}'" not in source and f'"{role}"' not in source:
+        raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), _ROLES)}")
+    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
+    checked = dict(message) if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        checked["content"] = "\n".join(_text_of_part(where, part) for part in content)
+    elif content is None and message.get("tool_calls"):
+        checked["content"] = ""
+    elif not isinstance(content, str):
+        raise RequestError(f"the content of {where} must be text or a list of text parts, not {type(content).__name__}")
+    return checked
+
+
+def _text_of_part(where: str, part: Any) -> str:
+    if isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(text := part.get("text"), str):
+        return text
+    raise RequestError(f"{where} has a part that is not text; send only parts like {{'type': 'text', 'text': 'Hello'}}")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The class's unbound methods, such as dict.update, would change a caller's data.
+        return attr == "fromkeys" if obj is dict else super().is_safe_attribute(obj, attr, value)
+
+
+class _PublicNamespace(Namespace):
+    """Hides underscored names, through which a template could plant hooks such as `__html__` for filters to call."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_") and name not in ("_Namespace__attrs", "__class__"):
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    helpers = {
+        "namespace": _PublicNamespace,
+        "raise_exception": _raise_exception,
+        "strftime_now": lambda format: datetime.now().strftime(format),
+    }
+    try:
+        return sandbox.from_string(source, helpers)
+    except jinja2.TemplateSyntaxError as error:
+        raise RequestError(
+            f"the model's chat template is broken at line {error.lineno} ({one_line(error)}); correct it or send text"
+        ) from None

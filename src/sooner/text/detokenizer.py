@@ -1,0 +1,95 @@
+"""Turns a reply's tokens into text as they arrive, and finds its stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from sooner.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_LONGEST_PARTIAL_CHARACTER = 3
+
+
+class Detokenizer:
+    """Works on each token's bytes, so a push costs the same however much came before.
+
+    The text is what decoding prompt and reply together would add to the prompt. Invalid bytes become U+FFFD.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        stop: Sequence[str] = (),
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self.stopped: str | None = None
+        """The stop string that ended the text. Later tokens are ignored."""
+        self._tokenizer = tokenizer
+        self._stops = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
+        self._include_stop = include_stop
+        self._skip_special_tokens = skip_special_tokens
+        self._released: list[str] = []
+        self._held = ""
+
+        tail = b""
+        for token in reversed(prompt_ids):
+            tail = self._bytes_of(token) + tail
+            if len(tail) >= _LONGEST_PARTIAL_CHARACTER:
+                break
+        self._at_start = not tail
+        self._utf8 = _Utf8Decoder("replace")
+        self._utf8.decode(tail)  # A prompt of ids can end inside a character that the reply completes.
+
+    @property
+    def text(self) -> str:
+        """Everything released so far."""
+        return "".join(self._released)
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to show: whole characters that cannot begin a stop string."""
+        piece = self._bytes_of(token)
+        if not piece or self.stopped is not None:
+            return ""
+        if self._at_start:
+            self._at_start = False
+            if piece.startswith(b" "):
+                piece = self._trim_first(token, piece)
+        return self._release(self._utf8.decode(piece), final=False)
+
+    def finish(self) -> str:
+        """The text that was held back, now that no token follows."""
+        return "" if self.stopped is not None else self._release(self._utf8.decode(b"", final=True), final=True)
+
+    def _bytes_of(self, token: int) -> bytes:
+        if self._skip_special_tokens and self._tokenizer.is_special(token):
+            return b""
+        return self._tokenizer.token_bytes(token)
+
+    def _trim_first(self, token: int, piece: bytes) -> bytes:
+        """SentencePiece-style tokenizers drop the space that begins a text; byte-level ones keep it."""
+        alone = self._tokenizer.decode([token], skip_special_tokens=False)
+        return piece if "\ufffd" in alone else alone.encode()
+
+    def _release(self, text: str, *, final: bool) -> str:
+        if self._stops:
+            text = self._cut_at_stop(self._held + text, final)
+        if text:
+            self._released.append(text)
+        return text
+
+    def _cut_at_stop(self, text: str, final: bool) -> str:
+        if hits := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, stop = min(hits)  # The earliest, then the shortest.
+            self.stopped = stop
+            return text[: start + len(stop)] if self._include_stop else text[:start]
+        safe = len(text)
+        for stop in () if final else self._stops:
+            start = text.find(stop[0], 0, safe)
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1, safe)
+            if start >= 0:
+                safe = start
+        self._held = text[safe:]
+        return text[:safe]
