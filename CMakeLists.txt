@@ -13,3 +13,4 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc/kernels)
+add_subdirectory(csrc/suffix)

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+namespace sooner::suffix {
+
+// A random-access queue whose items never move, so growing neither stalls nor doubles the memory in use.
+template <typename T>
+class PagedQueue {
+ public:
+  size_t size() const { return size_; }
+
+  T& operator[](size_t index) { return pages_[(first_ + index) / kPage][(first_ + index) % kPage]; }
+  const T& operator[](size_t index) const { return pages_[(first_ + index) / kPage][(first_ + index) % kPage]; }
+
+  void push_back(T item) {
+    if (first_ + size_ == pages_.size() * kPage) pages_.push_back(std::make_unique_for_overwrite<T[]>(kPage));
+    (*this)[size_++] = std::move(item);
+  }
+
+  void pop_front() {
+    --size_;
+    if (++first_ % kPage != 0) return;
+    const size_t spent = first_ / kPage;
+    pages_[spent - 1].reset();
+    if (2 * spent >= pages_.size()) {
+      pages_.erase(pages_.begin(), pages_.begin() + spent);
+      first_ = 0;
+    }
+  }
+
+ private:
+  static constexpr size_t kPage = 1024;
+
+  std::vector<std::unique_ptr<T[]>> pages_;
+  size_t first_ = 0;
+  size_t size_ = 0;
+};
+
+}  // namespace sooner::suffix

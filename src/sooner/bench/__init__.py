@@ -1,0 +1,1 @@
+"""Measurements of drafters on a user's own traffic."""

@@ -1,0 +1,207 @@
+"""The suffix index for Python callers. It needs neither the engine nor PyTorch."""
+
+import hashlib
+import itertools
+from array import array
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sooner import _suffix
+from sooner.sampling.params import check_integer
+from sooner.tree import DraftTree
+
+TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+
+DEFAULT_MAX_TOKENS = 1 << 21
+_STATE_TYPES = {"tokens": np.int32, "offsets": np.int64, "partitions": np.uint64}
+
+
+@dataclass(frozen=True, slots=True)
+class Drafts:
+    """Trees end to end: tree i holds the nodes `offsets[i]:offsets[i + 1]`, likeliest first."""
+
+    tokens: NDArray[np.int32]
+    parents: NDArray[np.int32]
+    probs: NDArray[np.float32]
+    offsets: NDArray[np.int64]
+    match_lengths: NDArray[np.int32]
+    """The longest match behind each tree."""
+
+    def trees(self) -> list[DraftTree]:
+        tokens, parents, probs = self.tokens.tolist(), self.parents.tolist(), self.probs.tolist()
+        spans = itertools.pairwise(self.offsets.tolist())
+        return [DraftTree(tokens[begin:end], parents[begin:end], probs[begin:end]) for begin, end in spans]
+
+
+class SuffixIndex:
+    """Drafts from each request's own text and from the newest `max_tokens` tokens of all responses.
+
+    With `asynchronous`, updates return at once and run on a native thread; the drafts are the same either way.
+    If an update fails there, every later call raises RuntimeError. Threads may share an index, but not a request.
+    """
+
+    def __init__(self, max_tokens: int = DEFAULT_MAX_TOKENS, *, asynchronous: bool = False) -> None:
+        self._native = _suffix.Index(check_integer("max_tokens", max_tokens, 0, _suffix.MAX_TOKENS))
+        self._next_serial = itertools.count()
+        self._active: dict[Hashable, int] = {}
+        self._removable: dict[Hashable, int] = {}
+        if asynchronous:
+            self.run_in_background()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def shared_tokens(self) -> int:
+        """How many tokens of responses are stored."""
+        return self._native.shared_tokens()
+
+    def start(
+        self,
+        request: Hashable,
+        prompt: TokenIds,
+        cache_salt: str | None = None,
+        *,
+        lazy: bool = False,
+        removable: bool = False,
+    ) -> None:
+        """Begin a request. `lazy` indexes its text only after its first draft; `removable` allows `forget`."""
+        if request in self._active:
+            raise ValueError(f"request {request!r} is already active")
+        serial = next(self._next_serial)
+        self._native.start(serial, _flatten([prompt])[0], _partition(cache_salt), lazy, removable)
+        self._active[request] = serial
+        if removable:
+            self._removable[request] = serial
+
+    def extend(self, requests: Sequence[Hashable], new_tokens: Sequence[TokenIds]) -> None:
+        """Append output to each request."""
+        self._native.extend(self._serials(requests), _flatten(new_tokens))
+
+    def draft(
+        self,
+        requests: Sequence[Hashable],
+        new_tokens: Sequence[TokenIds] | None = None,
+        *,
+        max_nodes: int | Sequence[int] = 32,
+        max_depth: int | Sequence[int] = _suffix.MAX_NODES,
+        min_prob: float | Sequence[float] = 0.1,
+        node_cost: float | Sequence[float] = 0.0,
+        branch: bool = True,
+        contexts: Sequence[TokenIds] | None = None,
+    ) -> Drafts:
+        """One tree per request, after every earlier update. Each limit is one value, or one per request.
+
+        `new_tokens` are appended first, and are indexed after the drafts are made, while the caller goes on:
+        a request sees its own at once, and other requests see them from the next call.
+        If verifying a node costs `node_cost` of a plain step, a tree ends where more would lower tokens per second.
+        Without `branch` each tree is a chain. `contexts` are continued in place of the requests' own texts.
+        """
+        count = len(requests)
+        flat = self._native.draft(
+            self._serials(requests),
+            _per_request("max_nodes", max_nodes, count, np.int32),
+            _per_request("max_depth", max_depth, count, np.int32),
+            _per_request("min_prob", min_prob, count, np.float64),
+            _per_request("node_cost", node_cost, count, np.float64),
+            branch,
+            None if new_tokens is None else _flatten(new_tokens),
+            None if contexts is None else _flatten(contexts),
+        )
+        return Drafts(*flat)
+
+    def stop(self, request: Hashable) -> None:
+        """End a request. Its response stays in the shared text."""
+        [serial] = self._serials([request]).tolist()
+        del self._active[request]
+        self._native.stop(serial)
+
+    def forget(self, request: Hashable) -> None:
+        """Withdraw a `removable` request's response from the shared text, with whatever it has yet to write."""
+        if request not in self._removable:
+            raise ValueError(f"request {request!r} has no removable response")
+        self._native.forget(self._removable.pop(request))
+
+    def preload(self, token_sequences: Iterable[TokenIds], cache_salt: str | None = None) -> None:
+        """Store texts as if they were finished responses."""
+        tokens, offsets = _flatten(token_sequences)
+        self._native.add_responses((tokens, offsets), np.full(len(offsets) - 1, _partition(cache_salt), np.uint64))
+
+    def export_state(self) -> dict[str, NDArray[Any]]:
+        """The stored responses, oldest first: flat `tokens`, their `offsets`, and digests of their salts."""
+        return dict(zip(_STATE_TYPES, self._native.responses(), strict=True))
+
+    def import_state(self, arrays: Mapping[str, NDArray[Any]], vocab_size: int | None = None) -> None:
+        """Add the responses from `export_state`. Malformed arrays raise ValueError and add nothing."""
+        if set(arrays) != set(_STATE_TYPES):
+            raise ValueError(f"a suffix state holds {sorted(_STATE_TYPES)}, not {sorted(arrays)}")
+        checked = []
+        for name, dtype in _STATE_TYPES.items():
+            values = arrays[name]
+            if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype != dtype:
+                raise ValueError(f"{name} of a suffix state must be a flat array of {dtype.__name__}")
+            checked.append(np.require(values, requirements=["C", "A"]))
+        tokens, offsets, partitions = checked
+        if vocab_size is not None and tokens.max(initial=0) >= vocab_size:
+            raise ValueError(f"a suffix state holds token {tokens.max()}, beyond the vocabulary of {vocab_size}")
+        self._native.add_responses((tokens, offsets), partitions)
+
+    def run_in_background(self) -> None:
+        """Become asynchronous, if not so already."""
+        self._native.run_in_background()
+
+    def flush(self) -> None:
+        """Wait for every earlier update, and raise if one failed."""
+        self._native.flush()
+
+    def close(self) -> None:
+        """Finish the updates and end the thread; the index goes on synchronously. Raises if an update failed."""
+        self._native.close()
+        self._native.flush()
+
+    def _serials(self, requests: Sequence[Hashable]) -> NDArray[np.int64]:
+        try:
+            return np.array([self._active[request] for request in requests], np.int64)
+        except KeyError as error:
+            raise ValueError(f"request {error.args[0]!r} is not active") from None
+
+
+def _partition(cache_salt: str | None) -> int:
+    if cache_salt is None:
+        return 0
+    digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8, person=b"sooner.suffix")
+    return int.from_bytes(digest.digest())
+
+
+def _flatten(sequences: Iterable[TokenIds]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    # Unlike NumPy, `array` refuses floats and overflow instead of converting them.
+    tokens, offsets = array("i"), [0]
+    try:
+        for sequence in sequences:
+            if isinstance(sequence, list):
+                tokens.fromlist(sequence)
+            elif isinstance(sequence, np.ndarray) and sequence.dtype == np.int32 and sequence.ndim == 1:
+                tokens.frombytes(sequence.tobytes())
+            else:
+                tokens.fromlist(sequence.tolist() if isinstance(sequence, np.ndarray) else list(sequence))
+            offsets.append(len(tokens))
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"tokens must be a flat sequence of whole numbers below 2^31 ({error})") from None
+    return np.frombuffer(tokens, np.int32), np.array(offsets, np.int64)
+
+
+def _per_request(name: str, limit: float | Sequence[float], count: int, dtype: type[np.generic]) -> NDArray[Any]:
+    try:
+        values = np.array(limit, dtype)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"{name} is out of range ({error})") from None
+    if values.ndim > 1:
+        raise ValueError(f"{name} must be one number, or one per request")
+    return values if values.ndim else values.repeat(count)
