@@ -26,14 +26,16 @@ void TreeBuilder::add_tree(Tokens context, const Finder& find, const DraftLimits
     const Candidate best = frontier_.back();
     frontier_.pop_back();
     // A node pays if it raises the step's expected tokens by a larger share than it raises the step's cost.
-    if (best.prob * (1 + limits.node_cost * node) < limits.node_cost * expected_tokens) break;
+    const double cut = std::max(limits.min_prob, limits.node_cost * expected_tokens / (1 + limits.node_cost * node));
+    if (best.prob < cut) break;
     expected_tokens += best.prob;
     drafts.tokens.push_back(best.token);
     drafts.parents.push_back(best.parent);
     drafts.probs.push_back(best.prob);
     if (!limits.may_branch) frontier_.clear();
     if (node + 1 == limits.max_nodes || best.depth == limits.max_depth) continue;
-    const bool looks_again = best.length < kShortMatch && look_ups < kMaxLookUps;
+    // A node that barely made the cut is unlikely to have a child that does.
+    const bool looks_again = best.length < kShortMatch && look_ups < kMaxLookUps && best.prob >= 2 * cut;
     look_ups += looks_again;
     const Range voters = looks_again ? look_up(context, find, node, drafts) : follow(best.voters, best.token);
     offer_children(node, best.depth, best.prob, voters, limits);

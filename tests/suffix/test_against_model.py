@@ -109,7 +109,7 @@ def check_tree(model, request, tree):
         assert reported == pytest.approx(prob, rel=1e-4)
         assert reported == pytest.approx(best, rel=1e-4)
         assert reported >= MIN_PROB
-        if length < 8 and look_ups < 12:
+        if length < 8 and look_ups < 12 and prob >= 2 * MIN_PROB:
             look_ups += 1
             voters = model.voters(request, path)
         else:
