@@ -1,1 +1,39 @@
 """Speculative decoding for Hugging Face language models: the same text, sooner."""
+
+from typing import TYPE_CHECKING, Any
+
+from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
+from sooner.errors import FileError, ModelError, OptionError, RequestError, SoonerError
+from sooner.replies import Piece, Reply, Stats
+from sooner.sampling.params import SamplingParams
+from sooner.tree import DraftTree
+
+if TYPE_CHECKING:
+    from sooner.llm import LLM
+
+__all__ = [
+    "LLM",
+    "DraftContext",
+    "DraftHost",
+    "DraftTree",
+    "Drafter",
+    "FileError",
+    "ModelError",
+    "OptionError",
+    "Outcome",
+    "Piece",
+    "Reply",
+    "RequestError",
+    "SamplingParams",
+    "SoonerError",
+    "Stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # LLM brings in torch, which takes seconds that `sooner --help` should not.
+    if name == "LLM":
+        from sooner.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'sooner' has no attribute {name!r}")

@@ -29,22 +29,15 @@ class DraftTree:
         return cls(list(tokens), list(range(ROOT, count - 1)), [prob ** (depth + 1) for depth in range(count)])
 
     @classmethod
-    def merge(cls, trees: Iterable["DraftTree"]) -> Self:
-        """Every path of `trees`, once. A shared node takes the chance and the source of its surest proposer."""
-        merged = cls()
-        nodes: dict[tuple[int, int], int] = {}
-        for tree in trees:
-            placed: list[int] = []
-            for token, parent, prob, source in zip(tree.tokens, tree.parents, tree.probs, tree.sources, strict=True):
-                merged_parent = ROOT if parent == ROOT else placed[parent]
-                node = nodes.setdefault((merged_parent, token), len(merged))
-                if node == len(merged):
-                    merged.add(token, merged_parent, prob)
-                    merged.sources.append(source)
-                elif prob > merged.probs[node]:
-                    merged.probs[node], merged.sources[node] = prob, source
-                placed.append(node)
-        return merged
+    def copied(cls, tokens: Iterable[int], matched: float, min_prob: float = 0.0) -> Self:
+        """A chain that copies on from a match of `matched` tokens: each token that holds makes the next one likelier."""
+        tree, prob = cls(), 1.0
+        for depth, token in enumerate(tokens):
+            prob *= (matched + depth) / (matched + depth + 1)
+            if prob < min_prob:
+                break
+            tree.add(token, depth - 1, prob)
+        return tree
 
     def add(self, token: int, parent: int, prob: float) -> int:
         """Append a node and return its index."""
@@ -86,10 +79,15 @@ class DraftTree:
             [self.sources[node] for node in nodes] if self.sources else [],
         )
 
-    def prune(self, max_nodes: int, max_depth: int | None = None) -> Self:
-        """The `max_nodes` likeliest nodes within `max_depth`, likeliest first. No child may be surer than its parent."""
-        nodes: Iterable[int] = range(len(self))
-        if max_depth is not None and max_depth < len(self):
-            nodes = [node for node, depth in enumerate(self.depths()) if depth <= max_depth]
+    def head(self, count: int) -> Self:
+        """The tree of the first `count` nodes."""
+        return type(self)(self.tokens[:count], self.parents[:count], self.probs[:count], self.sources[:count])
+
+    def prune(self, max_nodes: int, max_depth: int | None = None, min_prob: float = 0.0) -> Self:
+        """The likeliest nodes within the limits, likeliest first. No child may be surer than its parent."""
+        nodes = [node for node, prob in enumerate(self.probs) if prob >= min_prob]
+        if max_depth is not None and max_depth < len(nodes):
+            depths = self.depths()
+            nodes = [node for node in nodes if depths[node] <= max_depth]
         # The sort is stable, so a parent stays ahead of an equally likely child.
         return self.select(sorted(nodes, key=self.probs.__getitem__, reverse=True)[:max_nodes])

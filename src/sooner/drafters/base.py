@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class DraftContext:
     """The longest path that this step can use; longer ones are pruned."""
     min_prob: float = 0.0
     """Nodes less likely than this are not worth their cost in this step."""
+    token_seconds: float = math.inf
+    """The time that one more accepted token would save, by which a slow drafter can judge when to stop."""
 
 
 @dataclass(slots=True)
@@ -60,6 +63,7 @@ class DraftHost:
     """None where no model runs, as in a replay."""
     has_spare_core: bool = False
     """Whether a background thread can run without displacing the forward pass."""
+    threads: int = 1
 
 
 class Drafter(ABC):
@@ -82,6 +86,13 @@ class Drafter(ABC):
 
     def attach(self, host: DraftHost) -> None:  # noqa: B027
         """Called once, before any request."""
+
+    def backlog(self, context: DraftContext) -> int:
+        """How many of the request's tokens must be worked through, at a cost worth weighing, before drafting."""
+        return 0
+
+    def catch_up(self, contexts: Sequence[DraftContext]) -> None:  # noqa: B027
+        """Work through these requests' backlogs. Called before `draft`, and timed apart from it."""
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:  # noqa: B027
         """Called after each step for the requests that gained tokens, drafted for or not, their first token included.

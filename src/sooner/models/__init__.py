@@ -1,0 +1,1 @@
+"""Reading checkpoints, and the models that run them."""

@@ -1,0 +1,1 @@
+"""Request options, noise and drawing tokens."""

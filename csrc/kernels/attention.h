@@ -1,0 +1,248 @@
+// Paged attention for chunks, chains and trees.
+//
+// A score depends on one query and one key, so it is computed wherever the key is stored and then moved to the
+// key's position. Every sum over keys then runs in position order, as it would in plain decoding.
+#pragma once
+
+#include "functions.h"
+
+namespace sooner::SOONER_VARIANT {
+
+constexpr int kTileQueries = 6;
+constexpr int kTileVectors = kLanes == 8 ? 2 : 4;
+constexpr int kValueRun = 64;  // slots whose values stay in L1 while every tile of queries uses them
+
+inline void normalise_and_rotate(float* head, int head_dim, const float* norm, float epsilon, const float* rotation) {
+  if (norm) {
+    const float scale = inverse_rms(head, head_dim, epsilon);
+    for (int d = 0; d < head_dim; ++d) head[d] = head[d] * scale * norm[d];
+  }
+  const int half = head_dim / 2;
+  for (int d = 0; d < half; ++d) {
+    const float first = head[d], second = head[half + d], cosine = rotation[d], sine = rotation[half + d];
+    head[d] = first * cosine - second * sine;
+    head[half + d] = second * cosine + first * sine;
+  }
+}
+
+// One KV head of one layer, through one request's page table.
+template <class Element>
+struct HeadCache {
+  Element* first_page;
+  std::ptrdiff_t page_stride;
+  const std::int32_t* pages;
+  int head_dim, value_width;
+
+  HeadCache(const Attention& op, int head, const Row& row)
+      : first_page(op.cache.keys<Element>(0, op.layer, head)),
+        page_stride(op.cache.page_bytes() / sizeof(Element)),
+        pages(row.pages),
+        head_dim(op.cache.head_dim),
+        value_width(op.cache.value_width()) {}
+
+  Element* page(unsigned slot) const { return first_page + pages[slot / kPageTokens] * page_stride; }
+  // Successive dimensions of a key are kPageTokens apart.
+  Element* key(unsigned slot) const { return page(slot) + slot % kPageTokens; }
+  Element* value(unsigned slot) const { return page(slot) + kPageTokens * head_dim + slot % kPageTokens * value_width; }
+};
+
+// Readies the queries in place, and puts keys and values in the cache, from where every reader takes them.
+template <class Element>
+void write_cache(const Attention& op, Worker& worker) {
+  const int head_dim = op.cache.head_dim, kv_heads = op.cache.heads, group = op.heads / kv_heads;
+  const float query_scale = 1.0f / __builtin_sqrtf(float(head_dim));
+  const Range mine = worker.part(kv_heads * op.row_count);
+  for (int item = mine.begin; item < mine.end; ++item) {
+    const int head = item / op.row_count, index = item % op.row_count;
+    float* qkv = op.qkv.row(index);
+    const float* rotation = op.rotations.row(index);
+    for (int member = 0; member < group; ++member) {
+      float* query = qkv + (head * group + member) * head_dim;
+      normalise_and_rotate(query, head_dim, op.query_norm, op.epsilon, rotation);
+      for (int d = 0; d < head_dim; ++d) query[d] *= query_scale;
+    }
+    float* key = qkv + (op.heads + head) * head_dim;
+    const float* value = key + kv_heads * head_dim;
+    normalise_and_rotate(key, head_dim, op.key_norm, op.epsilon, rotation);
+
+    const HeadCache<Element> cache(op, head, op.rows[index]);
+    Element *key_slot = cache.key(op.rows[index].slot), *value_slot = cache.value(op.rows[index].slot);
+    for (int d = 0; d < head_dim; d += kLanes) {
+      store(value_slot + d, load_some(value + d, head_dim - d, 0.0f));
+      Element rounded[kLanes];
+      store(rounded, load_some(key + d, head_dim - d, 0.0f));
+      for (int lane = 0; lane < smaller(kLanes, head_dim - d); ++lane) key_slot[(d + lane) * kPageTokens] = rounded[lane];
+    }
+  }
+}
+
+struct Query {
+  const Row* row;
+  const float* vector;
+  float* scores;  // by slot at first, then weights by position
+  float* sums;
+  int first_position;
+};
+
+// Scores against the kTileVectors * kLanes slots from `slot`. Those past `last_slot` come out as junk, never read.
+template <int Queries, class Element>
+void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot, int last_slot) {
+  const Element *keys[kTileVectors], *next_keys[kTileVectors];
+  const int last_vector = last_slot - last_slot % kLanes;
+  SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    keys[v] = cache.key(smaller(slot + v * kLanes, last_vector));
+    next_keys[v] = cache.key(smaller(slot + (kTileVectors + v) * kLanes, last_vector));
+  }
+  Floats sums[Queries][kTileVectors] = {};
+  for (int d = 0; d < cache.head_dim; ++d) {
+    Floats columns[kTileVectors];
+    SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      if (v * kLanes % kPageTokens == 0) __builtin_prefetch(next_keys[v] + d * kPageTokens, 0, 2);
+      columns[v] = load(keys[v] + d * kPageTokens);
+    }
+    SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+      const Floats query = splat(queries[q].vector[d]);
+      SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[q][v] = multiply_add(query, columns[v], sums[q][v]);
+    }
+  }
+  SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+    SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) store(queries[q].scores + slot + v * kLanes, sums[q][v]);
+  }
+}
+
+// Turns scores by slot into unnormalised weights by position, and returns their sum.
+inline float weigh(const Query& query) {
+  const Row& row = *query.row;
+  float* scores = query.scores;
+  // A slot is never before its position, so this overwrites nothing that is still needed.
+  for (int position = larger(row.in_order, query.first_position); position <= row.position; ++position) {
+    scores[position] = scores[row.scattered[position - row.in_order]];
+  }
+  const int begin = query.first_position - query.first_position % kLanes, end = row.position + 1;
+  for (int position = begin; position < query.first_position; ++position) scores[position] = -kInfinity;
+  store(scores + end, splat(-kInfinity));
+
+  Floats largest = splat(-kInfinity), total{};
+  for (int i = begin; i < end; i += kLanes) largest = larger(largest, load(scores + i));
+  const float top = largest_of(largest);
+  for (int i = begin; i < end; i += kLanes) {
+    const Floats weights = exp(load(scores + i) - top);
+    store(scores + i, weights);
+    total += weights;
+  }
+  return sum_of(total);
+}
+
+// Adds the weighted values of `positions` to dimensions from `d`. `slot_of` says where each is stored.
+template <int Queries, int Vectors, class Element, class SlotOf>
+void add_value_tile(const HeadCache<Element>& cache, const Query* queries, int d, Range positions, SlotOf slot_of) {
+  Floats sums[Queries][Vectors];
+  SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = load(queries[q].sums + d + v * kLanes);
+  }
+  for (int position = positions.begin; position < positions.end; ++position) {
+    const Element* value = cache.value(slot_of(position)) + d;
+    Floats columns[Vectors];
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(value + v * kLanes);
+    SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+      const Floats weight = splat(queries[q].scores[position]);
+      SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = multiply_add(weight, columns[v], sums[q][v]);
+    }
+  }
+  SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) store(queries[q].sums + d + v * kLanes, sums[q][v]);
+  }
+}
+
+template <int Queries, class Element, class SlotOf>
+void add_values(const HeadCache<Element>& cache, const Query* queries, Range positions, SlotOf slot_of) {
+  if (positions.begin >= positions.end) return;
+  int d = 0;
+  for (; d + kTileVectors * kLanes <= cache.value_width; d += kTileVectors * kLanes) {
+    add_value_tile<Queries, kTileVectors>(cache, queries, d, positions, slot_of);
+  }
+  for (; d < cache.head_dim; d += kLanes) add_value_tile<Queries, 1>(cache, queries, d, positions, slot_of);
+}
+
+template <class Body>
+SOONER_INLINE void for_each_tile(const Query* queries, int count, Body body) {
+  const int height = divide_up(count, divide_up(count, kTileQueries));
+  for (int first = 0; first < count; first += height) {
+    with_constant<kTileQueries>(smaller(height, count - first), [&](auto size) { body(size, queries + first); });
+  }
+}
+
+// The positions that all queries see in the same slots are read once for all; the rest, query by query.
+template <class Element>
+void sum_values(const HeadCache<Element>& cache, const Query* queries, int count) {
+  Range shared{0, queries[0].row->in_order};
+  for (int q = 0; q < count; ++q) {
+    shared = {larger(shared.begin, queries[q].first_position), smaller(shared.end, queries[q].row->in_order)};
+  }
+  if (shared.begin >= shared.end) shared = {0, 0};
+  const auto in_order = [](int position) { return position; };
+
+  for (int q = 0; q < count; ++q) add_values<1>(cache, queries + q, {queries[q].first_position, shared.begin}, in_order);
+  for (int begin = shared.begin; begin < shared.end; begin += kValueRun) {
+    const Range run{begin, smaller(begin + kValueRun, shared.end)};
+    const auto fetching_ahead = [&](int position) {
+      const auto* ahead = reinterpret_cast<const std::byte*>(cache.value(smaller(position + kValueRun, shared.end - 1)));
+      for (std::size_t offset = 0; offset < cache.value_width * sizeof(Element); offset += 64) {
+        __builtin_prefetch(ahead + offset, 0, 2);
+      }
+      return position;
+    };
+    for_each_tile(queries, count, [&](auto size, const Query* tile) {
+      if (tile == queries) add_values<size>(cache, tile, run, fetching_ahead);
+      else add_values<size>(cache, tile, run, in_order);
+    });
+  }
+  for (int q = 0; q < count; ++q) {
+    const Row& row = *queries[q].row;
+    add_values<1>(cache, queries + q, {larger(shared.end, queries[q].first_position), row.position + 1},
+                  [&](int position) { return position < row.in_order ? position : row.scattered[position - row.in_order]; });
+  }
+}
+
+template <class Element>
+void attend(const Attention& op, int head, QueryBlock block) {
+  const int head_dim = op.cache.head_dim, value_width = op.cache.value_width(), group = op.heads / op.cache.heads;
+  Query queries[kBlockQueries];
+  float* outputs[kBlockQueries];
+  int first_slot = op.rows[block.first / group].slot, last_slot = 0;
+  for (int q = 0; q < block.count; ++q) {
+    const int index = (block.first + q) / group, column = (head * group + (block.first + q) % group) * head_dim;
+    const Row& row = op.rows[index];
+    float* scratch = op.scratch + std::ptrdiff_t{q} * (value_width + op.score_stride);
+    std::memset(scratch, 0, value_width * sizeof(float));
+    const int first_position = op.window ? larger(row.position + 1 - op.window, 0) : 0;
+    queries[q] = {&row, op.qkv.row(index) + column, scratch + value_width, scratch, first_position};
+    outputs[q] = op.out.row(index) + column;
+    first_slot = smaller(first_slot, first_position);
+    last_slot = row.slot;
+  }
+
+  const HeadCache<Element> cache(op, head, op.rows[block.first / group]);
+  for (int slot = first_slot - first_slot % kPageTokens; slot <= last_slot; slot += kTileVectors * kLanes) {
+    for_each_tile(queries, block.count, [&](auto size, const Query* tile) { score_tile<size>(cache, tile, slot, last_slot); });
+  }
+  float totals[kBlockQueries];
+  for (int q = 0; q < block.count; ++q) totals[q] = weigh(queries[q]);
+  sum_values(cache, queries, block.count);
+  for (int q = 0; q < block.count; ++q) {
+    const float inverse = 1.0f / totals[q];
+    for (int d = 0; d < head_dim; ++d) outputs[q][d] = queries[q].sums[d] * inverse;
+  }
+}
+
+inline void attention(const Attention& op, Worker& worker) {
+  with_element(op.cache.format, [&]<class Element>(Element) {
+    write_cache<Element>(op, worker);
+    worker.deal(op.cache.heads * op.block_count);
+    worker.barrier();
+    for (int item; worker.claim(item);) attend<Element>(op, item / op.block_count, op.blocks[item % op.block_count]);
+    worker.barrier();
+  });
+}
+
+}  // namespace sooner::SOONER_VARIANT

@@ -1,0 +1,55 @@
+// Elementwise functions, accurate to a few units in the last place.
+#pragma once
+
+#include <initializer_list>
+
+#include "simd.h"
+
+namespace sooner::SOONER_VARIANT {
+
+// Adding this leaves the nearest integer in the low bits of a float.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+SOONER_INLINE Ints nearest_ints(Floats x) { return Ints(x + kRoundingShift) - Ints(splat(kRoundingShift)); }
+
+// Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
+SOONER_INLINE Floats exp(Floats x) {
+  const Floats capped = smaller(x, splat(88.0f));
+  const Ints exponent = nearest_ints(capped * 1.44269504f);
+  const Floats whole = to_floats(exponent);
+  // ln 2 in two parts, the first short enough for an exact product.
+  const Floats rest = multiply_add(whole, splat(2.12194440e-4f), multiply_add(whole, splat(-0.693359375f), capped));
+  Floats series = splat(1.0f / 720);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  return x < -80.0f ? Floats{} : series * Floats((Bits(exponent) + 127) << 23);
+}
+
+// ln((1 + s) / (1 - s)), for |s| up to 0.172.
+SOONER_INLINE Floats log_ratio(Floats s) {
+  Floats series = splat(2.0f / 9);
+  for (const float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = multiply_add(series, s * s, splat(term));
+  return series * s;
+}
+
+// For positive, normal x.
+SOONER_INLINE Floats log(Floats x) {
+  const Ints exponent = (Ints(x) - Ints(splat(0.70710678f))) >> 23;
+  const Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23));
+  return multiply_add(to_floats(exponent), splat(0.69314718f), log_ratio((mantissa - 1.0f) / (mantissa + 1.0f)));
+}
+
+SOONER_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+// What RMSNorm multiplies `x` by, before its weights.
+inline float inverse_rms(const float* x, int width, float epsilon) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats value = load_some(x + i, width - i, 0.0f);
+    squares = multiply_add(value, value, squares);
+  }
+  return 1.0f / __builtin_sqrtf(sum_of(squares) / float(width) + epsilon);
+}
+
+}  // namespace sooner::SOONER_VARIANT

@@ -1,0 +1,139 @@
+// What every instruction-set variant implements, in plain data.
+//
+// The rule behind all kernels: a row's result is a fixed sequence of roundings that depends on that row alone.
+// Tiles, blocks and threads only choose which rows and columns advance together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "team.h"
+
+namespace sooner {
+
+constexpr int kGroup = 32;       // inputs that share a quantisation scale; all widths are padded to it
+constexpr int kPageTokens = 16;  // slots in a KV page
+constexpr int kChunkGroups = 4;  // groups of a panel that stay in L1 while every row tile uses them
+constexpr int kBlockQueries = 24;  // (row, head) pairs that share one read of the keys and values
+constexpr int kScorePadding = 64;  // the widest tile of scores
+constexpr int kMaxRanked = 128;
+
+constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
+constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
+
+enum class Format { float32, bfloat16, float16, int8 };
+
+// Weights packed into panels of output columns, in the layout of one variant.
+struct Matrix {
+  Format format;
+  int outputs, inputs;
+  bool gated;  // each panel holds gate columns, then their up columns, and yields silu(gate) * up
+  std::byte* panels;
+  const float* bias;  // null, or padded to kGroup; a gated matrix has the gate's, then the up's
+};
+
+// Rows of a checkpoint tensor, and where they go in a Matrix.
+struct MatrixPart {
+  Format format;
+  const void* data;
+  int rows, first_output;
+  bool is_up;
+};
+
+struct Activations {
+  float* data;
+  int width;
+  int stride() const { return round_up(width, kGroup); }
+  float* row(int index) const { return data + std::ptrdiff_t{index} * stride(); }
+};
+
+struct Linear {
+  const Matrix* matrix;
+  Activations in, out;
+  int rows;
+  const float* norm;  // null, or RMSNorm weights to apply to the input first
+  float epsilon;
+  bool accumulate;
+  std::byte* staged;  // room for the input in the form that the product reads
+};
+
+// Keys and values of one (page, layer, head) lie together: keys as [dimension][slot], so that a vector spans
+// slots, then values as [slot][dimension].
+struct KvLayout {
+  Format format;
+  int layers, heads, head_dim;
+  std::byte* data;
+
+  int value_width() const { return round_up(head_dim, 16); }
+  std::size_t element_bytes() const { return format == Format::float32 ? 4 : 2; }
+  std::size_t head_bytes() const { return kPageTokens * (head_dim + value_width()) * element_bytes(); }
+  // An odd count of heads keeps one head's successive pages out of the same cache sets.
+  std::size_t page_bytes() const { return (std::size_t(layers) * heads | 1) * head_bytes(); }
+  template <class T>
+  T* keys(int page, int layer, int head) const {
+    return reinterpret_cast<T*>(data + page * page_bytes() + (std::size_t(layer) * heads + head) * head_bytes());
+  }
+  template <class T>
+  T* values(int page, int layer, int head) const {
+    return keys<T>(page, layer, head) + kPageTokens * head_dim;
+  }
+};
+
+// One token of a batch. It sees the first `in_order` slots, whose index is their position, and then
+// `position + 1 - in_order` scattered ones: its ancestors in a tree, ending with itself.
+struct Row {
+  int token, position, slot, in_order;
+  const std::int32_t* scattered;
+  const std::int32_t* pages;
+};
+
+// Consecutive (row, query head of the group) pairs of one request, numbered row * group + head.
+struct QueryBlock {
+  int first, count;
+};
+
+struct Attention {
+  KvLayout cache;
+  int layer, heads, window;  // a window of 0 sees everything
+  const float *query_norm, *key_norm;  // null, or RMSNorm weights for each head
+  float epsilon;
+  Activations qkv, rotations, out;  // a row of rotations is cosines, then sines
+  const Row* rows;
+  int row_count;
+  const QueryBlock* blocks;
+  int block_count;
+  int score_stride;
+  float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width)
+};
+
+// How to draw from one row of logits. The noise is a function of `key` and the token id alone.
+struct Draw {
+  const float* logits;
+  int vocabulary;
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+  std::uint64_t key;
+  float* scratch;  // draw_scratch(vocabulary) floats
+};
+
+constexpr std::size_t draw_scratch(int vocabulary) { return 2 * std::size_t(round_up(vocabulary, 16) + 16); }
+
+struct Kernels {
+  const char* name;
+  std::size_t (*packed_bytes)(const Matrix&);
+  std::size_t (*staged_bytes)(const Matrix&, int rows);
+  void (*pack)(const Matrix&, const MatrixPart&, Worker&);
+  void (*embed)(const Matrix&, const Row* rows, int count, Activations out, Worker&);
+  void (*linear)(const Linear&, Worker&);
+  void (*attention)(const Attention&, Worker&);
+  // The token drawn, or -1 if the logits hold NaN or +inf, or nothing but -inf.
+  int (*draw)(const Draw&);
+  // The `count` tokens that come nearest to being drawn, with softmax(sharpness * noisy logit). False as above.
+  bool (*rank)(const Draw&, int count, float sharpness, std::int32_t* tokens, float* probs);
+  void (*noise)(std::uint64_t key, int count, std::uint32_t* bits, float* gumbel);
+  // Reads memory in `streams` interleaved runs, to measure bandwidth. The sum keeps the reads alive.
+  float (*read)(const float* data, std::size_t count, int streams, int prefetch_bytes);
+};
+
+}  // namespace sooner

@@ -1,0 +1,117 @@
+"""The small interface that a model is written against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+
+class Segment(NamedTuple):
+    """One request's part of a batch. A prompt chunk, a chain and a tree are all tokens with parents."""
+
+    pages: Sequence[int]
+    start: int
+    """How many tokens are in the cache, in order. Node i goes in slot `start + i`."""
+    tokens: Sequence[int]
+    """The tokens of the last nodes. Earlier nodes, if any, ran in earlier passes."""
+    parents: Sequence[int]
+    """For every node, an earlier node, or -1 to follow the cached tokens."""
+    outputs: int
+    """How many of the last tokens need logits."""
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A linear layer, or an embedding table with a row for each output."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    """How it is kept; torch.int8 stands for groups of 32 with a scale each."""
+    gated: bool = False
+    """Whether it holds a gate's rows, then as many up rows, and yields silu(gate) * up."""
+
+    @property
+    def bytes(self) -> int:
+        bytes_per_weight = 1 + 2 / 32 if self.dtype == torch.int8 else self.dtype.itemsize
+        return int(self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight)
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+
+class Norm(NamedTuple):
+    """RMSNorm."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+Matrix = Any
+"""Whatever `Backend.load_matrix` returns."""
+
+Value = TypeVar("Value")
+
+
+class Ops(Protocol[Value]):
+    """The operations of one forward pass. A value has a row of activations for each token of the batch."""
+
+    def embed(self, table: Matrix) -> Value: ...
+
+    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> Value:
+        """RoPE's cosines and sines at each token's position."""
+
+    def linear(self, x: Value, matrix: Matrix, norm: Norm | None = None) -> Value: ...
+
+    def add_linear(self, residual: Value, x: Value, matrix: Matrix) -> Value:
+        """`residual + linear(x)`, which may overwrite `residual`."""
+
+    def attention(
+        self, qkv: Value, rotations: Value, layer: int, window: int | None, qk_norms: tuple[Norm, Norm] | None
+    ) -> Value:
+        """Caches each token's key and value, then attends to the cached tokens and its ancestors. Overwrites `qkv`."""
+
+    def select_outputs(self, x: Value) -> Value:
+        """The rows that need logits."""
+
+
+class KvStore(ABC):
+    """The memory behind one model's KV pages."""
+
+    spec: KvSpec
+    page_bytes: int
+
+    @abstractmethod
+    def allocate(self, pages: int) -> None: ...
+
+    @abstractmethod
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy between slots, numbered across pages. A target is never the source of a later pair."""
+
+
+ForwardPass = Callable[[Sequence[Segment]], torch.Tensor]
+"""Returns float32 logits for the segments' outputs, valid until the next call."""
+
+
+class Backend(ABC):
+    description: str
+    batch_invariant: bool
+
+    @abstractmethod
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> Matrix:
+        """Takes the matrix as consecutive runs of rows, so that only one need be in memory."""
+
+    @abstractmethod
+    def kv_store(self, spec: KvSpec) -> KvStore: ...
+
+    @abstractmethod
+    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+        """`forward` must make the same calls every time: a back end may record it once."""

@@ -1,0 +1,150 @@
+"""The native CPU back end. A forward pass is recorded once and replayed in one call."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sooner import _kernels
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Segment
+from sooner.backends.memory import Arena, map_zeros
+from sooner.backends.variants import choose_variant
+
+_FORMATS = {
+    torch.float32: _kernels.Format.float32,
+    torch.bfloat16: _kernels.Format.bfloat16,
+    torch.float16: _kernels.Format.float16,
+    torch.int8: _kernels.Format.int8,
+}
+
+
+class CpuBackend(Backend):
+    batch_invariant = True
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.variant = choose_variant()
+        self.description = f"cpu ({self.variant.name})"
+        self._arena = Arena()
+
+    def load_matrix(
+        self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None
+    ) -> _kernels.Matrix:
+        matrix = _kernels.Matrix(self.variant, _FORMATS[spec.dtype], spec.outputs, spec.inputs, spec.gated)
+        matrix.attach(self._arena.take(matrix.bytes), [] if bias is None else bias.tolist())
+        done = 0
+        for part in parts:
+            is_up, first_output = divmod(done, spec.outputs)
+            rows = part.contiguous().view(torch.uint8).numpy()
+            matrix.pack(rows, _FORMATS[part.dtype], first_output, bool(is_up), self.threads)
+            done += len(part)
+        return matrix
+
+    def kv_store(self, spec: KvSpec) -> KvStore:
+        return _CpuKvStore(spec, self.threads)
+
+    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+        assert isinstance(store, _CpuKvStore)
+        program = _kernels.Program(self.variant, store.native, store.spec.heads)
+        return _Replay(program, forward(_Recorder(program, store.spec)), self.threads)
+
+
+class _CpuKvStore(KvStore):
+    def __init__(self, spec: KvSpec, threads: int) -> None:
+        self.spec = spec
+        self.native = _kernels.KvStore(_FORMATS[spec.dtype], spec.layers, spec.kv_heads, spec.head_dim)
+        self.page_bytes = self.native.page_bytes
+        self._threads = threads
+
+    def allocate(self, pages: int) -> None:
+        self.native.attach(map_zeros(pages * self.page_bytes))
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.native.move(sources, targets, self._threads)
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    index: int
+    width: int
+    per_output: bool
+
+
+class _Recorder:
+    """`Ops` that append to a native program."""
+
+    def __init__(self, program: _kernels.Program, spec: KvSpec) -> None:
+        self._program = program
+        self._spec = spec
+        self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+
+    def _buffer(self, width: int, *, per_output: bool = False) -> _Buffer:
+        unused = self._unused[width, per_output]
+        buffer = _Buffer(unused.pop() if unused else self._program.add_value(width, per_output), width, per_output)
+        # Once the model drops a value, no later operation can read it, so all layers share a few buffers.
+        weakref.finalize(buffer, unused.append, buffer.index)
+        return buffer
+
+    def embed(self, table: _kernels.Matrix) -> _Buffer:
+        out = self._buffer(table.inputs)
+        self._program.embed(table, out.index)
+        return out
+
+    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> _Buffer:
+        out = self._buffer(2 * len(inverse_frequencies))
+        self._program.rotations(inverse_frequencies, scale, out.index)
+        return out
+
+    def linear(self, x: _Buffer, matrix: _kernels.Matrix, norm: Norm | None = None) -> _Buffer:
+        out = self._buffer(matrix.outputs, per_output=x.per_output)
+        weight, epsilon = (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
+        self._program.linear(matrix, x.index, out.index, weight, epsilon, False)
+        return out
+
+    def add_linear(self, residual: _Buffer, x: _Buffer, matrix: _kernels.Matrix) -> _Buffer:
+        self._program.linear(matrix, x.index, residual.index, [], 0.0, True)
+        return residual
+
+    def attention(
+        self, qkv: _Buffer, rotations: _Buffer, layer: int, window: int | None, qk_norms: tuple[Norm, Norm] | None
+    ) -> _Buffer:
+        out = self._buffer(self._spec.heads * self._spec.head_dim)
+        query_norm, key_norm = (norm.weight.tolist() for norm in qk_norms) if qk_norms else ([], [])
+        epsilon = qk_norms[0].epsilon if qk_norms else 0.0
+        self._program.attention(
+            layer, qkv.index, rotations.index, out.index, window or 0, query_norm, key_norm, epsilon
+        )
+        return out
+
+    def select_outputs(self, x: _Buffer) -> _Buffer:
+        out = self._buffer(x.width, per_output=True)
+        self._program.select_outputs(x.index, out.index)
+        return out
+
+
+class _Replay:
+    def __init__(self, program: _kernels.Program, result: _Buffer, threads: int) -> None:
+        self.program = program
+        self._result = result
+        self._threads = threads
+        self._stride = result.width + -result.width % _kernels.ROW_PADDING
+        self._reserve(1)
+
+    def _reserve(self, rows: int) -> None:
+        self._memory: NDArray[np.float32] = map_zeros(4 * rows * self._stride).view(np.float32)
+        self._logits = torch.from_numpy(self._memory).view(rows, self._stride)[:, : self._result.width]
+        self._views: dict[int, torch.Tensor] = {}
+
+    def __call__(self, segments: Sequence[Segment]) -> torch.Tensor:
+        rows = sum(segment.outputs for segment in segments)
+        if rows not in self._views:
+            if rows > len(self._logits):
+                self._reserve(2 * rows)
+            self._views[rows] = self._logits[:rows]
+        self.program.run(segments, self._result.index, self._memory, self._threads)
+        return self._views[rows]

@@ -1,0 +1,155 @@
+"""Plain PyTorch in float32, on any device: the oracle for tests. Its rounding may depend on the batch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Segment
+from sooner.cache.pages import PAGE_TOKENS, physical_slots
+
+GROUP = 32
+
+
+class _Matrix(NamedTuple):
+    spec: MatrixSpec
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+class ReferenceBackend(Backend):
+    description = "reference"
+    batch_invariant = False
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = torch.device(device)
+
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> _Matrix:
+        weight = torch.cat([part.to(self._device) for part in parts])
+        weight = _round_to_int8(weight.float(), short_scales=True) if spec.dtype == torch.int8 else weight.to(spec.dtype)
+        return _Matrix(spec, weight, None if bias is None else bias.to(self._device, torch.float32))
+
+    def kv_store(self, spec: KvSpec) -> KvStore:
+        return _ReferenceKvStore(spec, self._device)
+
+    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+        assert isinstance(store, _ReferenceKvStore)
+        return lambda segments: forward(_EagerOps(segments, store))
+
+
+def _round_to_int8(x: torch.Tensor, *, short_scales: bool = False) -> torch.Tensor:
+    """`x` as the int8 kernels see it. Weights have their scales rounded up to bfloat16."""
+    groups = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    scales = groups.abs().amax(dim=2, keepdim=True) / 127
+    if short_scales:
+        scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    rounded = (groups * scales.clamp(min=1e-30).reciprocal()).round() * scales
+    return rounded.flatten(1)[:, : x.shape[1]]
+
+
+def _normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    return functional.rms_norm(x, x.shape[-1:], norm.weight.to(x), norm.epsilon)
+
+
+class _ReferenceKvStore(KvStore):
+    def __init__(self, spec: KvSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.device = device
+        self.page_bytes = PAGE_TOKENS * spec.layers * 2 * spec.kv_heads * spec.head_dim * spec.dtype.itemsize
+        self.allocate(0)
+
+    def allocate(self, pages: int) -> None:
+        shape = (pages * PAGE_TOKENS, self.spec.layers, 2, self.spec.kv_heads, self.spec.head_dim)
+        self.slots = torch.empty(shape, dtype=self.spec.dtype, device=self.device)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.slots[list(targets)] = self.slots[list(sources)]
+
+
+class _View(NamedTuple):
+    """What one segment's tokens attend to."""
+
+    slots: list[int]
+    positions: torch.Tensor
+    """Of each slot."""
+    visible: torch.Tensor
+    """(tokens, slots)"""
+
+
+def _view_of(segment: Segment) -> _View:
+    start, nodes = segment.start, len(segment.parents)
+    visible = torch.ones(nodes, start + nodes, dtype=torch.bool)
+    visible[:, start:] = torch.eye(nodes, dtype=torch.bool)
+    for node, parent in enumerate(segment.parents):
+        if parent >= 0:
+            visible[node] |= visible[parent]
+    positions = torch.cat([torch.arange(start), visible.sum(dim=1) - 1])
+    return _View(physical_slots(segment.pages, range(start + nodes)), positions, visible[-len(segment.tokens) :])
+
+
+class _EagerOps:
+    def __init__(self, segments: Sequence[Segment], store: _ReferenceKvStore) -> None:
+        self._segments = segments
+        self._store = store
+        self._views = [_view_of(segment) for segment in segments]
+        self._row_counts = [len(segment.tokens) for segment in segments]
+
+    def embed(self, table: _Matrix) -> torch.Tensor:
+        return table.weight[[token for segment in self._segments for token in segment.tokens]].float()
+
+    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> torch.Tensor:
+        positions = torch.cat([view.positions[-len(view.visible) :] for view in self._views])
+        angles = torch.outer(positions.float(), torch.tensor(inverse_frequencies)).to(self._store.device)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+    def linear(self, x: torch.Tensor, matrix: _Matrix, norm: Norm | None = None) -> torch.Tensor:
+        if norm:
+            x = _normalise(x, norm)
+        if matrix.spec.dtype == torch.int8:
+            x = _round_to_int8(x)
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        if matrix.spec.gated:
+            gate, up = y.chunk(2, dim=1)
+            return functional.silu(gate) * up
+        return y
+
+    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
+        return residual + self.linear(x, matrix)
+
+    def attention(
+        self,
+        qkv: torch.Tensor,
+        rotations: torch.Tensor,
+        layer: int,
+        window: int | None,
+        qk_norms: tuple[Norm, Norm] | None,
+    ) -> torch.Tensor:
+        spec, cache = self._store.spec, self._store.slots[:, layer]
+        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
+        if qk_norms:
+            queries, keys = _normalise(queries, qk_norms[0]), _normalise(keys, qk_norms[1])
+        new_slots = [slot for view in self._views for slot in view.slots[-len(view.visible) :]]
+        cache[new_slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(spec.dtype)
+
+        results = []
+        for view, query in zip(self._views, _rotate(queries, rotations).split(self._row_counts), strict=True):
+            visible = view.visible
+            if window:
+                visible = visible & (view.positions[-len(visible) :, None] - view.positions < window)
+            key, value = cache[view.slots].float().permute(1, 2, 0, 3)
+            result = functional.scaled_dot_product_attention(
+                query.transpose(0, 1), key, value, visible.to(query.device), enable_gqa=True
+            )
+            results.append(result.transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def select_outputs(self, x: torch.Tensor) -> torch.Tensor:
+        parts = zip(x.split(self._row_counts), self._segments, strict=True)
+        return torch.cat([rows[len(rows) - segment.outputs :] for rows, segment in parts])
+
+
+def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    first, second = heads.chunk(2, dim=2)
+    cosines, sines = rotations[:, None].chunk(2, dim=2)
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=2)

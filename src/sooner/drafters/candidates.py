@@ -1,0 +1,62 @@
+"""One request's guesses from all drafters, merged into one tree."""
+
+from collections.abc import Sequence
+
+from sooner.drafters.calibration import Calibration, Cell, odds_of
+from sooner.tree import ROOT, DraftTree
+
+
+class Candidates:
+    """Drafters are numbered; a mask has a bit for each."""
+
+    def __init__(self, calibration: Calibration, names: Sequence[str]) -> None:
+        self._calibration = calibration
+        self._names = names
+        self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token), in the order of their numbers
+        self._votes: list[tuple[int, float]] = []  # the most trusted proposer of each node, and its odds
+        self._agreeing: list[int] = []
+        self._speaking: dict[int, int] = {}  # who proposed any child of a node
+        self._estimates: list[tuple[float, Cell]] = []
+        self._tree: DraftTree | None = None
+
+    def add(self, source: int, tree: DraftTree) -> None:
+        nodes, votes, trust, bit = self._nodes, self._votes, self._calibration.trust, 1 << source
+        placed: list[int] = []
+        for token, parent, prob in zip(tree.tokens, tree.parents, tree.probs, strict=True):
+            above, odds = (ROOT, odds_of(prob, 1.0)) if parent == ROOT else (placed[parent], odds_of(prob, tree.probs[parent]))
+            node = nodes.setdefault((above, token), len(votes))
+            if node == len(votes):
+                votes.append((source, odds))
+                self._agreeing.append(bit)
+            else:
+                self._agreeing[node] |= bit
+                if odds * trust(source) > votes[node][1] * trust(votes[node][0]):
+                    votes[node] = (source, odds)
+            self._speaking[above] = self._speaking.get(above, 0) | bit
+            placed.append(node)
+        self._tree = None
+
+    def tree(self) -> DraftTree:
+        """Every path once, with calibrated probabilities."""
+        if self._tree is None:
+            self._tree = tree = DraftTree()
+            self._estimates = []
+            for (parent, token), (source, odds), agreeing in zip(self._nodes, self._votes, self._agreeing, strict=True):
+                estimate = self._calibration.estimate(source, agreeing, self._speaking[parent] & ~agreeing, odds)
+                self._estimates.append(estimate)
+                tree.add(token, parent, estimate[0] if parent == ROOT else estimate[0] * tree.probs[parent])
+                tree.sources.append(self._names[source])
+        return self._tree
+
+    def learn(self, new_tokens: Sequence[int]) -> None:
+        """Score the children of every node on the true path. That needs no row, so unverified guesses count too."""
+        followers: dict[int, int] = {}
+        node: int | None = ROOT
+        for token in new_tokens:
+            if node is None:
+                break
+            followers[node] = token
+            node = self._nodes.get((node, token))
+        for (parent, token), (estimate, cell) in zip(self._nodes, self._estimates, strict=True):
+            if parent in followers:
+                self._calibration.learn(cell, estimate, followers[parent] == token)

@@ -1,0 +1,74 @@
+"""Decides whether a drafter is worth running, from the time that it has cost and saved."""
+
+from collections.abc import Sequence
+
+from sooner.drafters.base import DraftContext
+
+PROBE_SHARE = 0.006
+"""The share of all time that a drafter may waste on showing that it has begun to pay."""
+TRIAL_CALLS = 8
+HORIZON_STEPS = 60
+"""How many more steps a request is expected to last, when its catching up is weighed."""
+_SMOOTHING = 0.1
+_RESERVE_STEPS = 2
+
+
+class Gate:
+    """A drafter that pays runs freely. One that does not runs on a small allowance, which its losses draw down."""
+
+    def __init__(self) -> None:
+        self._gains: dict[int, tuple[float, int]] = {}  # by batch size class: seconds per request and step, samples
+        self._balance = 0.0
+        self._saving_for = 0.0
+        self._calls = 0
+        self._seconds_per_token = 0.0
+
+    def gain(self, batch: int) -> float:
+        """The net seconds saved per request and step, at the nearest batch size that has been tried."""
+        size = batch.bit_length()
+        if size not in self._gains:
+            size = min(self._gains, key=lambda known: abs(known - size), default=size)
+        return self._gains.get(size, (0.0, 0))[0]
+
+    def is_open(self, batch: int) -> bool:
+        return self._calls < TRIAL_CALLS or self._balance > 0 or self.gain(batch) > 0
+
+    def admit(self, contexts: Sequence[DraftContext], backlogs: Sequence[int], batch: int) -> list[DraftContext]:
+        """The requests for which an open gate's drafter can afford to catch up."""
+        gain, balance, admitted = self.gain(batch), self._balance, []
+        self._saving_for = 0.0
+        for backlog, context in sorted(zip(backlogs, contexts, strict=True), key=lambda pair: pair[0]):
+            cost = backlog * self._seconds_per_token
+            if not backlog or cost < gain * _steps_left(context) or (self._calls < TRIAL_CALLS and not admitted):
+                admitted.append(context)
+            elif 0 < cost < balance:
+                admitted.append(context)
+                balance -= cost
+            else:
+                self._saving_for = self._saving_for or cost
+        return admitted
+
+    def record_catch_up(self, tokens: int, seconds: float) -> None:
+        weight = min(tokens / 256, 1.0) if self._seconds_per_token else 1.0
+        self._seconds_per_token += weight * (seconds / tokens - self._seconds_per_token)
+        self._balance -= seconds
+
+    def record_call(self, batch: int, eligible: int, admitted: int, saved_seconds: float, seconds: float) -> None:
+        # A call for a few requests bears the whole fixed cost. For all, that would be shared, and each would add
+        # about the work of two tokens.
+        cost = min(seconds / eligible + 2 * self._seconds_per_token * (1 - admitted / eligible), seconds / admitted)
+        gain, samples = self._gains.get(batch.bit_length(), (0.0, 0))
+        gain += max(1 / (samples + 1), _SMOOTHING) * (saved_seconds / admitted - cost - gain)
+        self._gains[batch.bit_length()] = (gain, samples + 1)
+        self._balance += saved_seconds - seconds
+        self._calls += 1
+
+    def record_step(self, seconds: float) -> None:
+        """Past profit buys little patience: the balance is capped, unless a catch-up is being saved for."""
+        self._balance = min(self._balance + PROBE_SHARE * seconds, _RESERVE_STEPS * seconds + self._saving_for)
+
+
+def _steps_left(context: DraftContext) -> float:
+    if context.params.max_tokens is None:
+        return HORIZON_STEPS
+    return min((context.prompt_length + context.params.max_tokens - len(context.tokens)) / 2, HORIZON_STEPS)

@@ -1,0 +1,66 @@
+"""Keeps a faulty drafter from harming a request."""
+
+import logging
+import math
+import operator
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TypeVar
+
+from sooner.drafters.base import DraftContext, Drafter
+from sooner.errors import one_line
+from sooner.tree import ROOT, DraftTree
+
+logger = logging.getLogger("sooner")
+
+Result = TypeVar("Result")
+
+
+class Guard:
+    def __init__(self, drafter: Drafter, vocab_size: int) -> None:
+        self.drafter = drafter
+        self.name = drafter.name
+        self.faults = 0
+        self._vocab_size = vocab_size
+
+    def call(self, method: Callable[[Drafter], Result]) -> Result | None:
+        try:
+            return method(self.drafter)
+        except Exception as error:
+            self._report(error)
+            return None
+
+    def draft(self, contexts: Sequence[DraftContext]) -> list[tuple[DraftContext, DraftTree]]:
+        """The trees that are sound and not empty, with their contexts."""
+        drafted = self.call(lambda drafter: list(zip(contexts, drafter.draft(contexts), strict=True))) or []
+        sound = []
+        for context, tree in drafted:
+            try:
+                if len(tree.tokens):
+                    sound.append((context, self._checked(tree)))
+            except Exception as error:
+                self._report(error)
+        return sound
+
+    def _checked(self, tree: DraftTree) -> DraftTree:
+        """A copy in plain ints and floats."""
+        tokens, parents = array("i", tree.tokens).tolist(), array("i", tree.parents).tolist()
+        probs = array("d", tree.probs).tolist()
+        if not len(tokens) == len(parents) == len(probs):
+            raise ValueError("a tree's tokens, parents and probs differ in length")
+        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+            raise ValueError("a guessed token is outside the vocabulary")
+        if min(parents) < ROOT or not all(map(operator.lt, parents, count())):
+            raise ValueError("a node comes before its parent")
+        if min(probs) < 0 or not math.isfinite(sum(probs)):
+            raise ValueError("a probability is negative or not finite")
+        return DraftTree(tokens, parents, probs)
+
+    def _report(self, error: Exception) -> None:
+        self.faults += 1
+        if self.faults == 10 ** int(math.log10(self.faults)):  # The 1st, 10th, 100th and so on.
+            times = f" ({self.faults} times so far)" if self.faults > 1 else ""
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            logger.warning("drafter %s failed and was skipped%s, which leaves the text as it is: %s", self.name, times, cause)
+            logger.debug("where it failed", exc_info=error)

@@ -1,0 +1,131 @@
+"""Runs any number of drafters as one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sooner.drafters.base import DraftContext, Drafter, Outcome
+from sooner.drafters.calibration import Calibration
+from sooner.drafters.candidates import Candidates
+from sooner.drafters.gate import Gate
+from sooner.drafters.guard import Guard
+from sooner.tree import DraftTree
+
+SURE_TOKENS = 4.0
+"""Expected accepted guesses, beyond which a costly drafter has too little to add."""
+COSTLY_TOKENS = 0.05
+"""A drafter is costly if its time for one request would have produced this many tokens."""
+
+
+@dataclass(slots=True)
+class _Member:
+    guard: Guard
+    number: int
+    gate: Gate = field(default_factory=Gate)
+    seconds_per_request: float = 0.0
+    # Its call in the current step.
+    eligible: int = 0
+    admitted: int = 0
+    seconds: float = 0.0
+
+
+class Hybrid:
+    """Asks the cheap drafters first, and each only while it pays. Their trees merge, calibrated by what came true."""
+
+    def __init__(
+        self, drafters: Sequence[Drafter], vocab_size: int, clock: Callable[[], float], *, always_draft: bool
+    ) -> None:
+        self._members = [_Member(Guard(drafter, vocab_size), number) for number, drafter in enumerate(drafters)]
+        self.names = _distinct([member.guard.name for member in self._members])
+        self.catch_up_seconds = 0.0
+        """The part of the last `draft` that is an investment, not a cost of every step."""
+        self._clock = clock
+        self._always_draft = always_draft
+        self._calibration = Calibration(len(drafters))
+        # A lone drafter at a fixed size is an experiment, whose drafts should not depend on earlier requests.
+        self._learns = not always_draft or len(drafters) > 1
+        self._candidates: dict[DraftContext, Candidates] = {}
+
+    def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
+        """A tree for each context, within its limits, likeliest node first."""
+        self._candidates, self.catch_up_seconds = {}, 0.0
+        for member in self._members:
+            member.admitted = 0
+            if contexts and (self._always_draft or member.gate.is_open(len(contexts))):
+                self._ask(member, contexts)
+        return [
+            self._candidates[context].tree().prune(context.max_nodes, context.max_depth, context.min_prob)
+            if context in self._candidates
+            else DraftTree()
+            for context in contexts
+        ]
+
+    def credit(self, trees: Sequence[DraftTree], row_price: float, token_seconds: float) -> None:
+        """Tell each drafter's gate what its nodes among those to be verified are expected to save."""
+        if self._always_draft:
+            return
+        surplus = dict.fromkeys(self.names, 0.0)
+        for tree in trees:
+            for source, prob in zip(tree.sources, tree.probs, strict=True):
+                surplus[source] += max(prob - row_price, 0.0)
+        for member in self._members:
+            if member.admitted:
+                saved = surplus[self.names[member.number]] * token_seconds
+                member.gate.record_call(len(trees), member.eligible, member.admitted, saved, member.seconds)
+        self._members.sort(key=lambda member: member.seconds_per_request)
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None, step_seconds: float) -> None:
+        for outcome in outcomes if self._learns else ():
+            if candidates := self._candidates.get(outcome.context):
+                candidates.learn(outcome.new_tokens)
+        for member in self._members:
+            member.gate.record_step(step_seconds)
+        if outcomes:
+            self.tell(lambda drafter: drafter.observe(outcomes, logits))
+
+    def tell(self, event: Callable[[Drafter], None]) -> None:
+        for member in self._members:
+            member.guard.call(event)
+
+    def _ask(self, member: _Member, batch: Sequence[DraftContext]) -> None:
+        is_costly = member.seconds_per_request > COSTLY_TOKENS * batch[0].token_seconds
+        eligible = [context for context in batch if not self._is_sure(context)] if is_costly else batch
+        admitted = self._catch_up(member, eligible, len(batch))
+        if not admitted:
+            return
+        started = self._clock()
+        for context, tree in member.guard.draft(admitted):
+            if context not in self._candidates:
+                self._candidates[context] = Candidates(self._calibration, self.names)
+            self._candidates[context].add(member.number, tree)
+        member.eligible, member.admitted, member.seconds = len(eligible), len(admitted), self._clock() - started
+        member.seconds_per_request += 0.2 * (member.seconds / len(admitted) - member.seconds_per_request)
+
+    def _catch_up(self, member: _Member, contexts: Sequence[DraftContext], batch: int) -> Sequence[DraftContext]:
+        """Those of `contexts` that the drafter is now ready for."""
+        backlogs = member.guard.call(lambda drafter: {context: int(drafter.backlog(context)) for context in contexts})
+        if not backlogs or not any(backlogs.values()):
+            return contexts
+        if not self._always_draft:
+            contexts = member.gate.admit(contexts, list(backlogs.values()), batch)
+        if behind := [context for context in contexts if backlogs[context] > 0]:
+            started = self._clock()
+            member.guard.call(lambda drafter: drafter.catch_up(behind))
+            seconds = self._clock() - started
+            member.gate.record_catch_up(sum(backlogs[context] for context in behind), seconds)
+            self.catch_up_seconds += seconds
+        return contexts
+
+    def _is_sure(self, context: DraftContext) -> bool:
+        return context in self._candidates and sum(self._candidates[context].tree().probs) >= SURE_TOKENS
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} {seen[name]}")
+    return distinct

@@ -1,0 +1,83 @@
+"""One request's state, from its arrival to its reply."""
+
+import time
+from collections import deque
+from collections.abc import Set
+
+from sooner.cache.pages import PrefixDigests
+from sooner.drafters.base import DraftContext
+from sooner.replies import FinishReason, Piece, Reply, Stats
+from sooner.text.detokenizer import Detokenizer
+from sooner.text.tokenizer import Tokenizer
+
+
+class Request:
+    """Always `computed < len(tokens)`: the last token's logits are still to come."""
+
+    def __init__(
+        self, context: DraftContext, tokenizer: Tokenizer, eos_token_ids: Set[int], max_model_len: int, *, stream: bool
+    ) -> None:
+        self.context = context
+        self.params = params = context.params
+        self.tokens = context.tokens
+        self.pages = context.pages
+        self.computed = 0
+        """Tokens whose keys and values are in the pages."""
+        self.digests = PrefixDigests(self.tokens, params.cache_salt)
+        self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))
+        self.stats = Stats(prompt_tokens=len(self.tokens))
+        self.pieces: deque[Piece] = deque(maxlen=None if stream else 0)
+        """Output that the caller has yet to take."""
+        self.reply: Reply | None = None
+        self._eos_token_ids = frozenset() if params.ignore_eos else eos_token_ids
+        self._stop_token_ids = frozenset(params.stop_token_ids or ())
+        self._text = Detokenizer(
+            tokenizer,
+            self.tokens,
+            stop=params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+        self._arrival = time.perf_counter()
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.stats.output_tokens > 0 and self.computed == len(self.tokens) - 1
+
+    def append(self, token: int, drafter: str | None) -> None:
+        """Commit one token. Stops are checked here alone, so a run of accepted guesses ends where plain decoding does."""
+        stats = self.stats
+        self.tokens.append(token)
+        stats.output_tokens += 1
+        if stats.output_tokens == 1:
+            stats.first_token_seconds = time.perf_counter() - self._arrival
+        if drafter is not None:
+            stats.accepted_by[drafter] = stats.accepted_by.get(drafter, 0) + 1
+
+        is_stop = token in self._stop_token_ids or token in self._eos_token_ids
+        text = "" if is_stop and not self.params.include_stop_str_in_output else self._text.push(token)
+        piece = Piece(text, token, drafter)
+        if is_stop or self._text.stopped is not None:
+            self.finish("stop", last=piece)
+        elif len(self.tokens) >= self.max_length:
+            self.finish("length", last=piece)
+        else:
+            self.pieces.append(piece)
+
+    def finish(self, reason: FinishReason, *, error: str | None = None, last: Piece = Piece("")) -> None:  # noqa: B008
+        held_back = self._text.finish()
+        if self.stats.steps:
+            self.stats.decode_seconds = time.perf_counter() - self._arrival - self.stats.first_token_seconds
+        prompt_length = self.context.prompt_length
+        reply = Reply(
+            text=self._text.text,
+            token_ids=self.tokens[prompt_length:],
+            finish_reason=reason,
+            stop_reason=last.token_id if last.token_id in self._stop_token_ids else self._text.stopped,
+            error=error,
+            prompt_token_ids=self.tokens[:prompt_length],
+            seed=self.context.seed,
+            stats=self.stats,
+        )
+        self.pieces.append(Piece(last + held_back, last.token_id, last.drafter, reply))
+        self.reply = reply

@@ -1,0 +1,98 @@
+"""The draft, plan and observe stages of a step."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sooner.drafters.base import DraftContext, Drafter, Outcome
+from sooner.drafters.hybrid import Hybrid
+from sooner.engine.planner import FREE, Planner, Step
+from sooner.engine.scheduler import Chunk, Scheduler
+from sooner.engine.step_cost import Load
+from sooner.tree import DraftTree
+
+DEFAULT_MAX_NODES = 96
+PROB_MARGIN = 0.75
+"""Drafters are asked for guesses somewhat below the price, since calibration may raise them."""
+
+_NO_GUESSES = DraftTree()
+
+
+class Speculator:
+    def __init__(
+        self,
+        drafters: Sequence[Drafter],
+        vocab_size: int,
+        *,
+        draft_tokens: int | None = None,
+        max_draft_tokens: int | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """With `draft_tokens`, every drafter always runs, that many nodes are verified, and timing decides nothing."""
+        limits = [limit for limit in (draft_tokens, max_draft_tokens) if limit is not None]
+        self._max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
+        self.planner = Planner() if draft_tokens is None and self._max_nodes else None
+        self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
+        self._clock = clock
+        self._load = Load(0, 0, 0)
+        self._forward_started = 0.0
+
+    def propose(self, chunks: Sequence[Chunk], scheduler: Scheduler) -> list[DraftTree]:
+        """The guesses to verify after each chunk."""
+        if not self._max_nodes:
+            return [_NO_GUESSES] * len(chunks)
+        started = self._clock()
+        step = _measure(chunks)
+        prices = self.planner.quote(step) if self.planner and step.decoding.rows else FREE
+        contexts = []
+        for request, _ in chunks:
+            # The last token needs no guess: it comes with the one before it.
+            room = request.max_length - len(request.tokens) - 1
+            if request.is_decoding and request.params.speculate and room > 0:
+                context = request.context
+                context.max_nodes = scheduler.grant(request, self._max_nodes)
+                context.max_depth = min(room, context.max_nodes)
+                context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
+                if context.max_nodes:
+                    contexts.append(context)
+
+        trees = self.hybrid.draft(contexts)
+        if self.planner and any(trees):
+            sizes, prices = self.planner.plan(step, trees, self._clock() - started - self.hybrid.catch_up_seconds)
+            trees = [tree.head(size) for tree, size in zip(trees, sizes, strict=True)]
+        self.hybrid.credit(trees, *prices)
+        self._load = step.load.plus(sum(map(len, trees)), step.context)
+        by_context = dict(zip(contexts, trees, strict=True))
+        self._forward_started = self._clock()
+        return [by_context.get(request.context, _NO_GUESSES) for request, _ in chunks]
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor) -> None:
+        if not self._max_nodes:
+            return
+        seconds = self._clock() - self._forward_started
+        self.hybrid.observe([outcome for outcome in outcomes if outcome.context.params.speculate], logits, seconds)
+        if self.planner:
+            self.planner.cost.record(self._load, seconds)
+
+    def preempt(self, context: DraftContext) -> None:
+        self.hybrid.tell(lambda drafter: drafter.preempt(context))
+
+    def release(self, context: DraftContext) -> None:
+        self.hybrid.tell(lambda drafter: drafter.release(context))
+
+    def close(self) -> None:
+        self.hybrid.tell(lambda drafter: drafter.close())
+
+
+def _measure(chunks: Sequence[Chunk]) -> Step:
+    decoding = [len(request.tokens) for request, _ in chunks if request.is_decoding]
+    load = decoding_load = Load(len(decoding), sum(decoding), sum(decoding))
+    if len(decoding) < len(chunks):
+        load = Load(
+            rows=sum(count for _, count in chunks),
+            cached=sum(request.computed + count for request, count in chunks),
+            attended=sum(count * (request.computed + (count + 1) // 2) for request, count in chunks),
+            unscored=sum(chunk.count - chunk.needs_logits for chunk in chunks),
+        )
+    return Step(load, decoding_load)

@@ -1,0 +1,1 @@
+"""From a model's name and the options to a running engine."""

@@ -1,0 +1,35 @@
+"""What the engine needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from sooner.backends.base import Segment
+
+
+class KeptPath(NamedTuple):
+    """The nodes of a segment that became text, from the top down."""
+
+    pages: Sequence[int]
+    start: int
+    nodes: Sequence[int]
+
+
+class Model(ABC):
+    vocab_size: int
+    max_positions: int
+    page_bytes: int
+
+    @abstractmethod
+    def allocate(self, pages: int) -> None:
+        """Make room for the KV cache. Called once, before the first pass."""
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        """Float32 logits, (outputs of all segments, vocabulary), valid until the next call."""
+
+    @abstractmethod
+    def keep(self, paths: Sequence[KeptPath]) -> None:
+        """Make each path the continuation of its cached text. The other nodes are simply written over later."""

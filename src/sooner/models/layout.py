@@ -1,0 +1,76 @@
+"""Which tensors of a checkpoint make up each of the decoder's matrices and norms."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sooner.backends.base import KvSpec, MatrixSpec
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.config import DecoderConfig
+
+WEIGHT_FORMATS = {"auto": None, "float32": torch.float32, "int8": torch.int8}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Linear layers that share an input, run as one matrix."""
+
+    spec: MatrixSpec
+    rows: dict[str, int]
+    """Each layer's name in the checkpoint, and its outputs."""
+    has_bias: bool
+
+
+class DecoderLayout:
+    """Checks that a checkpoint holds everything that its configuration implies, without reading a weight."""
+
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, weights: str) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        stored = checkpoint.dtype("model.layers.0.self_attn.q_proj.weight")
+        self.dtype = WEIGHT_FORMATS[weights] or stored
+        # Quantising keys and values would cost accuracy and save little, so they take the checkpoint's type.
+        kv_dtype = stored if self.dtype == torch.int8 else self.dtype
+        self.kv = KvSpec(config.num_layers, config.num_heads, config.num_kv_heads, config.head_dim, kv_dtype)
+
+        self.stacks: dict[str, Stack] = {}
+        """In the order of use, which packing turns into their order in memory."""
+        self.norms: dict[str, int] = {"model.norm": config.hidden_size}
+        self._add("embedding", {"model.embed_tokens": config.vocab_size}, config.hidden_size)
+        for layer in range(config.num_layers):
+            self._add_layer(layer)
+        if not config.tied_embeddings:
+            self._add("head", {"lm_head": config.vocab_size}, config.hidden_size)
+        checkpoint.require(self._shapes())
+
+    @property
+    def bytes(self) -> int:
+        return sum(stack.spec.bytes for stack in self.stacks.values())
+
+    def _add_layer(self, layer: int) -> None:
+        config, prefix = self.config, f"model.layers.{layer}"
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        projections = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+        self._add(f"{layer}.qkv", projections, hidden, config.qkv_bias)
+        self._add(f"{layer}.output", {f"{attention}.o_proj": hidden}, queries, config.output_bias)
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        self._add(f"{layer}.gate_up", gate_up, hidden, config.mlp_bias, gated=True)
+        self._add(f"{layer}.down", {f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
+        self.norms |= {f"{prefix}.input_layernorm": hidden, f"{prefix}.post_attention_layernorm": hidden}
+        if config.qk_norm:
+            self.norms |= {f"{attention}.q_norm": config.head_dim, f"{attention}.k_norm": config.head_dim}
+
+    def _add(self, name: str, rows: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> None:
+        outputs = sum(rows.values()) // (1 + gated)
+        self.stacks[name] = Stack(MatrixSpec(outputs, inputs, self.dtype, gated), rows, bias)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (width,) for name, width in self.norms.items()}
+        for stack in self.stacks.values():
+            for name, rows in stack.rows.items():
+                shapes[f"{name}.weight"] = (rows, stack.spec.inputs)
+                if stack.has_bias:
+                    shapes[f"{name}.bias"] = (rows,)
+        return shapes

@@ -1,0 +1,71 @@
+"""The engine's options: the keywords of `LLM`, and the flags of the command line."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from sooner.drafters.base import Drafter
+from sooner.errors import OptionError, suggest
+from sooner.sampling.params import check_integer, check_number, check_seed
+
+DraftChoice = str | os.PathLike[str] | Drafter
+
+WEIGHTS = ("auto", "float32", "int8")
+MAX_DRAFT_TOKENS = 512
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/reference.md describes each. None lets the engine choose."""
+
+    draft: DraftChoice | Sequence[DraftChoice] | None = "auto"
+    max_draft_tokens: int | None = None
+    draft_tokens: int | None = None
+    draft_store: str | os.PathLike[str] | None = None
+    verifier: str = "match"
+    weights: str = "auto"
+    seed: int | None = None
+    device: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_batch: int = 64
+    chunk_size: int = 224
+    kv_cache_gb: float | None = None
+    progress: bool = True
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise OptionError(f"unknown option {name!r}; {suggest(name, known)}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        check_choice("weights", self.weights, WEIGHTS)
+        check_choice("verifier", self.verifier, ("match",))
+        check_choice("backend", self.backend, ("auto", "cpu", "reference"))
+        check_integer("max_batch", self.max_batch, 1, 4096)
+        check_integer("chunk_size", self.chunk_size, 1, 8192)
+        for name, low, high in (
+            ("max_draft_tokens", 0, MAX_DRAFT_TOKENS),
+            ("draft_tokens", 0, MAX_DRAFT_TOKENS),
+            ("threads", 1, MAX_THREADS),
+            ("max_model_len", 2, None),
+        ):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), low, high)
+        if self.seed is not None:
+            check_seed(self.seed)
+        if self.kv_cache_gb is not None:
+            check_number("kv_cache_gb", self.kv_cache_gb, 0, above=True)
+        if not isinstance(self.draft_store, str | os.PathLike | None):
+            raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise OptionError(f"{name} cannot be {value!r}; {suggest(str(value), choices)}")

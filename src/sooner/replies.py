@@ -1,0 +1,82 @@
+"""What a request gives back."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(slots=True)
+class Stats:
+    """Raw counts for one request. The first token comes from the prompt's pass, and all others from decoding steps."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that were found in the prefix cache."""
+    output_tokens: int = 0
+    steps: int = 0
+    drafted_tokens: int = 0
+    """Guesses that the model verified."""
+    accepted_by: dict[str, int] = field(default_factory=dict)
+    """Guesses that became output, by drafter."""
+    preemptions: int = 0
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by.values())
+
+    @property
+    def tokens_per_step(self) -> float:
+        """1 for plain decoding; 5 if chains of four guesses are always right."""
+        return (self.output_tokens - 1) / self.steps if self.steps else 1.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After the first token."""
+        return (self.output_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(slots=True)
+class Reply:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """Including the token that stopped it."""
+    finish_reason: FinishReason = "error"
+    stop_reason: str | int | None = None
+    """The stop string or the id from `stop_token_ids` that ended it."""
+    error: str | None = None
+    prompt_token_ids: list[int] = field(default_factory=list)
+    seed: int | None = None
+    """Passing it again repeats the text."""
+    stats: Stats = field(default_factory=Stats)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields and the derived figures, ready for JSON."""
+        fields = asdict(self)
+        for name in ("accepted_tokens", "tokens_per_step", "tokens_per_second"):
+            fields["stats"][name] = getattr(self.stats, name)
+        return fields
+
+
+class Piece(str):
+    """The text that one token made ready to show. It is empty while a character or a stop string is incomplete."""
+
+    token_id: int | None
+    """None on a last piece that ends the reply without a token."""
+    drafter: str | None
+    """The drafter that guessed the token, if one did."""
+    reply: Reply | None
+    """Set on the last piece."""
+
+    def __new__(
+        cls, text: str, token_id: int | None = None, drafter: str | None = None, reply: Reply | None = None
+    ) -> Self:
+        piece = super().__new__(cls, text)
+        piece.token_id, piece.drafter, piece.reply = token_id, drafter, reply
+        return piece
+
+    @property
+    def text(self) -> str:
+        return str(self)
