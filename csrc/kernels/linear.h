@@ -7,8 +7,9 @@ namespace sooner::SOONER_VARIANT {
 
 // Rows that share one pass over the weights: enough to hide memory, few enough for their inputs to stay cached.
 constexpr int kBlockRows = 112;
-// Beyond the chunk in use, by about what arrives during one access to memory.
-constexpr int kPrefetchBytes = 2048;
+// A few rows outrun memory, and then the processor's own prefetcher does best with little help. More rows leave it
+// too few loads to follow, so they fetch far ahead themselves.
+constexpr int kFewRows = 3, kNearLead = 1024, kFarLead = 8192;
 
 using PanelSums = Floats[kPanelVectors];
 
@@ -99,7 +100,7 @@ void multiply_panel(const Linear& op, int panel, Range block) {
   const typename F::Weights* weights = panel_weights<F>(*op.matrix, panel);
   const typename F::Inputs* inputs = staged_block<F>(op, block);
   // A lone tile uses weights as they arrive; several need the whole chunk before the first one starts.
-  const std::size_t lead = kPrefetchBytes + (tiles > 1 ? kChunkGroups : 1) * sizeof *weights;
+  const std::size_t lead = rows <= kFewRows ? kNearLead : kFarLead + (tiles > 1 ? kChunkGroups * sizeof *weights : 0);
 
   PanelSums sums[kBlockRows];
   start_sums(*op.matrix, panel, sums, rows);
@@ -123,7 +124,7 @@ inline void linear(const Linear& op, Worker& worker) {
     const int panels = panel_count(*op.matrix);
     // Memory would otherwise idle while the inputs are staged.
     const auto* first = panel_weights<F>(*op.matrix, worker.part(blocks.count * panels).begin % panels);
-    for (std::size_t offset = 0; offset < kPrefetchBytes + sizeof *first; offset += 64) {
+    for (int offset = 0; offset < (op.rows <= kFewRows ? kNearLead : kFarLead); offset += 64) {
       __builtin_prefetch(reinterpret_cast<const std::byte*>(first) + offset, 0, 2);
     }
     stage_inputs<F>(op, blocks, worker);

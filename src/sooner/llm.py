@@ -76,7 +76,10 @@ class LLM:
         is_lone = len(items) > 0 and isinstance(items[0], Mapping)
         template_kwargs = chat_template_kwargs or {}
         return self._complete(
-            [items] if is_lone else items, params, lambda item: self.tokenizer.encode_chat(item, **template_kwargs), is_lone
+            [items] if is_lone else items,
+            params,
+            lambda item: self.tokenizer.encode_chat(item, **template_kwargs),
+            is_lone,
         )
 
     def stream(
@@ -114,7 +117,9 @@ class LLM:
         finally:
             self._abort([request])
 
-    def _complete(self, items: Sequence[Any], params: Params, encode: Callable[[Any], list[int]], is_lone: bool) -> list[Reply]:
+    def _complete(
+        self, items: Sequence[Any], params: Params, encode: Callable[[Any], list[int]], is_lone: bool
+    ) -> list[Reply]:
         entries: list[Request | Reply] = []
         for item, item_params in zip(items, self._spread(params, len(items)), strict=True):
             try:

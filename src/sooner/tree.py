@@ -30,7 +30,7 @@ class DraftTree:
 
     @classmethod
     def copied(cls, tokens: Iterable[int], matched: float, min_prob: float = 0.0) -> Self:
-        """A chain that copies on from a match of `matched` tokens: each token that holds makes the next one likelier."""
+        """A chain that copies on from a match of `matched` tokens. Each token that holds makes the next likelier."""
         tree, prob = cls(), 1.0
         for depth, token in enumerate(tokens):
             prob *= (matched + depth) / (matched + depth + 1)

@@ -27,7 +27,9 @@ class ReferenceBackend(Backend):
 
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> _Matrix:
         weight = torch.cat([part.to(self._device) for part in parts])
-        weight = _round_to_int8(weight.float(), short_scales=True) if spec.dtype == torch.int8 else weight.to(spec.dtype)
+        weight = (
+            _round_to_int8(weight.float(), short_scales=True) if spec.dtype == torch.int8 else weight.to(spec.dtype)
+        )
         return _Matrix(spec, weight, None if bias is None else bias.to(self._device, torch.float32))
 
     def kv_store(self, spec: KvSpec) -> KvStore:
@@ -44,7 +46,7 @@ def _round_to_int8(x: torch.Tensor, *, short_scales: bool = False) -> torch.Tens
     scales = groups.abs().amax(dim=2, keepdim=True) / 127
     if short_scales:
         scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-    rounded = (groups * scales.clamp(min=1e-30).reciprocal()).round() * scales
+    rounded: torch.Tensor = (groups * scales.clamp(min=1e-30).reciprocal()).round() * scales
     return rounded.flatten(1)[:, : x.shape[1]]
 
 

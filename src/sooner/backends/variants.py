@@ -20,5 +20,7 @@ def choose_variant() -> _kernels.Variant:
     variants = {variant.name: variant for variant in _kernels.supported_variants()}
     name = os.environ.get(VARIANT_VARIABLE) or next(iter(variants))
     if name not in variants:
-        raise OptionError(f"{VARIANT_VARIABLE}={name} does not run on this processor; choose from {', '.join(variants)}")
+        raise OptionError(
+            f"{VARIANT_VARIABLE}={name} does not run on this processor; choose from {', '.join(variants)}"
+        )
     return variants[name]

@@ -23,7 +23,9 @@ class Candidates:
         nodes, votes, trust, bit = self._nodes, self._votes, self._calibration.trust, 1 << source
         placed: list[int] = []
         for token, parent, prob in zip(tree.tokens, tree.parents, tree.probs, strict=True):
-            above, odds = (ROOT, odds_of(prob, 1.0)) if parent == ROOT else (placed[parent], odds_of(prob, tree.probs[parent]))
+            above, odds = (
+                (ROOT, odds_of(prob, 1.0)) if parent == ROOT else (placed[parent], odds_of(prob, tree.probs[parent]))
+            )
             node = nodes.setdefault((above, token), len(votes))
             if node == len(votes):
                 votes.append((source, odds))

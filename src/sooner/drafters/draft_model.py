@@ -59,8 +59,11 @@ class _Growth:
         room, floor = self.context.max_nodes, 2 * self.context.min_prob
         if len(self.tree) >= room:
             floor = max(floor, heapq.nlargest(room, self.tree.probs)[-1])
-        nodes, gain = [], 0.0
-        while self._leaves and len(nodes) < min(BEAM, room - len(self.fed)) and -self._leaves[0][0] * FIRST_CHILD > floor:
+        nodes: list[int] = []
+        gain = 0.0
+        while (
+            self._leaves and len(nodes) < min(BEAM, room - len(self.fed)) and -self._leaves[0][0] * FIRST_CHILD > floor
+        ):
             negated, node = heapq.heappop(self._leaves)
             nodes.append(node)
             gain += -negated * FIRST_CHILD - floor
@@ -135,7 +138,8 @@ class DraftModel(Drafter):
 
     def _grow(self, growths: list[_Growth]) -> None:
         segments = [
-            self._chain(growth.context, self._first_missing(growth.context), growth.start, outputs=1) for growth in growths
+            self._chain(growth.context, self._first_missing(growth.context), growth.start, outputs=1)
+            for growth in growths
         ]
         self._expand(segments, [(growth, ROOT) for growth in growths])
         token_seconds = growths[0].context.token_seconds
@@ -155,7 +159,9 @@ class DraftModel(Drafter):
         if self._vocab_size < self._model.vocab_size:
             logits = logits[:, : self._vocab_size]
         draws = [growth.draw(row, node) for row, (growth, node) in enumerate(rows)]
-        for (growth, node), (tokens, probs) in zip(rows, self._sampler.rank(logits, draws, CHILDREN, SHARPNESS), strict=True):
+        for (growth, node), (tokens, probs) in zip(
+            rows, self._sampler.rank(logits, draws, CHILDREN, SHARPNESS), strict=True
+        ):
             growth.add_children(node, tokens, probs)
             if not tokens and not self._has_warned:
                 self._has_warned = True

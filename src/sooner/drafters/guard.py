@@ -62,5 +62,7 @@ class Guard:
         if self.faults == 10 ** int(math.log10(self.faults)):  # The 1st, 10th, 100th and so on.
             times = f" ({self.faults} times so far)" if self.faults > 1 else ""
             cause = f"{type(error).__name__}: {one_line(error)}"
-            logger.warning("drafter %s failed and was skipped%s, which leaves the text as it is: %s", self.name, times, cause)
+            logger.warning(
+                "drafter %s failed and was skipped%s, which leaves the text as it is: %s", self.name, times, cause
+            )
             logger.debug("where it failed", exc_info=error)

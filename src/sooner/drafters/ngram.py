@@ -19,7 +19,11 @@ class NgramDrafter(Drafter):
 
     def __init__(self, *, min: int | None = None, max: int | None = None) -> None:
         shortest = None if min is None else check_integer("ngram's min", min, 1)
-        self._longest = builtins.max(DEFAULT_MAX, shortest or 1) if max is None else check_integer("ngram's max", max, shortest or 1)
+        self._longest = (
+            builtins.max(DEFAULT_MAX, shortest or 1)
+            if max is None
+            else check_integer("ngram's max", max, shortest or 1)
+        )
         self._shortest = shortest or builtins.min(DEFAULT_MIN, self._longest)
         self._texts: dict[DraftContext, str] = {}
 

@@ -87,13 +87,20 @@ class RecycleDrafter(Drafter):
         model = RecycleDrafter().export_state()
         count = len(np.atleast_1d(arrays.get("sightings", ())))
         for name, empty in model.items():
-            if name not in arrays or (arrays[name].dtype, arrays[name].shape) != (empty.dtype, (count, *empty.shape[1:])):
+            if name not in arrays or (arrays[name].dtype, arrays[name].shape) != (
+                empty.dtype,
+                (count, *empty.shape[1:]),
+            ):
                 raise ValueError(f"{name} is missing, or has the wrong type or shape")
         tokens, probs = arrays["tokens"], arrays["probs"]
         if not (np.all(arrays["sightings"] > 0) and np.all((probs >= 0) & (probs <= 1)) and np.all(tokens >= 0)):
             raise ValueError("a count, token or probability is out of range")
-        for partition, (before, last), sightings, ids, chances in zip(*(arrays[name].tolist() for name in model), strict=True):
-            followers = {token: prob for token, prob in zip(ids, chances, strict=True) if prob and token < self._vocab_size}
+        for partition, (before, last), sightings, ids, chances in zip(
+            *(arrays[name].tolist() for name in model), strict=True
+        ):
+            followers = {
+                token: prob for token, prob in zip(ids, chances, strict=True) if prob and token < self._vocab_size
+            }
             self._store((bytes(partition), before, last), (sightings, followers))
 
     def _remember(self, key: _Key, tokens: list[int], probs: list[float]) -> None:

@@ -46,7 +46,9 @@ class DraftStore:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' text.
             tempfile.TemporaryFile(dir=self._folder).close()
         except OSError as error:
-            raise FileError(f"cannot keep a draft store in {folder} ({error.strerror}); choose another folder") from None
+            raise FileError(
+                f"cannot keep a draft store in {folder} ({error.strerror}); choose another folder"
+            ) from None
 
     def load(self, drafters: Iterable[object]) -> None:
         """Restore those of `drafters` that can be stored.

@@ -107,7 +107,7 @@ class Engine:
                 claims.append(Claim(tree, row, len(request.tokens), request.params, request.context.seed))
                 row += 1 + len(tree)
             else:
-                self.scheduler.advance(request, request.computed + chunk.count)
+                self.scheduler.advance(request, request.computed + chunk.length)
         verdicts = self.verifier.verify(claims, logits)
 
         outcomes = self._commit(requests, claims, verdicts)
@@ -148,8 +148,12 @@ class Engine:
         if not prompt:
             raise RequestError("the prompt is empty; give at least one token")
         if len(prompt) >= limit:
-            remedy = "shorten it" + (", or raise max_model_len or kv_cache_gb" if limit < self.model.max_positions else "")
-            raise RequestError(f"the prompt has {len(prompt):,} tokens, leaving none of the context's {limit:,}; {remedy}")
+            remedy = "shorten it" + (
+                ", or raise max_model_len or kv_cache_gb" if limit < self.model.max_positions else ""
+            )
+            raise RequestError(
+                f"the prompt has {len(prompt):,} tokens, leaving none of the context's {limit:,}; {remedy}"
+            )
         self._check_ids("prompt", prompt)
 
     def _prediction(self, params: SamplingParams) -> Sequence[int]:

@@ -45,7 +45,7 @@ class Request:
         return self.stats.output_tokens > 0 and self.computed == len(self.tokens) - 1
 
     def append(self, token: int, drafter: str | None) -> None:
-        """Commit one token. Stops are checked here alone, so a run of accepted guesses ends where plain decoding does."""
+        """Commit one token. Only this checks for stops, so a run of accepted guesses ends where plain decoding does."""
         stats = self.stats
         self.tokens.append(token)
         stats.output_tokens += 1

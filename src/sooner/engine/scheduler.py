@@ -9,14 +9,14 @@ from sooner.engine.request import Request
 
 
 class Chunk(NamedTuple):
-    """The next `count` tokens of a request that have no KV yet: part of a prompt, or the newest token."""
+    """The next `length` tokens of a request that have no KV yet: part of a prompt, or the newest token."""
 
     request: Request
-    count: int
+    length: int
 
     @property
     def needs_logits(self) -> bool:
-        return self.request.computed + self.count == len(self.request.tokens)
+        return self.request.computed + self.length == len(self.request.tokens)
 
 
 class Scheduler:

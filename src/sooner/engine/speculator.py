@@ -93,6 +93,6 @@ def _measure(chunks: Sequence[Chunk]) -> Step:
             rows=sum(count for _, count in chunks),
             cached=sum(request.computed + count for request, count in chunks),
             attended=sum(count * (request.computed + (count + 1) // 2) for request, count in chunks),
-            unscored=sum(chunk.count - chunk.needs_logits for chunk in chunks),
+            unscored=sum(chunk.length - chunk.needs_logits for chunk in chunks),
         )
     return Step(load, decoding_load)

@@ -63,7 +63,9 @@ class StepCost:
 
     def seconds(self, load: Load, extra_rows: Vector, context: float) -> Vector:
         """The cost of `load` with each number of extra rows, which attend to `context` tokens each."""
-        base = 1 + self._per_cached * load.cached + self._per_attended * load.attended + self._per_unscored * load.unscored
+        base = (
+            1 + self._per_cached * load.cached + self._per_attended * load.attended + self._per_unscored * load.unscored
+        )
         rows_cost = np.interp(extra_rows + load.rows, KNOTS, self._curve) + extra_rows * (self._per_attended * context)
         costs: Vector = np.maximum(rows_cost + base, 0.1) * self._scale
         return costs

@@ -16,8 +16,8 @@ def check_weights_fit(name: str, weight_bytes: int, available: int, options: Opt
     if weight_bytes + WORKING_BYTES > available:
         remedy = "a smaller model" if options.weights == "int8" else "weights=int8 or a smaller model"
         raise ModelError(
-            f"{name} needs {(weight_bytes + WORKING_BYTES) / GB:.1f} GB of memory, and {available / GB:.1f} GB is free; "
-            f"free some, or use {remedy}"
+            f"{name} needs {(weight_bytes + WORKING_BYTES) / GB:.1f} GB of memory, "
+            f"and {available / GB:.1f} GB is free; free some, or use {remedy}"
         )
 
 

@@ -16,7 +16,9 @@ _RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 def preload(drafter: SuffixDrafter, path: str, tokenizer: Tokenizer) -> None:
     """Skips what a draft store has already supplied, so that restarts do not pile up copies."""
     state = drafter.export_state()
-    stored = {tuple(state["tokens"][start:end].tolist()) for start, end in itertools.pairwise(state["offsets"].tolist())}
+    stored = {
+        tuple(state["tokens"][start:end].tolist()) for start, end in itertools.pairwise(state["offsets"].tolist())
+    }
     texts = (tokenizer.encode(text, add_special_tokens=False) for text in _texts(path))
     drafter.preload(tokens for tokens in texts if tuple(tokens) not in stored)
 

@@ -55,7 +55,9 @@ def _logits(config: DecoderConfig, matrices: dict[str, Matrix], norms: dict[str,
     rotations = ops.rotations(config.rope.inverse_frequencies, config.rope.scale)
     for layer, window in enumerate(config.windows):
         prefix = f"model.layers.{layer}"
-        qk_norms = (norms[f"{prefix}.self_attn.q_norm"], norms[f"{prefix}.self_attn.k_norm"]) if config.qk_norm else None
+        qk_norms = (
+            (norms[f"{prefix}.self_attn.q_norm"], norms[f"{prefix}.self_attn.k_norm"]) if config.qk_norm else None
+        )
         qkv = ops.linear(x, matrices[f"{layer}.qkv"], norms[f"{prefix}.input_layernorm"])
         x = ops.add_linear(x, ops.attention(qkv, rotations, layer, window, qk_norms), matrices[f"{layer}.output"])
         inner = ops.linear(x, matrices[f"{layer}.gate_up"], norms[f"{prefix}.post_attention_layernorm"])
@@ -67,4 +69,6 @@ def _logits(config: DecoderConfig, matrices: dict[str, Matrix], norms: dict[str,
 def _load(stack: Stack, layout: DecoderLayout, backend: Backend) -> Matrix:
     read, layers = layout.checkpoint.read, stack.rows.items()
     bias = torch.cat([read(f"{name}.bias", (rows,)).float() for name, rows in layers]) if stack.has_bias else None
-    return backend.load_matrix(stack.spec, (read(f"{name}.weight", (rows, stack.spec.inputs)) for name, rows in layers), bias)
+    return backend.load_matrix(
+        stack.spec, (read(f"{name}.weight", (rows, stack.spec.inputs)) for name, rows in layers), bias
+    )

@@ -75,7 +75,7 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """`value` as a finite float, or an error that names the option and its range. `above` excludes `low`."""
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300:
+    if not isinstance(value, bool) and isinstance(value, Real) and value < 1e300 and -value < 1e300:
         number = float(value)
         if low < number <= high or (number == low and not above):
             return number

@@ -20,7 +20,9 @@ class MatchVerifier(Verifier):
         walks = [(claim, claim.tree.children(), verdict, ROOT) for claim, verdict in zip(claims, verdicts, strict=True)]
         while walks:
             draws = [
-                Draw.for_target(claim.first_row + 1 + node, claim.params, claim.seed, claim.position + len(verdict.path))
+                Draw.for_target(
+                    claim.first_row + 1 + node, claim.params, claim.seed, claim.position + len(verdict.path)
+                )
                 for claim, _, verdict, node in walks
             ]
             deeper = []

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+# Without this index, pip on Linux fetches gigabytes of CUDA libraries.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
+
+.PHONY: install demo test lint
+
+install: .venv/.built
+
+demo: install
+	$(BIN)/sooner run HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \
+		--temperature 0 --max-tokens 200 --show-guesses \
+		"Write a Python function that merges two sorted lists, and explain how it works."
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-index --no-deps '$(TORCH)' 2>/dev/null \
+		|| $(BIN)/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) '$(TORCH)' \
+		|| $(BIN)/pip install -q --no-deps '$(TORCH)'
+	$(BIN)/pip install -q '$(TORCH)' scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.built: .venv/.torch pyproject.toml $(NATIVE_SOURCES)
+	$(BIN)/pip install -q --no-build-isolation --config-settings=build-dir=build/native -e '.[dev]'
+	touch $@
+
+include csrc/suffix/sanitize.mk
