@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 
 _MAX_ODDS = 1000.0
-_DRIFT = 0.002
+_DRIFT = 0.0003
 """The variance that a correction regains with each observation, so that it follows a change in the text."""
 
 
@@ -43,18 +43,23 @@ class Calibration:
         if cell is None:
             company = self._companies.setdefault(key[:3], _Correction(0.7))
             cell = self._cells[key] = (self._sources[source], company, _Correction(0.3))
-        odds *= cell[0].factor * cell[1].factor * cell[2].factor
-        return odds / (1 + odds), cell
+        return _corrected(cell, odds), cell
 
     @staticmethod
-    def learn(cell: Cell, estimate: float, was_right: bool) -> None:
+    def learn(cell: Cell, odds: float, was_right: bool) -> None:
         """One step of a Kalman filter with a diagonal covariance."""
+        estimate = _corrected(cell, odds)
         information = estimate * (1 - estimate)
         damping = 1 + information * (cell[0].variance + cell[1].variance + cell[2].variance)
         for correction in cell:
             gain = correction.variance / damping
             correction.factor *= math.exp(gain * (was_right - estimate))
             correction.variance = min(correction.variance * (1 - gain * information) + _DRIFT, correction.max_variance)
+
+
+def _corrected(cell: Cell, odds: float) -> float:
+    odds *= cell[0].factor * cell[1].factor * cell[2].factor
+    return odds / (1 + odds)
 
 
 def odds_of(prob: float, parent_prob: float) -> float:

@@ -16,7 +16,7 @@ class Candidates:
         self._votes: list[tuple[int, float]] = []  # the most trusted proposer of each node, and its odds
         self._agreeing: list[int] = []
         self._speaking: dict[int, int] = {}  # who proposed any child of a node
-        self._estimates: list[tuple[float, Cell]] = []
+        self._cells: list[Cell] = []
         self._tree: DraftTree | None = None
 
     def add(self, source: int, tree: DraftTree) -> None:
@@ -42,11 +42,11 @@ class Candidates:
         """Every path once, with calibrated probabilities."""
         if self._tree is None:
             self._tree = tree = DraftTree()
-            self._estimates = []
+            self._cells = []
             for (parent, token), (source, odds), agreeing in zip(self._nodes, self._votes, self._agreeing, strict=True):
-                estimate = self._calibration.estimate(source, agreeing, self._speaking[parent] & ~agreeing, odds)
-                self._estimates.append(estimate)
-                tree.add(token, parent, estimate[0] if parent == ROOT else estimate[0] * tree.probs[parent])
+                chance, cell = self._calibration.estimate(source, agreeing, self._speaking[parent] & ~agreeing, odds)
+                self._cells.append(cell)
+                tree.add(token, parent, chance if parent == ROOT else chance * tree.probs[parent])
                 tree.sources.append(self._names[source])
         return self._tree
 
@@ -59,6 +59,6 @@ class Candidates:
                 break
             followers[node] = token
             node = self._nodes.get((node, token))
-        for (parent, token), (estimate, cell) in zip(self._nodes, self._estimates, strict=True):
+        for (parent, token), (_, odds), cell in zip(self._nodes, self._votes, self._cells, strict=True):
             if parent in followers:
-                self._calibration.learn(cell, estimate, followers[parent] == token)
+                self._calibration.learn(cell, odds, followers[parent] == token)

@@ -38,6 +38,7 @@ class Hybrid:
         self, drafters: Sequence[Drafter], vocab_size: int, clock: Callable[[], float], *, always_draft: bool
     ) -> None:
         self._members = [_Member(Guard(drafter, vocab_size), number) for number, drafter in enumerate(drafters)]
+        self.drafters = list(drafters)
         self.names = _distinct([member.guard.name for member in self._members])
         self.catch_up_seconds = 0.0
         """The part of the last `draft` that is an investment, not a cost of every step."""

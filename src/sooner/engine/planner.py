@@ -1,15 +1,20 @@
 """Decides how many guesses a step verifies."""
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sooner.engine.step_cost import Load, StepCost
+from sooner.engine.step_cost import Load, StepCost, Vector
 from sooner.tree import DraftTree
 
-EXPLORE_EVERY = 16
+EXPLORATION_SHARE = 0.007
+"""The share of time given up to trying other sizes than the best known, the plain step among them."""
+EXPLORATION_GRANT = 1.0
+"""Steps' worth of time for that, from the start."""
+EXPLORATION_PAUSE = 3
 MIN_PROB = 0.02
 """Below this a guess does not repay the bookkeeping, even if its row is free."""
 _TRIAL_ROWS = np.array([0, 2, 4, 8, 16, 32, 64, 128], dtype=np.float64)
@@ -48,14 +53,14 @@ class Planner:
 
     def __init__(self) -> None:
         self.cost = StepCost()
-        self._steps = 0
         self._speedup = 1.0
+        self._trial_factors = _trial_factors()
+        self._trial_factor = next(self._trial_factors)
+        self._trial_budget = EXPLORATION_GRANT
+        self._steps_since_trial = 0
 
     def quote(self, step: Step) -> Prices:
         """What drafters should expect, before any tree exists: the cheapest that rows can be."""
-        self._steps += 1
-        if self._steps % EXPLORE_EVERY == 0:
-            self.cost.explore()
         costs = self.cost.seconds(step.load, _TRIAL_ROWS, step.context)
         plain = costs if step.load == step.decoding else self.cost.seconds(step.decoding, _TRIAL_ROWS, step.context)
         token_seconds = float(plain[0]) / step.decoding.rows / self._speedup
@@ -76,10 +81,30 @@ class Planner:
         self._speedup += 0.2 * (min(plain_seconds / token_seconds, 3.0) - self._speedup)
         if step.load != step.decoding:
             costs = self.cost.seconds(step.load, extra_rows, step.context)
-        kept = int((tokens * token_seconds - costs).argmax())
+        kept = self._choose(tokens * token_seconds - costs, costs)
 
         sizes = [0] * len(trees)
         for _, index in ranked[:kept]:
             sizes[index] += 1
         row_price = float(costs[kept] - costs[0]) / token_seconds / kept if kept else 1.0
         return Plan(sizes, Prices(row_price, token_seconds))
+
+    def _choose(self, profits: Vector, costs: Vector) -> int:
+        """The most profitable number of nodes, or now and then another: a size never tried is never learned."""
+        best = int(profits.argmax())
+        self._trial_budget = min(self._trial_budget + EXPLORATION_SHARE, EXPLORATION_GRANT)
+        self._steps_since_trial += 1
+        trial = min(round((best + 1) * self._trial_factor), len(profits) - 1)
+        regret = min(float((profits[best] - profits[trial]) / costs[best]), EXPLORATION_GRANT)
+        if self._steps_since_trial <= EXPLORATION_PAUSE or regret > self._trial_budget:
+            return best
+        self._trial_budget -= regret
+        self._trial_factor, self._steps_since_trial = next(self._trial_factors), 0
+        return trial
+
+
+def _trial_factors() -> Iterator[float]:
+    """By turns: no guesses, more than the best number, fewer."""
+    generator = random.Random(0)
+    while True:
+        yield from (0.0, generator.uniform(1.0, 2.2), generator.uniform(0.3, 0.9))

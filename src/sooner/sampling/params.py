@@ -1,5 +1,6 @@
 """The options of one request."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -75,10 +76,11 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """`value` as a finite float, or an error that names the option and its range. `above` excludes `low`."""
-    if not isinstance(value, bool) and isinstance(value, Real) and value < 1e300 and -value < 1e300:
-        number = float(value)
-        if low < number <= high or (number == low and not above):
-            return number
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            number = float(value)
+            if math.isfinite(number) and (low < number <= high or (number == low and not above)):
+                return number
     wanted = f"{'above' if above else 'at least'} {low:g}" + (f" and at most {high:g}" if high < math.inf else "")
     raise OptionError(f"{name} must be a number {wanted}, not {value!r}")
 

@@ -1,0 +1,34 @@
+"""Peak resident memory of loading a model and answering, against 1.15 x weights + KV pages in use + 0.5 GB."""
+
+import argparse
+import resource
+import sys
+
+import harness
+
+from sooner import LLM, SamplingParams
+from sooner.loading import budget
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=harness.LARGE)
+    parser.add_argument("--arm", default="", help="options of LLM, such as 'weights=int8'")
+    arguments = parser.parse_args()
+
+    sizes = []
+    budget.check_weights_fit = lambda name, weight_bytes, *rest: sizes.append(weight_bytes)
+    llm = LLM(arguments.model, progress=False, **harness.parse_arm(arguments.arm))
+    text = " ".join(story[0]["content"] for story in harness.stories(24))
+    llm.chat([{"role": "user", "content": f"Copy this text: {text}"}], SamplingParams(temperature=0, max_tokens=100))
+
+    engine = llm._engine
+    page_bytes = engine.model.page_bytes + sum(drafter.page_bytes for drafter in engine.speculator.hybrid.drafters)
+    weights, kv = sizes[0] / 1e9, sum(map(bool, engine.scheduler.pool.generations)) * page_bytes / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    print(harness.describe(llm))
+    print(f"Weights {weights:.2f} GB, KV {kv:.2f} GB: peak {peak:.2f} GB, bound {1.15 * weights + kv + 0.5:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

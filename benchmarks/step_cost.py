@@ -1,0 +1,86 @@
+"""What a forward pass costs against the machine's read bandwidth, and against the number of rows.
+
+Bandwidth is the best of several read patterns, on the same threads and kind of memory. Everything is measured once
+a round, in random order, and ratios are taken within rounds.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import harness
+import numpy as np
+
+from sooner import LLM
+from sooner.backends.base import Segment
+from sooner.backends.memory import map_zeros
+from sooner.backends.variants import choose_variant
+from sooner.cache.pages import pages_for
+from sooner.hardware import physical_cores
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.config import DecoderConfig
+from sooner.models.folder import find_model
+from sooner.models.layout import DecoderLayout
+
+READ_PATTERNS = ((1, 0), (1, 2048), (4, 0), (4, 1024))  # (streams per thread, bytes of prefetch)
+READ_BYTES = 2**30
+
+
+def seconds_of(job: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    job()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default=harness.LARGE)
+    parser.add_argument("--weights", default="auto")
+    parser.add_argument("--rows", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+
+    llm = LLM(arguments.model, draft="none", weights=arguments.weights, progress=False)
+    folder, model = find_model(arguments.model), llm._engine.model
+    with Checkpoint(folder) as checkpoint:
+        stacks = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, arguments.weights).stacks
+    # An embedding table that is not also the head is only looked up.
+    weight_bytes = sum(
+        stack.spec.bytes for name, stack in stacks.items() if name != "embedding" or "head" not in stacks
+    )
+    pages = list(range(pages_for(arguments.context + max(arguments.rows))))
+
+    def forward(start: int, rows: int, outputs: int) -> None:
+        model.forward([Segment(pages, start, range(100, 100 + rows), range(-1, rows - 1), outputs)])
+
+    for start in range(0, arguments.context, 128):
+        forward(start, min(128, arguments.context - start), 0)
+    memory = map_zeros(READ_BYTES).view(np.float32)
+    memory[:] = 1
+    jobs = {pattern: partial(choose_variant().read, memory, *pattern, physical_cores()) for pattern in READ_PATTERNS}
+    jobs |= {rows: partial(forward, arguments.context, rows, rows) for rows in (1, *arguments.rows)}
+    times = {name: [] for name in jobs}
+    generator = random.Random(0)
+    for _ in range(arguments.rounds):
+        for name in generator.sample(list(jobs), len(jobs)):
+            times[name].append(seconds_of(jobs[name]))
+
+    reading = np.array(min((times[pattern] for pattern in READ_PATTERNS), key=statistics.median))
+    bandwidth, streamed = READ_BYTES / reading, weight_bytes / np.array(times[1])
+    print(harness.describe(llm))
+    print(
+        f"Read bandwidth {np.median(bandwidth) / 1e9:.1f} GB/s; a one-row step streams {np.median(streamed) / 1e9:.1f} GB/s"
+    )
+    print(f"Share of the bandwidth: {harness.median_with_interval(list(streamed / bandwidth))}")
+    print("| Rows | ms | One-row steps [95%] |\n|---|---|---|")
+    for rows in (1, *arguments.rows):
+        ratios = harness.median_with_interval(list(np.array(times[rows]) / times[1]))
+        print(f"| {rows} | {1000 * statistics.median(times[rows]):.1f} | {ratios} |")
+
+
+if __name__ == "__main__":
+    main()

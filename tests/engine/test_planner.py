@@ -1,0 +1,142 @@
+"""The planner's and the gates' decisions, under an injected clock."""
+
+import math
+import statistics
+
+import pytest
+
+from support.simulation import Guesser, Simulation
+
+
+def cpu(rows):
+    """Memory-bound up to about ten rows, then arithmetic-bound."""
+    return max(0.1 + 0.001 * rows, 0.01 * rows)
+
+
+def stairs(rows):
+    return 0.04 + 0.06 * math.ceil(rows / 8)
+
+
+def linear(rows):
+    return 0.01 * rows
+
+
+def gpu(rows):
+    return 0.012 + 0.00002 * rows
+
+
+def plain(cost, *arguments, **options):
+    return Simulation(cost, []).run(*arguments, **options)
+
+
+@pytest.mark.parametrize("cost", [cpu, stairs, linear, gpu])
+@pytest.mark.parametrize("accuracy", [0.5, 0.9])
+@pytest.mark.parametrize(("concurrency", "tokens"), [(1, 1200), (8, 250)])
+def test_it_comes_near_the_best_fixed_size(cost, accuracy, concurrency, tokens):
+    def speed(**options):
+        simulation = Simulation(cost, [Guesser(accuracy)], **options)
+        if not options:
+            simulation.run(concurrency, tokens)  # To learn the stairs.
+        return simulation.run(concurrency, tokens)
+
+    assert speed() >= 0.95 * max(speed(draft_tokens=size) for size in (0, 1, 3, 7, 15, 23))
+
+
+@pytest.mark.parametrize("cost", [cpu, stairs, linear])
+@pytest.mark.parametrize(("concurrency", "waves"), [(1, 8), (8, 3), (64, 1)])
+def test_a_costly_drafter_that_is_sure_and_wrong_costs_little(cost, concurrency, waves):
+    useless = Guesser(0.0, claims=0.95, seconds=0.2 * cost(1), catch_up_seconds=0.0005)
+    job = {"concurrency": concurrency, "tokens": 150, "waves": waves, "prompt_length": 60}
+    assert Simulation(cost, [useless]).run(**job) >= 0.97 * plain(cost, **job)
+
+
+def test_it_fills_a_stair_and_stops_at_its_edge():
+    simulation = Simulation(stairs, [Guesser(0.75)])
+    simulation.run(1, 3000)
+    assert statistics.mode(simulation.model.rows[-300:]) == 8
+
+
+def test_it_verifies_nothing_where_rows_cost_as_much_as_steps():
+    simulation = Simulation(linear, [Guesser(0.6)])
+    simulation.run(1, 600)
+    assert statistics.mean(simulation.model.rows[-300:]) < 1.1
+
+
+def test_a_slow_spell_of_the_machine_is_not_blamed_on_the_tree():
+    simulation = Simulation(cpu, [Guesser(0.8)])
+    simulation.run(1, 1000)
+    before = statistics.median(simulation.model.rows[-100:])
+    simulation.model.cost = lambda rows: 2 * cpu(rows)
+    simulation.run(1, 300)
+    assert abs(statistics.median(simulation.model.rows) - before) <= 1
+
+
+def test_it_recovers_when_load_falls():
+    drafter = Guesser(0.7, seconds=0.02, catch_up_seconds=0.0005)
+    simulation = Simulation(cpu, [drafter])
+    simulation.run(64, 100, prompt_length=60)
+    assert simulation.requests[0].stats.tokens_per_step < 1.1
+    assert simulation.run(1, 600, prompt_length=60) > 2 * plain(cpu, 1, 600, prompt_length=60)
+
+
+def test_it_recovers_when_the_text_turns_predictable():
+    drafter = Guesser(0.0, claims=0.8, seconds=0.02)
+    simulation = Simulation(cpu, [drafter])
+    simulation.run(1, 1000)
+    assert drafter.calls < 100
+    drafter.accuracy = 0.8
+    assert simulation.run(1, 1500) > 2.5 * plain(cpu, 1, 1500)
+
+
+def test_a_modest_drafter_is_believed_once_it_proves_right():
+    simulation = Simulation(cpu, [Guesser(0.95, claims=0.6)])
+    assert simulation.run(1, 2000) > 4 * plain(cpu, 1, 2000)
+
+
+def test_a_costly_drafter_is_skipped_while_a_cheap_one_is_sure():
+    cheap, costly = Guesser(0.98, name="cheap"), Guesser(0.8, name="costly", seconds=0.03)
+    simulation = Simulation(cpu, [costly, cheap])
+    simulation.run(1, 1500)
+    assert costly.calls < 0.1 * cheap.calls
+    cheap.accuracy = cheap.claims = 0.1
+    simulation.run(1, 600)
+    assert simulation.requests[0].stats.accepted_by["costly"] > 300
+
+
+def test_a_paying_drafter_catches_up_on_a_long_prompt():
+    simulation = Simulation(cpu, [Guesser(0.8, seconds=0.02, catch_up_seconds=0.0005)])
+    simulation.run(1, 100, prompt_length=60)
+    simulation.run(1, 300, prompt_length=4000)
+    assert simulation.requests[0].stats.tokens_per_step > 3.5
+
+
+def test_a_good_draft_model_spreads_to_the_whole_batch():
+    simulation = Simulation(cpu, [Guesser(0.85, seconds=0.015, catch_up_seconds=0.0005)])
+    simulation.run(4, 300, prompt_length=200)
+    assert all(request.stats.tokens_per_step > 2 for request in simulation.requests)
+
+
+def test_rows_go_to_the_surest_guesses_across_the_batch():
+    class Partial(Guesser):
+        def _chain(self, context):
+            self.accuracy = 0.97 if context.id == 0 else 0.3
+            return super()._chain(context)
+
+    simulation = Simulation(cpu, [Partial(0.5)])
+    simulation.run(2, 600)
+    sure, unsure = (request.stats for request in simulation.requests)
+    assert sure.drafted_tokens / sure.steps > 7
+    assert unsure.drafted_tokens / unsure.steps < 3
+
+
+def test_max_draft_tokens_caps_the_planner():
+    simulation = Simulation(gpu, [Guesser(0.99)], max_draft_tokens=3)
+    simulation.run(1, 200)
+    assert max(simulation.model.rows[1:]) == 4
+
+
+def test_a_request_can_opt_out():
+    drafter = Guesser(0.99)
+    simulation = Simulation(gpu, [drafter])
+    simulation.run(1, 50, speculate=False)
+    assert (drafter.calls, max(simulation.model.rows[1:])) == (0, 1)

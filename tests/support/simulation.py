@@ -1,0 +1,126 @@
+"""The real engine on a pretend machine: the text follows a script, and time passes only as costs dictate."""
+
+import random
+from collections import Counter
+
+import torch
+
+from sooner import Drafter, DraftTree, SamplingParams
+from sooner.cache.pages import PagePool
+from sooner.engine.engine import Engine, Limits
+from sooner.engine.speculator import Speculator
+from sooner.models.base import Model
+from sooner.sampling.sampler import Sampler
+from sooner.verifiers.match import MatchVerifier
+
+VOCAB = 64
+
+
+def scripted(position):
+    return position * 7 % 31
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class ScriptedModel(Model):
+    vocab_size, max_positions, page_bytes = VOCAB, 10**6, 1
+
+    def __init__(self, clock, cost, noise):
+        self.clock, self.cost, self.noise = clock, cost, noise
+        self.rows = []
+        self._random = random.Random(0)
+
+    def allocate(self, pages):
+        pass
+
+    def keep(self, paths):
+        pass
+
+    def forward(self, segments):
+        self.rows.append(sum(len(segment.tokens) for segment in segments))
+        self.clock.now += self.cost(self.rows[-1]) * self._random.lognormvariate(0, self.noise)
+        tokens = []
+        for segment in segments:
+            depths = DraftTree(parents=list(segment.parents)).depths()
+            tokens += [scripted(segment.start + depth) for depth in depths[len(depths) - segment.outputs :]]
+        return torch.eye(VOCAB)[tokens]
+
+
+class Guesser(Drafter):
+    """Chains whose tokens are right with chance `accuracy`, whatever it `claims`."""
+
+    def __init__(self, accuracy, claims=None, *, name="guesser", length=24, seconds=0.0, catch_up_seconds=0.0):
+        self.accuracy, self.claims, self.length, self._name = accuracy, claims, length, name
+        self.seconds, self.catch_up_seconds = seconds, catch_up_seconds
+        self.clock, self.calls, self.seen = None, 0, Counter()
+        self._random = random.Random(name)
+
+    @property
+    def name(self):
+        return self._name
+
+    def backlog(self, context):
+        missing = len(context.tokens) - self.seen[context]
+        return missing if self.catch_up_seconds and missing > 32 else 0
+
+    def catch_up(self, contexts):
+        self.clock.now += self.catch_up_seconds * sum(map(self.backlog, contexts))
+
+    def draft(self, contexts):
+        self.clock.now += self.seconds
+        self.calls += 1
+        for context in contexts:
+            self.seen[context] = len(context.tokens)
+        return [self._chain(context) for context in contexts]
+
+    def _chain(self, context):
+        tokens = [
+            scripted(len(context.tokens) + depth) if self._random.random() < self.accuracy else VOCAB - 1
+            for depth in range(self.length)
+        ]
+        return DraftTree.chain(tokens, self.claims or self.accuracy).prune(self.length, min_prob=context.min_prob)
+
+
+class _Silent:
+    """A tokenizer whose tokens spell nothing."""
+
+    def is_special(self, token):
+        return True
+
+
+class Simulation:
+    def __init__(self, cost, drafters, noise=0.03, **speculation):
+        self.clock = Clock()
+        self.model = ScriptedModel(self.clock, cost, noise)
+        for drafter in drafters:
+            drafter.clock = self.clock
+        speculator = Speculator(drafters, VOCAB, clock=self.clock, **speculation)
+        limits = Limits(10**6, 256, 224)
+        self.engine = Engine(
+            self.model, _Silent(), set(), PagePool(20_000), speculator, MatchVerifier(Sampler()), limits, 0
+        )
+        self._salts = 0
+
+    def run(self, concurrency, tokens, waves=1, prompt_length=8, **options):
+        """Tokens per second, prompts included."""
+        started, self.model.rows = self.clock.now, []
+        for _ in range(waves):
+            self.requests = [self._add(prompt_length, max_tokens=tokens, **options) for _ in range(concurrency)]
+            while not self.engine.is_idle:
+                self.engine.step()
+            expected = [scripted(prompt_length + index) for index in range(tokens)]
+            assert all(request.reply.token_ids == expected for request in self.requests)
+        return waves * concurrency * tokens / (self.clock.now - started)
+
+    def _add(self, prompt_length, **options):
+        self._salts += 1
+        params = SamplingParams(temperature=0, cache_salt=str(self._salts), **options)
+        request = self.engine.prepare([0] * prompt_length, params)
+        self.engine.add(request)
+        return request
