@@ -72,9 +72,7 @@ def main() -> None:
     reading = np.array(min((times[pattern] for pattern in READ_PATTERNS), key=statistics.median))
     bandwidth, streamed = READ_BYTES / reading, weight_bytes / np.array(times[1])
     print(harness.describe(llm))
-    print(
-        f"Read bandwidth {np.median(bandwidth) / 1e9:.1f} GB/s; a one-row step streams {np.median(streamed) / 1e9:.1f} GB/s"
-    )
+    print(f"Read bandwidth {np.median(bandwidth) / 1e9:.1f} GB/s; one row streams {np.median(streamed) / 1e9:.1f} GB/s")
     print(f"Share of the bandwidth: {harness.median_with_interval(list(streamed / bandwidth))}")
     print("| Rows | ms | One-row steps [95%] |\n|---|---|---|")
     for rows in (1, *arguments.rows):

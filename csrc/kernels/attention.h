@@ -71,7 +71,8 @@ void write_cache(const Attention& op, Worker& worker) {
       store(value_slot + d, load_some(value + d, head_dim - d, 0.0f));
       Element rounded[kLanes];
       store(rounded, load_some(key + d, head_dim - d, 0.0f));
-      for (int lane = 0; lane < smaller(kLanes, head_dim - d); ++lane) key_slot[(d + lane) * kPageTokens] = rounded[lane];
+      for (int lane = 0; lane < smaller(kLanes, head_dim - d); ++lane)
+        key_slot[(d + lane) * kPageTokens] = rounded[lane];
     }
   }
 }
@@ -182,11 +183,13 @@ void sum_values(const HeadCache<Element>& cache, const Query* queries, int count
   if (shared.begin >= shared.end) shared = {0, 0};
   const auto in_order = [](int position) { return position; };
 
-  for (int q = 0; q < count; ++q) add_values<1>(cache, queries + q, {queries[q].first_position, shared.begin}, in_order);
+  for (int q = 0; q < count; ++q)
+    add_values<1>(cache, queries + q, {queries[q].first_position, shared.begin}, in_order);
   for (int begin = shared.begin; begin < shared.end; begin += kValueRun) {
     const Range run{begin, smaller(begin + kValueRun, shared.end)};
     const auto fetching_ahead = [&](int position) {
-      const auto* ahead = reinterpret_cast<const std::byte*>(cache.value(smaller(position + kValueRun, shared.end - 1)));
+      const auto* ahead =
+          reinterpret_cast<const std::byte*>(cache.value(smaller(position + kValueRun, shared.end - 1)));
       for (std::size_t offset = 0; offset < cache.value_width * sizeof(Element); offset += 64) {
         __builtin_prefetch(ahead + offset, 0, 2);
       }
@@ -199,8 +202,9 @@ void sum_values(const HeadCache<Element>& cache, const Query* queries, int count
   }
   for (int q = 0; q < count; ++q) {
     const Row& row = *queries[q].row;
-    add_values<1>(cache, queries + q, {larger(shared.end, queries[q].first_position), row.position + 1},
-                  [&](int position) { return position < row.in_order ? position : row.scattered[position - row.in_order]; });
+    add_values<1>(
+        cache, queries + q, {larger(shared.end, queries[q].first_position), row.position + 1},
+        [&](int position) { return position < row.in_order ? position : row.scattered[position - row.in_order]; });
   }
 }
 
@@ -224,7 +228,8 @@ void attend(const Attention& op, int head, QueryBlock block) {
 
   const HeadCache<Element> cache(op, head, op.rows[block.first / group]);
   for (int slot = first_slot - first_slot % kPageTokens; slot <= last_slot; slot += kTileVectors * kLanes) {
-    for_each_tile(queries, block.count, [&](auto size, const Query* tile) { score_tile<size>(cache, tile, slot, last_slot); });
+    for_each_tile(queries, block.count,
+                  [&](auto size, const Query* tile) { score_tile<size>(cache, tile, slot, last_slot); });
   }
   float totals[kBlockQueries];
   for (int q = 0; q < block.count; ++q) totals[q] = weigh(queries[q]);

@@ -112,10 +112,12 @@ struct Bfloat16Format {
     _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroup / 2; ++pair) {
       prefetcher.advance<sizeof weights.pairs[0]>();
       __m512bh columns[kPanelVectors];
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = read<__m512bh>(weights.pairs[pair] + v * kLanes);
+      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] =
+          read<__m512bh>(weights.pairs[pair] + v * kLanes);
       SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
         const auto input = __m512bh(Bits{} + inputs[row * kChunkGroups].pairs[pair]);
-        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = _mm512_dpbf16_ps(sums[row][v], columns[v], input);
+        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[row][v] =
+            _mm512_dpbf16_ps(sums[row][v], columns[v], input);
       }
     }
   }
@@ -132,7 +134,8 @@ struct Bfloat16Format {
       SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = Floats(read<Bits>(packed + v * kLanes) << 16);
       add_products(sums, columns, inputs, 2 * pair);
       asm("" : "+r"(packed));  // loading again is cheaper than the registers that would keep the pairs
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = Floats(read<Bits>(packed + v * kLanes) >> 16 << 16);
+      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] =
+          Floats(read<Bits>(packed + v * kLanes) >> 16 << 16);
       add_products(sums, columns, inputs, 2 * pair + 1);
     }
   }

@@ -38,7 +38,9 @@ struct IntegerDot {
   using Input = std::int16_t;
   using Bytes = std::int8_t __attribute__((vector_size(kLanes * 2)));
   using Shorts = std::int16_t __attribute__((vector_size(kLanes * 4)));
-  SOONER_INLINE static Ints load(const void* weights) { return Ints(__builtin_convertvector(read<Bytes>(weights), Shorts)); }
+  SOONER_INLINE static Ints load(const void* weights) {
+    return Ints(__builtin_convertvector(read<Bytes>(weights), Shorts));
+  }
   SOONER_INLINE static Ints add(Ints sum, Ints weights, Ints inputs) {
     const Bits products = Bits(Shorts(weights) * Shorts(inputs));
     return sum + (Ints(Shorts(products) + Shorts(products << 16)) >> 16);
@@ -117,10 +119,12 @@ struct Int8Format {
       prefetcher.advance<kStep * kPanel>();
       SOONER_UNROLL for (int k = first; k < first + kStep; k += kDepth) {
         Ints columns[kPanelVectors];
-        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = IntegerDot::load(weights.values[unsigned(k) / kDepth][v * kLanes]);
+        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] =
+            IntegerDot::load(weights.values[unsigned(k) / kDepth][v * kLanes]);
         SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
           const Ints input = Ints{} + read<std::int32_t>(inputs[row * kChunkGroups].values + k);
-          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[row][v] = IntegerDot::add(dots[row][v], columns[v], input);
+          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[row][v] =
+              IntegerDot::add(dots[row][v], columns[v], input);
         }
       }
     }

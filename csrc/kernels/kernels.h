@@ -11,9 +11,9 @@
 
 namespace sooner {
 
-constexpr int kGroup = 32;       // inputs that share a quantisation scale; all widths are padded to it
-constexpr int kPageTokens = 16;  // slots in a KV page
-constexpr int kChunkGroups = 8;  // groups of a panel that stay in L1 while every row tile uses them
+constexpr int kGroup = 32;         // inputs that share a quantisation scale; all widths are padded to it
+constexpr int kPageTokens = 16;    // slots in a KV page
+constexpr int kChunkGroups = 8;    // groups of a panel that stay in L1 while every row tile uses them
 constexpr int kBlockQueries = 24;  // (row, head) pairs that share one read of the keys and values
 constexpr int kScorePadding = 64;  // the widest tile of scores
 constexpr int kMaxRanked = 128;
@@ -94,7 +94,7 @@ struct QueryBlock {
 
 struct Attention {
   KvLayout cache;
-  int layer, heads, window;  // a window of 0 sees everything
+  int layer, heads, window;            // a window of 0 sees everything
   const float *query_norm, *key_norm;  // null, or RMSNorm weights for each head
   float epsilon;
   Activations qkv, rotations, out;  // a row of rotations is cosines, then sines

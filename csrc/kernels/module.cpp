@@ -50,82 +50,99 @@ void bind_matrix(nb::module_& module) {
       .def_prop_ro("bytes", &PackedMatrix::bytes)
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })
-      .def("attach",
-           [](PackedMatrix& self, Vector<std::uint8_t> memory, const std::vector<float>& bias) {
-             Matrix& matrix = self.matrix;
-             const int parts = matrix.gated ? 2 : 1, padded = round_up(matrix.outputs, kGroup);
-             require(!matrix.panels, "the matrix already has memory");
-             require(memory.size() >= self.bytes(), "the memory is too small for the matrix");
-             require(reinterpret_cast<std::uintptr_t>(memory.data()) % 64 == 0, "the memory must be aligned to 64 bytes");
-             require(bias.empty() || bias.size() == std::size_t(parts) * matrix.outputs, "the bias has the wrong length");
-             self.memory = memory;
-             matrix.panels = reinterpret_cast<std::byte*>(memory.data());
-             if (bias.empty()) return;
-             self.bias.assign(parts * padded, 0.0f);
-             for (int part = 0; part < parts; ++part) {
-               std::copy_n(&bias[part * matrix.outputs], matrix.outputs, &self.bias[part * padded]);
-             }
-             matrix.bias = self.bias.data();
-           },
-           "memory"_a.noconvert(), "bias"_a)
-      .def("pack",
-           [](PackedMatrix& self, nb::ndarray<const std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> rows,
-              Format format, int first_output, bool is_up, int threads) {
-             const Matrix& matrix = self.for_use_by(self.kernels);
-             const std::size_t element_bytes = format == Format::float32 ? 4 : 2;
-             require_threads(threads);
-             require(format != Format::int8, "the rows must be floating-point");
-             require(rows.shape(1) == matrix.inputs * element_bytes, "the rows have the wrong width");
-             require(first_output >= 0 && first_output + rows.shape(0) <= std::size_t(matrix.outputs), "the rows do not fit");
-             require(matrix.gated || !is_up, "only a gated matrix has an up part");
-             const MatrixPart part{format, rows.data(), int(rows.shape(0)), first_output, is_up};
-             const nb::gil_scoped_release release;
-             run_team(threads, [&](Worker& worker) { self.kernels->pack(matrix, part, worker); });
-           },
-           "rows"_a.noconvert(), "format"_a, "first_output"_a, "is_up"_a, "threads"_a);
+      .def(
+          "attach",
+          [](PackedMatrix& self, Vector<std::uint8_t> memory, const std::vector<float>& bias) {
+            Matrix& matrix = self.matrix;
+            const int parts = matrix.gated ? 2 : 1, padded = round_up(matrix.outputs, kGroup);
+            require(!matrix.panels, "the matrix already has memory");
+            require(memory.size() >= self.bytes(), "the memory is too small for the matrix");
+            require(reinterpret_cast<std::uintptr_t>(memory.data()) % 64 == 0,
+                    "the memory must be aligned to 64 bytes");
+            require(bias.empty() || bias.size() == std::size_t(parts) * matrix.outputs,
+                    "the bias has the wrong length");
+            self.memory = memory;
+            matrix.panels = reinterpret_cast<std::byte*>(memory.data());
+            if (bias.empty()) return;
+            self.bias.assign(parts * padded, 0.0f);
+            for (int part = 0; part < parts; ++part) {
+              std::copy_n(&bias[part * matrix.outputs], matrix.outputs, &self.bias[part * padded]);
+            }
+            matrix.bias = self.bias.data();
+          },
+          "memory"_a.noconvert(), "bias"_a)
+      .def(
+          "pack",
+          [](PackedMatrix& self, nb::ndarray<const std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> rows,
+             Format format, int first_output, bool is_up, int threads) {
+            const Matrix& matrix = self.for_use_by(self.kernels);
+            const std::size_t element_bytes = format == Format::float32 ? 4 : 2;
+            require_threads(threads);
+            require(format != Format::int8, "the rows must be floating-point");
+            require(rows.shape(1) == matrix.inputs * element_bytes, "the rows have the wrong width");
+            require(first_output >= 0 && first_output + rows.shape(0) <= std::size_t(matrix.outputs),
+                    "the rows do not fit");
+            require(matrix.gated || !is_up, "only a gated matrix has an up part");
+            const MatrixPart part{format, rows.data(), int(rows.shape(0)), first_output, is_up};
+            const nb::gil_scoped_release release;
+            run_team(threads, [&](Worker& worker) { self.kernels->pack(matrix, part, worker); });
+          },
+          "rows"_a.noconvert(), "format"_a, "first_output"_a, "is_up"_a, "threads"_a);
 }
 
 struct BoundProgram : Program {
-  BoundProgram(const Kernels& kernels, const KvStore& store, int heads) : Program(kernels, store, heads), kernels(&kernels) {}
+  BoundProgram(const Kernels& kernels, const KvStore& store, int heads)
+      : Program(kernels, store, heads), kernels(&kernels) {}
   const Kernels* kernels;
 };
 
-using SegmentFields = std::tuple<std::vector<std::int32_t>, int, std::vector<std::int32_t>, std::vector<std::int32_t>, int>;
+using SegmentFields =
+    std::tuple<std::vector<std::int32_t>, int, std::vector<std::int32_t>, std::vector<std::int32_t>, int>;
 
 void bind_program(nb::module_& module) {
   nb::class_<KvStore>(module, "KvStore")
       .def(nb::init<Format, int, int, int>())
       .def_prop_ro("page_bytes", [](const KvStore& self) { return self.layout().page_bytes(); })
-      .def("attach",
-           [](KvStore& self, nb::handle owner) {
-             const auto memory = nb::cast<Vector<std::uint8_t>>(owner, false);
-             self.attach(reinterpret_cast<std::byte*>(memory.data()), memory.size());
-           },
-           nb::keep_alive<1, 2>())
+      .def(
+          "attach",
+          [](KvStore& self, nb::handle owner) {
+            Vector<std::uint8_t> memory;
+            require(nb::try_cast(owner, memory, false), "KV memory must be a writable, contiguous array of bytes");
+            self.attach(reinterpret_cast<std::byte*>(memory.data()), memory.size());
+          },
+          nb::keep_alive<1, 2>())
       .def("move", &KvStore::move, WithoutGil());
 
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<const Kernels&, const KvStore&, int>(), nb::keep_alive<1, 3>())
       .def("add_value", &Program::add_value)
-      .def("embed", [](BoundProgram& self, const PackedMatrix& table, int out) { self.embed(table.for_use_by(self.kernels), out); },
-           nb::keep_alive<1, 2>())
+      .def(
+          "embed",
+          [](BoundProgram& self, const PackedMatrix& table, int out) {
+            self.embed(table.for_use_by(self.kernels), out);
+          },
+          nb::keep_alive<1, 2>())
       .def("rotations", &Program::rotations)
-      .def("linear",
-           [](BoundProgram& self, const PackedMatrix& matrix, int in, int out, std::vector<float> norm, float epsilon,
-              bool accumulate) { self.linear(matrix.for_use_by(self.kernels), in, out, std::move(norm), epsilon, accumulate); },
-           nb::keep_alive<1, 2>())
+      .def(
+          "linear",
+          [](BoundProgram& self, const PackedMatrix& matrix, int in, int out, std::vector<float> norm, float epsilon,
+             bool accumulate) {
+            self.linear(matrix.for_use_by(self.kernels), in, out, std::move(norm), epsilon, accumulate);
+          },
+          nb::keep_alive<1, 2>())
       .def("attention", &Program::attention)
       .def("select_outputs", &Program::select_outputs)
-      .def("run",
-           [](BoundProgram& self, std::vector<SegmentFields> fields, int result, Vector<float> memory, int threads) {
-             const nb::gil_scoped_release release;
-             std::vector<Segment> segments;
-             for (auto& [pages, start, tokens, parents, outputs] : fields) {
-               segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs});
-             }
-             self.run(segments, result, memory.data(), memory.size(), threads);
-           },
-           "segments"_a, "result"_a, "memory"_a.noconvert(), "threads"_a);
+      .def(
+          "run",
+          [](BoundProgram& self, std::vector<SegmentFields> fields, int result, Vector<float> memory, int threads) {
+            const nb::gil_scoped_release release;
+            std::vector<Segment> segments;
+            for (auto& [pages, start, tokens, parents, outputs] : fields) {
+              segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs});
+            }
+            self.run(segments, result, memory.data(), memory.size(), threads);
+          },
+          "segments"_a, "result"_a, "memory"_a.noconvert(), "threads"_a);
 }
 
 // (row, temperature, top_k, top_p, min_p, key)
@@ -141,7 +158,8 @@ void for_each_draw(const Logits& logits, const std::vector<DrawFields>& fields, 
   std::vector<Draw> draws;
   for (const auto& [row, temperature, top_k, top_p, min_p, key] : fields) {
     require(row >= 0 && std::size_t(row) < logits.shape(0), "no such row of logits");
-    require(temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1, "a sampling option is out of range");
+    require(temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1,
+            "a sampling option is out of range");
     // Beyond these bounds nothing changes but the risk of overflow.
     const float bounded = temperature == 0 ? 0.0f : float(std::clamp(temperature, 1e-10, 1e10));
     draws.push_back({logits.data() + row * logits.stride(0), vocabulary, bounded,
@@ -165,43 +183,49 @@ void for_each_draw(const Logits& logits, const std::vector<DrawFields>& fields, 
 void bind_variant(nb::module_& module) {
   nb::class_<Kernels>(module, "Variant")
       .def_ro("name", &Kernels::name)
-      .def("draw",
-           [](const Kernels& self, Logits logits, const std::vector<DrawFields>& draws, int threads) {
-             std::vector<int> tokens(draws.size());
-             for_each_draw(logits, draws, threads, [&](int index, const Draw& draw) { tokens[index] = self.draw(draw); });
-             return tokens;
-           },
-           "logits"_a.noconvert(), "draws"_a, "threads"_a)
-      .def("rank",
-           [](const Kernels& self, Logits logits, const std::vector<DrawFields>& draws, int count, float sharpness, int threads) {
-             require(count > 0 && count <= kMaxRanked && std::size_t(count) <= logits.shape(1), "count is out of range");
-             require(sharpness > 0 && std::isfinite(sharpness), "sharpness must be positive");
-             std::vector<std::pair<std::vector<std::int32_t>, std::vector<float>>> ranked(draws.size());
-             for (auto& [tokens, probs] : ranked) tokens.resize(count), probs.resize(count);
-             for_each_draw(logits, draws, threads, [&](int index, const Draw& draw) {
-               auto& [tokens, probs] = ranked[index];
-               if (!self.rank(draw, count, sharpness, tokens.data(), probs.data())) tokens.clear(), probs.clear();
-             });
-             return ranked;
-           },
-           "logits"_a.noconvert(), "draws"_a, "count"_a, "sharpness"_a, "threads"_a)
-      .def("noise",
-           [](const Kernels& self, std::uint64_t key, Vector<std::uint32_t> bits, Vector<float> gumbel) {
-             require(bits.size() == gumbel.size() && bits.size() <= kMaxDimension, "the arrays must have one size");
-             self.noise(key, int(bits.size()), bits.data(), gumbel.data());
-           },
-           "key"_a, "bits"_a.noconvert(), "gumbel"_a.noconvert())
-      .def("read",
-           [](const Kernels& self, Vector<const float> data, int streams, int prefetch_bytes, int threads) {
-             require_threads(threads);
-             require(streams > 0 && prefetch_bytes >= 0, "streams must be positive");
-             const nb::gil_scoped_release release;
-             run_team(threads, [&](Worker& worker) {
-               const std::size_t share = data.size() / worker.count;
-               self.read(data.data() + share * worker.index, share, streams, prefetch_bytes);
-             });
-           },
-           "data"_a.noconvert(), "streams"_a, "prefetch_bytes"_a, "threads"_a);
+      .def(
+          "draw",
+          [](const Kernels& self, Logits logits, const std::vector<DrawFields>& draws, int threads) {
+            std::vector<int> tokens(draws.size());
+            for_each_draw(logits, draws, threads,
+                          [&](int index, const Draw& draw) { tokens[index] = self.draw(draw); });
+            return tokens;
+          },
+          "logits"_a.noconvert(), "draws"_a, "threads"_a)
+      .def(
+          "rank",
+          [](const Kernels& self, Logits logits, const std::vector<DrawFields>& draws, int count, float sharpness,
+             int threads) {
+            require(count > 0 && count <= kMaxRanked && std::size_t(count) <= logits.shape(1), "count is out of range");
+            require(sharpness > 0 && std::isfinite(sharpness), "sharpness must be positive");
+            std::vector<std::pair<std::vector<std::int32_t>, std::vector<float>>> ranked(draws.size());
+            for (auto& [tokens, probs] : ranked) tokens.resize(count), probs.resize(count);
+            for_each_draw(logits, draws, threads, [&](int index, const Draw& draw) {
+              auto& [tokens, probs] = ranked[index];
+              if (!self.rank(draw, count, sharpness, tokens.data(), probs.data())) tokens.clear(), probs.clear();
+            });
+            return ranked;
+          },
+          "logits"_a.noconvert(), "draws"_a, "count"_a, "sharpness"_a, "threads"_a)
+      .def(
+          "noise",
+          [](const Kernels& self, std::uint64_t key, Vector<std::uint32_t> bits, Vector<float> gumbel) {
+            require(bits.size() == gumbel.size() && bits.size() <= kMaxDimension, "the arrays must have one size");
+            self.noise(key, int(bits.size()), bits.data(), gumbel.data());
+          },
+          "key"_a, "bits"_a.noconvert(), "gumbel"_a.noconvert())
+      .def(
+          "read",
+          [](const Kernels& self, Vector<const float> data, int streams, int prefetch_bytes, int threads) {
+            require_threads(threads);
+            require(streams > 0 && prefetch_bytes >= 0, "streams must be positive");
+            const nb::gil_scoped_release release;
+            run_team(threads, [&](Worker& worker) {
+              const std::size_t share = data.size() / worker.count;
+              self.read(data.data() + share * worker.index, share, streams, prefetch_bytes);
+            });
+          },
+          "data"_a.noconvert(), "streams"_a, "prefetch_bytes"_a, "threads"_a);
   module.def("supported_variants", &supported_variants, nb::rv_policy::reference);
 }
 

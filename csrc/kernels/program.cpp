@@ -77,7 +77,8 @@ void Program::linear(const Matrix& matrix, int in, int out, std::vector<float> n
     const int rows = row_count(in, pass.batch);
     if (rows == 0) return;
     kernels_.linear(
-        {&matrix, values_[in].rows, values_[out].rows, rows, data_or_null(norm), epsilon, accumulate, pass.staged}, worker);
+        {&matrix, values_[in].rows, values_[out].rows, rows, data_or_null(norm), epsilon, accumulate, pass.staged},
+        worker);
   });
 }
 

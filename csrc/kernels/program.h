@@ -33,7 +33,8 @@ class Program {
    public:
     template <class T>
     T* reserve(std::size_t count) {
-      if (count * sizeof(T) > lines_.size() * sizeof(Line)) lines_ = std::vector<Line>(count * sizeof(T) * 5 / 4 / sizeof(Line) + 1);
+      if (count * sizeof(T) > lines_.size() * sizeof(Line))
+        lines_ = std::vector<Line>(count * sizeof(T) * 5 / 4 / sizeof(Line) + 1);
       return reinterpret_cast<T*>(lines_.data());
     }
 

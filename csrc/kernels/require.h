@@ -13,6 +13,8 @@ constexpr int kMaxDimension = 1 << 24;  // keeps index arithmetic far from overf
 constexpr int kMaxThreads = 1024;
 
 inline void require_dimension(int size) { require(size > 0 && size <= kMaxDimension, "a dimension is out of range"); }
-inline void require_threads(int threads) { require(threads > 0 && threads <= kMaxThreads, "threads must be from 1 to 1024"); }
+inline void require_threads(int threads) {
+  require(threads > 0 && threads <= kMaxThreads, "threads must be from 1 to 1024");
+}
 
 }  // namespace sooner

@@ -23,7 +23,8 @@ SOONER_INLINE Bits noise_bits(std::uint64_t key, int first_token) {
 
 // -ln(-ln(1 - u)). Large noise comes from small u, where floats are dense, so rare tokens keep their chances.
 SOONER_INLINE Floats gumbel(Bits bits) {
-  const Floats whole = multiply_add(to_floats(Ints(bits >> 16)), splat(65536.0f), to_floats(Ints(bits & 0xffff)) + 0.5f);
+  const Floats whole =
+      multiply_add(to_floats(Ints(bits >> 16)), splat(65536.0f), to_floats(Ints(bits & 0xffff)) + 0.5f);
   const Floats uniform = smaller(whole * 0x1p-32f, splat(1.0f - 0x1p-24f));
   return -log(uniform < 0.25f ? log_ratio(uniform / (2.0f - uniform)) : -log(1.0f - uniform));
 }
@@ -147,7 +148,8 @@ inline float top_p_floor(const Draw& draw, float top, float floor) {
 // The lowest logit that can be drawn: after top-k, top-p and min-p in that order, ties kept.
 inline float lowest_drawable(const Draw& draw, float top) {
   float floor = -kInfinity;
-  if (draw.top_k > 0 && draw.top_k < draw.vocabulary) floor = top_k_floor({draw.logits, draw.vocabulary}, top, draw.top_k);
+  if (draw.top_k > 0 && draw.top_k < draw.vocabulary)
+    floor = top_k_floor({draw.logits, draw.vocabulary}, top, draw.top_k);
   if (draw.top_p < 1.0f) floor = top_p_floor(draw, top, floor);
   if (draw.min_p > 0.0f) floor = larger(floor, top + draw.temperature * __builtin_logf(draw.min_p));
   return larger(floor, top - draw.temperature * kNoiseSpan);

@@ -154,7 +154,8 @@ SOONER_INLINE void store(Float16* to, Floats value) {
 
 // The first `count` floats, with `fill` in the other lanes: a tail then rounds exactly as a body does.
 SOONER_INLINE Floats load_some(const float* from, int count, float fill) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   Floats value = splat(fill);
   for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
   return value;

@@ -65,17 +65,17 @@ def test_it_verifies_nothing_where_rows_cost_as_much_as_steps():
 def test_a_slow_spell_of_the_machine_is_not_blamed_on_the_tree():
     simulation = Simulation(cpu, [Guesser(0.8)])
     simulation.run(1, 1000)
-    before = statistics.median(simulation.model.rows[-100:])
+    before = simulation.run(1, 300)
     simulation.model.cost = lambda rows: 2 * cpu(rows)
-    simulation.run(1, 300)
-    assert abs(statistics.median(simulation.model.rows) - before) <= 1
+    assert simulation.run(1, 300) >= 0.97 * before / 2
+    assert 8 <= statistics.median(simulation.model.rows) <= 12
 
 
 def test_it_recovers_when_load_falls():
     drafter = Guesser(0.7, seconds=0.02, catch_up_seconds=0.0005)
     simulation = Simulation(cpu, [drafter])
     simulation.run(64, 100, prompt_length=60)
-    assert simulation.requests[0].stats.tokens_per_step < 1.1
+    assert statistics.mean(request.stats.tokens_per_step for request in simulation.requests) < 1.05
     assert simulation.run(1, 600, prompt_length=60) > 2 * plain(cpu, 1, 600, prompt_length=60)
 
 

@@ -14,6 +14,7 @@ from sooner.sampling.sampler import Sampler
 from sooner.verifiers.match import MatchVerifier
 
 VOCAB = 64
+_DIFFICULTY = torch.rand(9973, generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def scripted(position):
@@ -59,7 +60,6 @@ class Guesser(Drafter):
         self.accuracy, self.claims, self.length, self._name = accuracy, claims, length, name
         self.seconds, self.catch_up_seconds = seconds, catch_up_seconds
         self.clock, self.calls, self.seen = None, 0, Counter()
-        self._random = random.Random(name)
 
     @property
     def name(self):
@@ -80,9 +80,11 @@ class Guesser(Drafter):
         return [self._chain(context) for context in contexts]
 
     def _chain(self, context):
+        positions = range(len(context.tokens), len(context.tokens) + self.length)
+        # The same positions are hard in every run, so that runs can be compared.
         tokens = [
-            scripted(len(context.tokens) + depth) if self._random.random() < self.accuracy else VOCAB - 1
-            for depth in range(self.length)
+            scripted(at) if _DIFFICULTY[(at + 997 * context.seed) % 9973] < self.accuracy else VOCAB - 1
+            for at in positions
         ]
         return DraftTree.chain(tokens, self.claims or self.accuracy).prune(self.length, min_prob=context.min_prob)
 
@@ -111,7 +113,9 @@ class Simulation:
         """Tokens per second, prompts included."""
         started, self.model.rows = self.clock.now, []
         for _ in range(waves):
-            self.requests = [self._add(prompt_length, max_tokens=tokens, **options) for _ in range(concurrency)]
+            self.requests = [
+                self._add(prompt_length, max_tokens=tokens, seed=seed, **options) for seed in range(concurrency)
+            ]
             while not self.engine.is_idle:
                 self.engine.step()
             expected = [scripted(prompt_length + index) for index in range(tokens)]

@@ -19,7 +19,7 @@ logger = logging.getLogger("sooner")
 CHILDREN = 4
 BEAM = 4
 """The most nodes of one request that a pass expands."""
-SHARPNESS = 1.5
+SHARPNESS = 1.25
 """If the target's logits are the draft's plus Gumbel errors of scale s, a token wins with chance softmax(logit / s)."""
 FIRST_CHILD = 0.75
 """A typical best child's share of its parent's chance, by which expanding a node is judged."""

@@ -68,7 +68,7 @@ class Engine:
         self._added.append(request)
 
     def abort(self, request: Request) -> None:
-        """End the request before the next step, unless it has ended."""
+        """End the request before the next step, unless it has ended. It need not have been added yet."""
         self._aborted.append(request)
 
     @property
@@ -89,7 +89,8 @@ class Engine:
         """Take in the requests that were added and aborted."""
         aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
         while self._added:
-            self.scheduler.waiting.append(self._added.popleft())
+            if (request := self._added.popleft()).reply is None:
+                self.scheduler.waiting.append(request)
         for request in aborted:
             if request.reply is None:
                 request.finish("abort")

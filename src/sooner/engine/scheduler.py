@@ -62,7 +62,10 @@ class Scheduler:
         request.computed = computed
 
     def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
+        if request in self.running:
+            self.running.remove(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
         self.pool.shrink(request.pages, 0)
 
     def _admit(self) -> bool:

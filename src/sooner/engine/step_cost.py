@@ -41,7 +41,7 @@ def _prior() -> tuple[Vector, Vector]:
     knots = _LOG_KNOTS[:-1]
     exponents = np.interp(knots, np.log([1, 4, 16, 64]), [0.05, 0.15, 0.6, 0.9])
     nearness = np.exp(-0.5 * np.subtract.outer(knots, knots) ** 2)
-    covariance = np.diag([*(0.04 / _WIDTHS) ** 2, 0.3, 0.5, 0.08**2, 0.0])
+    covariance = np.diag([*(0.08 / _WIDTHS) ** 2, 0.3, 0.5, 0.08**2, 0.0])
     covariance[:_CACHED, :_CACHED] += 0.25**2 + 0.2**2 * nearness
     return np.array([*exponents, math.log(0.5), math.log(0.08), -0.1, 0.0]), covariance
 

@@ -62,7 +62,7 @@ def _logits(config: DecoderConfig, matrices: dict[str, Matrix], norms: dict[str,
         x = ops.add_linear(x, ops.attention(qkv, rotations, layer, window, qk_norms), matrices[f"{layer}.output"])
         inner = ops.linear(x, matrices[f"{layer}.gate_up"], norms[f"{prefix}.post_attention_layernorm"])
         x = ops.add_linear(x, inner, matrices[f"{layer}.down"])
-    head = matrices["embedding" if config.tied_embeddings else "head"]
+    head = matrices.get("head", matrices["embedding"])
     return ops.linear(ops.select_outputs(x), head, norms["model.norm"])
 
 

@@ -22,7 +22,7 @@ class Stack:
 
 
 class DecoderLayout:
-    """Checks that a checkpoint holds everything that its configuration implies, without reading a weight."""
+    """Checks that a checkpoint holds everything that its configuration implies, before any is loaded."""
 
     def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, weights: str) -> None:
         self.config = config
@@ -36,16 +36,30 @@ class DecoderLayout:
         self.stacks: dict[str, Stack] = {}
         """In the order of use, which packing turns into their order in memory."""
         self.norms: dict[str, int] = {"model.norm": config.hidden_size}
-        self._add("embedding", {"model.embed_tokens": config.vocab_size}, config.hidden_size)
+        embedding, head = self._vocabulary_tables()
+        self._add("embedding", {embedding: config.vocab_size}, config.hidden_size)
         for layer in range(config.num_layers):
             self._add_layer(layer)
-        if not config.tied_embeddings:
-            self._add("head", {"lm_head": config.vocab_size}, config.hidden_size)
+        if head != embedding:
+            self._add("head", {head: config.vocab_size}, config.hidden_size)
         checkpoint.require(self._shapes())
 
     @property
     def bytes(self) -> int:
         return sum(stack.spec.bytes for stack in self.stacks.values())
+
+    def _vocabulary_tables(self) -> tuple[str, str]:
+        """The names of the embedding and of the head. As in transformers, stored weights overrule the tying flag."""
+        embedding, head = "model.embed_tokens", "lm_head"
+        if not self.config.tied_embeddings:
+            return embedding, head
+        if f"{head}.weight" not in self.checkpoint:
+            return embedding, embedding
+        if f"{embedding}.weight" not in self.checkpoint:
+            return head, head
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        is_copy = torch.equal(*(self.checkpoint.read(f"{name}.weight", shape) for name in (embedding, head)))
+        return embedding, embedding if is_copy else head
 
     def _add_layer(self, layer: int) -> None:
         config, prefix = self.config, f"model.layers.{layer}"

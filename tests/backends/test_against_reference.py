@@ -1,0 +1,65 @@
+"""Every kernel variant and weight format against plain PyTorch."""
+
+import random
+
+import pytest
+import torch
+
+from sooner.backends.base import KvSpec, MatrixSpec, Segment
+from sooner.backends.cpu import CpuBackend
+from sooner.backends.reference import ReferenceBackend
+from sooner.models.base import KeptPath
+from support.decoders import chain, load_decoder, path_to, random_parents, random_tokens, relative_error
+
+# Rounding activations makes a tiny difference flip whole steps, so only float32 is tight through several layers.
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 0.1, "int8": 0.1}
+
+
+def speculate(model):
+    """The logits of two requests on scattered pages: prompts, trees fed in several passes, and kept paths."""
+    rng = random.Random(0)
+    shuffled = rng.sample(range(64), 64)
+    tables, lengths = [shuffled[:32], shuffled[32:]], [5, 70]
+    prompts = [chain(pages, random_tokens(rng, length)) for pages, length in zip(tables, lengths, strict=True)]
+    rows = [model.forward(prompts).clone()]
+    for _ in range(3):
+        trees = [random_parents(rng, 40) for _ in tables]
+        for done, count in [(25, 25), (26, 1), (40, 14)]:
+            segments = [
+                Segment(pages, length, random_tokens(rng, count), parents[:done], rng.randint(0, count))
+                for pages, length, parents in zip(tables, lengths, trees, strict=True)
+            ]
+            rows.append(model.forward(segments).clone())
+        paths = [path_to(rng.randrange(30, 40), parents) for parents in trees]
+        model.keep([KeptPath(*kept) for kept in zip(tables, lengths, paths, strict=True)])
+        lengths = [length + len(path) for length, path in zip(lengths, paths, strict=True)]
+    return torch.cat(rows)
+
+
+def test_trees_windows_and_kept_paths(checkpoint, variant):
+    folder, weights, name = checkpoint
+    expected = speculate(load_decoder(folder, weights, backend=ReferenceBackend()))
+    assert relative_error(speculate(load_decoder(folder, weights)), expected) < TOLERANCES[name]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str)
+def test_one_product_is_tight_in_every_format(variant, dtype, gated):
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randn(40, 300, generator=generator).bfloat16().float()  # so that no kernel rounds the inputs
+    weight = torch.randn(75 * (1 + gated), 300, generator=generator) / 10
+    bias = torch.randn(len(weight), generator=generator)
+
+    def product(backend):
+        inputs = backend.load_matrix(MatrixSpec(40, 300, torch.float32), [table], None)
+        matrix = backend.load_matrix(MatrixSpec(75, 300, dtype, gated), weight.split(25), bias)
+        store = backend.kv_store(KvSpec(1, 1, 1, 2, torch.float32))
+        store.allocate(3)
+        forward = backend.compile(lambda ops: ops.linear(ops.select_outputs(ops.embed(inputs)), matrix), store)
+        return forward([chain(range(3), list(range(40)))])
+
+    assert relative_error(product(CpuBackend(1)), product(ReferenceBackend())) < 1e-5
+
+
+def test_the_environment_forces_the_variant(variant):
+    assert CpuBackend(1).description == f"cpu ({variant})"

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from sooner.backends.variants import VARIANT_VARIABLE, variant_names
+from sooner.models.folder import find_model
+
+settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
+settings.load_profile("seeded")
+
+# Test models are too small to gain from PyTorch's threads, which crawl on a busy machine.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=variant_names())
+def variant(request, monkeypatch):
+    """Runs a test on each kernel variant that this processor supports."""
+    monkeypatch.setenv(VARIANT_VARIABLE, request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False)

@@ -1,0 +1,50 @@
+"""Loading a decoder without an engine, and feeding it chains and trees."""
+
+from sooner.backends.base import Segment
+from sooner.backends.cpu import CpuBackend
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.config import DecoderConfig
+from sooner.models.decoder import Decoder
+from sooner.models.layout import DecoderLayout
+
+
+def load_decoder(folder, weights="auto", *, backend=None, threads=1, pages=64):
+    with Checkpoint(folder) as checkpoint:
+        layout = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, weights)
+        decoder = Decoder(layout, backend or CpuBackend(threads))
+    decoder.allocate(pages)
+    return decoder
+
+
+def chain(pages, tokens, start=0):
+    return Segment(pages, start, tokens, range(-1, len(tokens) - 1), len(tokens))
+
+
+def chain_logits(model, tokens, pages=range(32), chunk=None):
+    """A row for each token of a text, which is fed `chunk` tokens at a time."""
+    chunk = chunk or len(tokens)
+    logits = None
+    for start in range(0, len(tokens), chunk):
+        rows = model.forward([chain(pages, tokens[start : start + chunk], start)])
+        if logits is None:
+            logits = rows.new_empty(len(tokens), rows.shape[1])
+        logits[start : start + chunk] = rows
+    return logits
+
+
+def random_tokens(rng, count):
+    return [rng.randrange(256) for _ in range(count)]
+
+
+def random_parents(rng, count):
+    """A tree with both long branches and many siblings."""
+    return [rng.randrange(max(node - 3, -1) if rng.random() < 0.8 else -1, node) for node in range(count)]
+
+
+def path_to(node, parents):
+    return [] if node < 0 else [*path_to(parents[node], parents), node]
+
+
+def relative_error(actual, expected):
+    """Of the worst row."""
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
