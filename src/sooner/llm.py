@@ -1,10 +1,13 @@
 """The public face: load, generate, chat, stream."""
 
+import itertools
 import logging
 import operator
 import os
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import fields
 from numbers import Integral
@@ -23,6 +26,11 @@ logger = logging.getLogger("sooner")
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Job = tuple[Prompt | Conversation, SamplingParams | None] | Reply
+
+READ_AHEAD_BATCHES = 8
+"""Enough that the batch stays full while a long answer holds back the replies behind it."""
+_POLL_SECONDS = 0.005
 
 
 class LLM:
@@ -51,8 +59,8 @@ class LLM:
 
     def close(self) -> None:
         """Save the draft store, if any, and free the model. This also happens at exit."""
+        self._assembly = None  # Threads that are generating stop after this step.
         with self._stepping:
-            self._assembly = None
             self._shut_down()
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Reply]:
@@ -90,12 +98,29 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """A piece of text for each token, as it comes; the last carries the reply. Closing it early aborts."""
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            tokens = self.tokenizer.encode_chat(prompt, **chat_template_kwargs or {})  # type: ignore[arg-type]
-        else:
-            tokens = self._encode(prompt)
+        tokens = self._encode_either(prompt, chat_template_kwargs or {})
         [params] = self._spread(params, 1)
         return self._pieces(self._engine.prepare(tokens, params, stream=True))
+
+    def generate_each(self, jobs: Iterable[Job]) -> Generator[Reply, None, None]:
+        """A reply for each (prompt or conversation, params), in order, as soon as it and those before it are done.
+
+        Jobs are read a few batches ahead, so there may be any number. One that fails gets a reply with its `error`.
+        A Reply among them keeps its place and is passed on. Closing the generator early aborts the rest.
+        """
+        entries = map(self._submit, jobs)
+        window: deque[Request | Reply] = deque()
+        size = READ_AHEAD_BATCHES * self._engine.limits.max_batch
+        try:
+            while True:
+                window.extend(itertools.islice(entries, size - len(window)))
+                if not window:
+                    return
+                reply = self._await(window[0])
+                window.popleft()
+                yield reply
+        finally:
+            self._abort(window)
 
     @property
     def _engine(self) -> Engine:
@@ -104,8 +129,8 @@ class LLM:
         return self._assembly.engine
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:
-        self._engine.add(request)
         try:
+            self._engine.add(request)
             while True:
                 self._step_until(lambda: bool(request.pieces))
                 piece = request.pieces.popleft()
@@ -126,13 +151,13 @@ class LLM:
                 entries.append(self._engine.prepare(encode(item), item_params))
             except RequestError as error:
                 entries.append(Reply(error=str(error)))
-        requests = [entry for entry in entries if isinstance(entry, Request)]
         try:
-            for request in requests:
-                self._engine.add(request)
-            replies = [self._await(entry) if isinstance(entry, Request) else entry for entry in entries]
+            for entry in entries:
+                if isinstance(entry, Request):
+                    self._engine.add(entry)
+            replies = [self._await(entry) for entry in entries]
         finally:
-            self._abort(requests)
+            self._abort(entries)
         for index, reply in enumerate(replies):
             if reply.error and is_lone:
                 raise RequestError(reply.error)
@@ -140,32 +165,50 @@ class LLM:
                 logger.warning("request %d failed: %s", index, reply.error)
         return replies
 
-    def _await(self, request: Request) -> Reply:
-        self._step_until(lambda: request.reply is not None)
-        assert request.reply is not None
-        return request.reply
+    def _submit(self, job: Job) -> Request | Reply:
+        if isinstance(job, Reply):
+            return job
+        if not (isinstance(job, tuple) and len(job) == 2):
+            raise OptionError(f"a job must be a pair (prompt, params), not a {type(job).__name__}")
+        [params] = self._spread(job[1], 1)
+        try:
+            request = self._engine.prepare(self._encode_either(job[0], {}), params)
+        except RequestError as error:
+            return Reply(error=str(error))
+        self._engine.add(request)
+        return request
+
+    def _await(self, entry: Request | Reply) -> Reply:
+        if isinstance(entry, Reply):
+            return entry
+        self._step_until(lambda: entry.reply is not None)
+        assert entry.reply is not None
+        return entry.reply
 
     def _step_until(self, is_done: Callable[[], bool]) -> None:
+        # Only `with` takes the lock: Ctrl-C just after an `acquire` call would leave it held for good.
         while not is_done():
-            # Whoever holds the lock steps for everyone; the timeout lets the others see that they are served.
-            if self._stepping.acquire(timeout=0.01):
-                try:
-                    if not is_done():
-                        self._engine.step()
-                finally:
-                    self._stepping.release()
+            if self._stepping.locked():  # Its holder steps for everyone.
+                time.sleep(_POLL_SECONDS)
+                continue
+            with self._stepping:
+                if not is_done():
+                    self._engine.step()
 
-    def _abort(self, requests: Sequence[Request]) -> None:
-        unfinished = [request for request in requests if request.reply is None]
+    def _abort(self, entries: Iterable[Request | Reply]) -> None:
+        unfinished = [entry for entry in entries if isinstance(entry, Request) and entry.reply is None]
         if not unfinished or (assembly := self._assembly) is None:
             return
         for request in unfinished:
             assembly.engine.abort(request)
-        if self._stepping.acquire(blocking=False):  # Otherwise the next step does it.
-            try:
+        if not self._stepping.locked():  # Otherwise the next step does it.
+            with self._stepping:
                 assembly.engine.settle()
-            finally:
-                self._stepping.release()
+
+    def _encode_either(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return self.tokenizer.encode_chat(prompt, **template_kwargs)
+        return self._encode(prompt)
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

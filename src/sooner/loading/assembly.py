@@ -82,6 +82,7 @@ def assemble(model: str | os.PathLike[str], options: Options) -> Assembly:
                 f"{model_name(draft.folder)} has another tokenizer than {model_name(target.folder)} ({mismatch}); "
                 "draft with a smaller model of the same family, or with none"
             )
+    corpora = [(suffix, corpus.read(path, tokenizer)) for suffix, path in choices.corpora]
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     sampler = Sampler(threads)
@@ -99,8 +100,8 @@ def assemble(model: str | os.PathLike[str], options: Options) -> Assembly:
 
     if store:
         store.load(drafters)
-    for suffix, path in choices.corpora:
-        corpus.preload(suffix, path, tokenizer)
+    for suffix, texts in corpora:
+        corpus.preload(suffix, texts)
 
     speculator = Speculator(
         drafters, decoder.vocab_size, draft_tokens=options.draft_tokens, max_draft_tokens=options.max_draft_tokens

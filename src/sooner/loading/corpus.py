@@ -1,25 +1,31 @@
 """Texts to draft from before any request has run."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sooner.data import read_records
 from sooner.data.lines import read_lines
 from sooner.drafters.suffix import SuffixDrafter
-from sooner.errors import FileError
+from sooner.errors import FileError, RequestError
 from sooner.text.tokenizer import Tokenizer
 
 _RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
-def preload(drafter: SuffixDrafter, path: str, tokenizer: Tokenizer) -> None:
+def read(path: str, tokenizer: Tokenizer) -> list[list[int]]:
+    try:
+        return [tokenizer.encode(text, add_special_tokens=False) for text in _texts(path)]
+    except RequestError:
+        raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def preload(drafter: SuffixDrafter, texts: Iterable[list[int]]) -> None:
     """Skips what a draft store has already supplied, so that restarts do not pile up copies."""
     state = drafter.export_state()
     stored = {
         tuple(state["tokens"][start:end].tolist()) for start, end in itertools.pairwise(state["offsets"].tolist())
     }
-    texts = (tokenizer.encode(text, add_special_tokens=False) for text in _texts(path))
     drafter.preload(tokens for tokens in texts if tuple(tokens) not in stored)
 
 
@@ -32,7 +38,7 @@ def _texts(path: str) -> Iterator[str]:
     for record in read_records(path):
         if record.error:
             raise FileError(record.error)
-        replies = [message["content"] for message in record.messages or () if message["role"] == "assistant"]
+        replies = [message.get("content") for message in record.messages or () if message["role"] == "assistant"]
         for text in (*replies, record.response):
             if isinstance(text, str):
                 found = True

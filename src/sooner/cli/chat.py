@@ -1,0 +1,56 @@
+"""A conversation on a terminal."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sooner.cli import terminal
+from sooner.cli.answers import AnswerPrinter
+from sooner.cli.prompts import Framing, Messages
+from sooner.errors import RequestError
+from sooner.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from sooner.llm import LLM
+
+GREETING = "/clear forgets the conversation, Ctrl-C stops an answer, Ctrl-D leaves"
+_INVITATION = ">>> "
+
+
+def chat(llm: LLM, params: SamplingParams, framing: Framing, printer: AnswerPrinter) -> None:
+    """Where texts are not framed as chat, each line is continued on its own."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Importing it gives `input` line editing and history.
+    history: Messages = []
+    while (line := _read_line()) is not None:
+        if line.strip() == "/clear":
+            history = []
+            terminal.note("the conversation is forgotten")
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            printer.text = ""
+            try:
+                printer.show(llm.stream(framing.with_system(asked) if framing.is_chat else line, params))
+            except KeyboardInterrupt:
+                terminal.note("stopped")
+            except RequestError as error:
+                terminal.report_error(f"{error} (/clear forgets the earlier turns)" if history else error)
+            if printer.text and framing.is_chat:
+                history = [*asked, {"role": "assistant", "content": printer.text}]
+
+
+def _read_line() -> str | None:
+    """None at Ctrl-D."""
+    try:
+        if sys.stdout.isatty():
+            return input(_INVITATION)
+        print(_INVITATION, end="", file=sys.stderr, flush=True)  # `input` would put it among the answers.
+        return input()
+    except EOFError:
+        terminal.note("")
+        return None
+    except KeyboardInterrupt:
+        terminal.note("")
+        raise

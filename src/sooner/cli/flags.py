@@ -1,0 +1,87 @@
+"""The flags that commands share. They mirror `Options` and `SamplingParams`, which hold the defaults and checks.
+
+A command takes a group by annotating one parameter with it, and receives a dict of the flags that were given.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypedDict, get_type_hints, is_typeddict
+
+import typer
+
+from sooner.options import WEIGHTS, Options
+
+
+def _flag(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, show_default=False)
+
+
+def _switch(names: str, description: str) -> Any:
+    return typer.Option(names, help=description, show_default=False)
+
+
+class SamplingFlags(TypedDict, total=False):
+    """`--seed` is among the engine's flags, since a command may apply it to either."""
+
+    temperature: Annotated[float, _flag("T", "0 is greedy. Default: the model's own, or 1.")]
+    top_k: Annotated[int, _flag("K", "Sample among the K likeliest tokens; 0 keeps all.")]
+    top_p: Annotated[float, _flag("P", "Sample among the likeliest tokens whose probabilities sum to P.")]
+    max_tokens: Annotated[int, _flag("N", "The longest answer. Default: to the end of the context.")]
+    stop: Annotated[list[str], _flag("TEXT", "End the answer at this text. Repeatable.")]
+    stop_token_ids: Annotated[list[int], _flag("ID", "End the answer at this token. Repeatable.")]
+    include_stop_str_in_output: Annotated[bool, _switch("--include-stop-str-in-output", "Keep the text that ended it.")]
+    ignore_eos: Annotated[bool, _switch("--ignore-eos", "Go on past the model's end-of-text tokens.")]
+    skip_special_tokens: Annotated[
+        bool, _switch("--skip-special-tokens/--no-skip-special-tokens", "Leave them out of the text (the default).")
+    ]
+    cache_salt: Annotated[str, _flag("TEXT", "Share cached prefixes and learned drafts only within this salt.")]
+    prediction: Annotated[str, _flag("TEXT", "What the answer is expected to resemble. It changes only the speed.")]
+    speculate: Annotated[bool, _switch("--speculate/--no-speculate", "Draft for these requests (the default).")]
+
+
+class EngineFlags(TypedDict, total=False):
+    draft: Annotated[
+        list[str],
+        _flag(
+            "DRAFTER",
+            "auto (the default), none, ngram, suffix, recycle, prediction, a small model, or file.py:Class. "
+            "Settings follow a colon: ngram:min=3,max=5. Repeatable.",
+        ),
+    ]
+    max_draft_tokens: Annotated[int, _flag("N", "The most guesses that the planner may verify per request and step.")]
+    draft_tokens: Annotated[int, _flag("N", "Turn the planner off, and verify up to N guesses per request and step.")]
+    draft_store: Annotated[str, _flag("DIR", "Keep what drafters learn, which includes answers, across runs.")]
+    verifier: Annotated[str, _flag("NAME", f"How guesses are checked. Default: {Options.verifier}.")]
+    weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
+    seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
+    device: Annotated[str, _flag("NAME", "auto, cpu, or with the reference back end any PyTorch device.")]
+    backend: Annotated[str, _flag("NAME", "auto, cpu or reference.")]
+    threads: Annotated[int, _flag("N", "Default: the physical cores available.")]
+    max_model_len: Annotated[int, _flag("N", "The context, in tokens. Default: the model's, if memory allows.")]
+    max_batch: Annotated[int, _flag("N", f"The most requests that run at once. Default: {Options.max_batch}.")]
+    chunk_size: Annotated[int, _flag("N", f"The most prompt tokens in one step. Default: {Options.chunk_size}.")]
+    kv_cache_gb: Annotated[float, _flag("GB", "Memory for the KV cache. Default: up to half of what is free.")]
+    progress: Annotated[bool, _switch("--progress/--no-progress", "Show progress bars on a terminal (the default).")]
+
+
+def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as typer needs it: with a parameter for each flag of its groups."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter in inspect.signature(command).parameters.values():
+        if not is_typeddict(parameter.annotation):
+            parameters.append(parameter)
+            continue
+        flags = groups[parameter.name] = get_type_hints(parameter.annotation, include_extras=True)
+        parameters += [parameter.replace(name=name, annotation=hint, default=None) for name, hint in flags.items()]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for group, flags in groups.items():
+            values[group] = {name: value for name in flags if (value := values.pop(name)) not in (None, [])}
+        command(**values)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

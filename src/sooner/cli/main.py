@@ -1,0 +1,82 @@
+"""The `sooner` command: its subcommands, and how each way of ending is reported."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from sooner.cli import signals, terminal
+from sooner.cli.flags import expand_flag_groups
+from sooner.cli.replay import replay
+from sooner.cli.run import run
+from sooner.errors import OptionError, SoonerError
+
+FAILED, MISUSED = 1, 2
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (run, replay):
+    app.command()(expand_flag_groups(command))
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        terminal.write(f"sooner {version('sooner')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _sooner(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Speculative decoding for Hugging Face language models: the same text, sooner."""
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot spell.
+    for number in signals.stopping():
+        signal.signal(number, signals.exit_at_once)  # Outside a command there is nothing to save.
+    status = execute(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    try:
+        with signals.handled_by(signals.unwind), terminal.showing_warnings():
+            # Typer's own `main` would print errors as boxes, and hide why the command stopped.
+            group = typer.main.get_command(app)
+            with group.make_context("sooner", list(arguments) or ["--help"]) as context:
+                group.invoke(context)
+    except typer.Exit as end:
+        return end.exit_code
+    except typer.TyperException as error:
+        path = usage.command_path if (usage := getattr(error, "ctx", None)) else "sooner"
+        terminal.report_error(f"{error.format_message().rstrip('.')}; see `{path} --help`")
+        return MISUSED
+    except SoonerError as error:
+        terminal.report_error(error)
+        return MISUSED if isinstance(error, OptionError) else FAILED
+    except MemoryError:
+        terminal.report_error("memory ran out; free some, lower --kv-cache-gb or --max-batch, or use --weights int8")
+        return FAILED
+    except KeyboardInterrupt:
+        return signals.exit_status(signal.SIGINT)
+    except signals.Terminated as termination:
+        return signals.exit_status(termination.number)
+    except BrokenPipeError:
+        return signals.exit_status(signal.SIGPIPE)
+    return 0

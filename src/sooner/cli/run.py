@@ -1,0 +1,88 @@
+"""`sooner run`: one prompt, a chat, or a batch."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from sooner.cli import terminal
+from sooner.cli.answers import AnswerPrinter
+from sooner.cli.batch import Batch
+from sooner.cli.chat import GREETING, chat
+from sooner.cli.flags import EngineFlags, SamplingFlags
+from sooner.cli.model import open_model
+from sooner.cli.prompts import Framing
+from sooner.data.lines import STANDARD_INPUT, describe, read_lines, undecoded
+from sooner.errors import FileError, OptionError
+from sooner.sampling.params import SamplingParams
+
+
+def run(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Without it: a chat, or what is piped in.")
+    ] = None,
+    *,
+    input_file: Annotated[
+        str | None,
+        typer.Option("--input", metavar="FILE", help="Answer every entry of a JSON Lines, CSV or text file."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per reply.")] = False,
+    show_guesses: Annotated[bool, typer.Option("--show-guesses", help="Colour guessed tokens by drafter.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No settings, progress bars or speed.")] = False,
+    prediction_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read --prediction from a file.")] = None,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+) -> None:
+    """Answer a prompt, chat, or run a file of prompts.
+
+    Answers go to stdout, and everything else to stderr. Sampling flags that are left out take the model's defaults.
+    """
+    _refuse_both("PROMPT", prompt is not None, "--input", input_file is not None)
+    _refuse_both("--raw", raw, "--system", system is not None)
+    _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
+    overrides: dict[str, Any] = dict(sampling)
+    if prediction_file is not None:
+        overrides["prediction"] = _read_text(prediction_file)
+    if "seed" in engine and input_file is None:  # In a batch, one seed for all would give equal prompts equal answers.
+        overrides["seed"] = engine["seed"]
+    SamplingParams(**overrides)  # Checked before the model loads.
+
+    batch = None if input_file is None else Batch(input_file)
+    if batch is None and prompt is None and not sys.stdin.isatty():
+        prompt = _read_text(STANDARD_INPUT).removesuffix("\n")
+    if prompt == "":
+        raise OptionError("the prompt is empty; give one after the model's name, pipe one in, or use --input FILE")
+
+    with open_model(model, engine, quiet=quiet) as llm:
+        if system is not None and not llm.tokenizer.has_chat_template:
+            raise OptionError(f"{model} has no chat template; drop --system, or use its instruction-tuned version")
+        params = replace(llm.default_params, **overrides)
+        framing = Framing(is_chat=llm.tokenizer.has_chat_template and not raw, system=system)
+        printer = AnswerPrinter(as_json=as_json, quiet=quiet, show_guesses=show_guesses)
+        if batch is not None:
+            progress = engine.get("progress", not quiet)
+            if not batch.run(llm, params, framing, as_json=as_json, quiet=quiet, progress=progress):
+                raise typer.Exit(1)
+        elif prompt is not None:
+            printer.show(llm.stream(framing.frame(prompt), params))
+        else:
+            if not quiet:
+                terminal.note(GREETING)
+            chat(llm, params, framing, printer)
+
+
+def _refuse_both(first: str, has_first: bool, second: str, has_second: bool) -> None:
+    if has_first and has_second:
+        raise OptionError(f"{first} and {second} exclude each other; give one of them")
+
+
+def _read_text(path: str) -> str:
+    text = "".join(line for _, line in read_lines(os.path.expanduser(path)))
+    if fault := undecoded(text):
+        raise FileError(f"{describe(path)}: {fault}")
+    return text
