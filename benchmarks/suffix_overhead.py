@@ -121,8 +121,12 @@ def run_drafter(load: Load, update: str, pause: float) -> tuple[float, float]:
     return result
 
 
-def run_update_alone(load: Load, asynchronous: bool) -> float:
-    """Seconds that the update blocks a step: its call, and the wait for its end after the stand-in forward pass."""
+def run_update_alone(load: Load, asynchronous: bool, is_empty: bool = False) -> float:
+    """Seconds that the update blocks a step: its call, and the wait for its end after the stand-in forward pass.
+
+    With `is_empty` the same calls carry no requests. That is the price of calling from a Python that the pause has
+    left cold, which the engine does not pay for the update: there the tokens travel with the draft call.
+    """
     from sooner.drafters.suffix import SuffixIndex
 
     with SuffixIndex(asynchronous=asynchronous) as index:
@@ -133,7 +137,7 @@ def run_update_alone(load: Load, asynchronous: bool) -> float:
 
         def step(new_tokens: list[list[int]]) -> int:
             index.flush()
-            index.extend(requests, new_tokens)
+            index.extend(*(((), ()) if is_empty else (requests, new_tokens)))
             return 0
 
         return time_steps(load, step, GPU_STEP_SECONDS)[0]
@@ -160,17 +164,20 @@ def compare_with_arctic(load: Load, interpreter: str, rounds: int) -> None:
 
 def compare_modes(loads: list[Load], rounds: int) -> None:
     print(f"Milliseconds blocked per step, around a {GPU_STEP_SECONDS * 1e3:g} ms step that releases the GIL\n")
-    print("| Requests | Update, sync | Update, async | Hidden | With drafting, sync | With drafting, async |")
-    print("|---|---|---|---|---|---|")
+    columns = ["Requests", "Empty call", "Update, sync", "Update, async", "With drafting, sync", "With drafting, async"]
+    columns += ["Update hidden", "Net of the empty call"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for load in loads:
         runs = [
-            [run_update_alone(load, asynchronous) for asynchronous in (False, True)]
+            [run_update_alone(load, False, is_empty=True)]
+            + [run_update_alone(load, asynchronous) for asynchronous in (False, True)]
             + [run_drafter(load, update, GPU_STEP_SECONDS)[0] for update in ("sync", "async")]
             for _ in range(rounds)
         ]
-        ms = [f"{median(column) * 1e3:.3f}" for column in zip(*runs, strict=True)]
-        hidden = median(1 - run[1] / run[0] for run in runs)
-        print(f"| {len(load.requests)} | {ms[0]} | {ms[1]} | {hidden:.0%} | {ms[2]} | {ms[3]} |", flush=True)
+        ms = " | ".join(f"{median(column) * 1e3:.3f}" for column in zip(*runs, strict=True))
+        hidden = median(1 - overlapped / blocking for _, blocking, overlapped, *_ in runs)
+        net = median((blocking - overlapped) / (blocking - empty) for empty, blocking, overlapped, *_ in runs)
+        print(f"| {len(load.requests)} | {ms} | {hidden:.0%} | {net:.0%} |", flush=True)
 
 
 def main() -> None:

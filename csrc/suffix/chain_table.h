@@ -16,7 +16,10 @@ class ChainTable {
  public:
   static constexpr size_t kMaxSize = size_t{1} << 30;
 
-  explicit ChainTable(uint32_t first_serial = 0) : first_(first_serial) { heads_.push_back(no_place()); }
+  explicit ChainTable(std::pmr::memory_resource* memory, uint32_t first_serial = 0)
+      : links_(memory), heads_(memory), first_(first_serial) {
+    heads_.push_back(no_place());
+  }
 
   size_t size() const { return links_.size(); }
 

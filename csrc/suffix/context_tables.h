@@ -59,14 +59,21 @@ inline size_t match_length(Tokens a, Tokens b) {
 // Files each token of a text under the contexts that precede it. Keys can collide: callers compare the tokens.
 class ContextTables {
  public:
+  explicit ContextTables(std::pmr::memory_resource* memory)
+      : tables_{ChainTable(memory), ChainTable(memory), ChainTable(memory), ChainTable(memory), ChainTable(memory)} {}
+
   size_t size() const { return tables_.front().size(); }
   const ChainTable& operator[](size_t level) const { return tables_[level]; }
 
-  // A look-up's keys are mostly recent, and so lead their buckets.
-  static constexpr int kLookUpStages = 2;
-  void prefetch(const ContextKeys& keys, int stages = ChainTable::kPrefetchStages) const {
+  // A look-up's keys are mostly recent, and so lead their buckets: two stages reach them.
+  void prefetch_look_up(const ContextKeys& keys) const { prefetch({&keys, 1}, 2); }
+
+  // Runs each stage for many contexts before the next, so that no stage waits for the one before it.
+  void prefetch(std::span<const ContextKeys> run, int stages = ChainTable::kPrefetchStages) const {
     for (int stage = 0; stage < stages; ++stage) {
-      for (size_t level = 0; level < keys.size(); ++level) tables_[level].prefetch(keys[level], stage);
+      for (const ContextKeys& keys : run) {
+        for (size_t level = 0; level < keys.size(); ++level) tables_[level].prefetch(keys[level], stage);
+      }
     }
   }
 

@@ -5,7 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-// The chance of each next token. Every occurrence votes for the token that followed it, and
+#include "occurrence.h"
+
+// The chance of each next token, before calibration. Every occurrence votes for the token that followed it:
 //
 //   p(token) = (its votes - discount * its strongest vote) / (all votes + escape * the strongest vote of all).
 //
@@ -22,6 +24,10 @@ inline constexpr uint16_t kOpeningBonus = 2;
 
 // The weight of an occurrence `distance` tokens back in the request's own text. One in another response weighs 1.
 inline float own_weight(size_t distance) { return 30 * std::pow(static_cast<float>(distance + 16), -0.32f); }
+
+// A copy that broke off is likely to go on from about there, the more so the fewer tokens it has to skip.
+inline constexpr uint16_t kResumptionBonus = 2;
+inline float resumption_weight(size_t skipped) { return 1 + 32 / static_cast<float>(4 + skipped); }
 
 struct ByLength {
   float vote;
@@ -40,5 +46,7 @@ inline const auto kByLength = [] {
 }();
 
 inline const ByLength& by_length(size_t length) { return kByLength[std::min(length, kByLength.size() - 1)]; }
+
+inline float vote(const Occurrence& voter) { return voter.weight * by_length(voter.matched + voter.bonus).vote; }
 
 }  // namespace sooner::suffix::estimate

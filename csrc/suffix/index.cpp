@@ -8,6 +8,7 @@ namespace sooner::suffix {
 namespace {
 
 constexpr int64_t kNoOwner = -1;
+constexpr size_t kMaxCalibrations = 1024;
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -50,7 +51,8 @@ void Index::start(int64_t id, std::vector<Token> prompt, StartOptions options) {
   worker_.submit(
       [this, id, options, length, prompt = std::move(prompt)] {
         const SharedText::Writer writer{id, options.partition, options.is_removable};
-        const auto [entry, is_new] = requests_.try_emplace(id, Request{{}, length, length, writer, options.is_lazy});
+        Request started{{}, length, length, writer, Forecast(calibration(options.partition)), options.is_lazy};
+        const auto [entry, is_new] = requests_.try_emplace(id, std::move(started));
         require(is_new, "a request was started twice");
         entry->second.text.append(prompt);
         catch_up(entry->second);
@@ -76,6 +78,7 @@ void Index::stop(int64_t id) {
   worker_.submit(
       [this, id] {
         Request& stopped = request(id);
+        stopped.forecast.settle(stopped.text.tokens(), true);
         share(stopped);
         shared_.finish(stopped.writer);
         requests_.erase(id);
@@ -119,12 +122,16 @@ Drafts Index::draft(DraftQuery query) {
     if (query.new_tokens) asker.text.append((*query.new_tokens)[i]);
     asker.is_lazy = false;
     is_behind |= !asker.text.is_indexed();
+    asker.forecast.settle(asker.text.tokens(), false);
 
-    const auto find = [this, &asker](Tokens context, size_t guessed, std::vector<Occurrence>& found) {
+    const auto find = [&](Tokens context, size_t guessed, std::vector<Occurrence>& found) {
       asker.text.find(context, found);
       shared_.find(context, asker.text.tokens().size() - asker.prompt_length + guessed, asker.writer, found);
+      if (guessed == 0 && !query.contexts) asker.text.track_copy(found);
     };
-    builder_.add_tree(query.contexts ? (*query.contexts)[i] : asker.text.tokens(), find, query.limits[i], drafts);
+    const Tokens context = query.contexts ? (*query.contexts)[i] : asker.text.tokens();
+    builder_.add_tree(context, std::cref(find), query.limits[i], asker.forecast, drafts);
+    if (query.contexts) asker.forecast.discard();
   }
   paused.unlock();
 
@@ -155,6 +162,16 @@ Index::Request& Index::request(int64_t id) {
   const auto entry = requests_.find(id);
   if (entry == requests_.end()) throw std::invalid_argument("request " + std::to_string(id) + " is not active");
   return entry->second;
+}
+
+std::shared_ptr<Calibration> Index::calibration(uint64_t partition) {
+  // What is learned says something about the text, so it goes no further than the text does.
+  if (!shared_.is_enabled()) return std::make_shared<Calibration>();
+  if (const auto entry = calibrations_.find(partition); entry != calibrations_.end()) return entry->second;
+  if (calibrations_.size() >= kMaxCalibrations) {
+    std::erase_if(calibrations_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  }
+  return calibrations_[partition] = std::make_shared<Calibration>();
 }
 
 void Index::share(Request& request) {

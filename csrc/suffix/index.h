@@ -21,7 +21,7 @@ struct DraftQuery {
   std::vector<DraftLimits> limits;
   // Output to append first. Each request sees its own at once; indexing and sharing it are queued afterwards.
   std::optional<Sequences> new_tokens;
-  // Texts to continue in place of the requests' own.
+  // Texts to continue in place of the requests' own. Nothing is learned from such drafts.
   std::optional<Sequences> contexts;
 };
 
@@ -56,15 +56,18 @@ class Index {
     size_t prompt_length;
     size_t shared_length;  // How far into the text sharing has come.
     SharedText::Writer writer;
+    Forecast forecast;
     bool is_lazy;
     bool is_shared = true;
   };
 
   Request& request(int64_t id);
+  std::shared_ptr<Calibration> calibration(uint64_t partition);
   void share(Request& request);
   void catch_up(Request& request);
 
   std::unordered_map<int64_t, Request> requests_;
+  std::unordered_map<uint64_t, std::shared_ptr<Calibration>> calibrations_;  // By partition.
   SharedText shared_;
   TreeBuilder builder_;
   Worker worker_;  // Last, so that its thread ends before the rest is destroyed.

@@ -7,15 +7,22 @@
 
 namespace sooner::suffix {
 
+// What follows a finished response. It takes votes like a token, but is never drafted.
+inline constexpr Token kEndOfResponse = -1;
+
+// kResumed is the request's own text, just after the place that it last copied from.
+enum class Source : uint8_t { kShared, kOwn, kResumed };
+
 // An earlier place where the text ended as the request's does now.
 struct Occurrence {
   const Token* next;  // What followed there, up to `end`.
   const Token* end;
-  // Where to go on from `end`, if anywhere. A copy that catches up with the request's own tail is a loop.
+  // Where to go on from `end`, if anywhere: kEndOfResponse, or round again if a copy catches up with its own tail.
   const Token* restart;
   uint16_t matched;  // Tokens.
   uint16_t bonus;    // How much longer than that the match counts.
   float weight;      // Of its vote, before the length is taken into account.
+  Source source;
 };
 
 // The places sampled so far in one look-up, which meets a long match again at each shorter order.

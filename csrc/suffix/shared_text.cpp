@@ -5,22 +5,32 @@
 namespace sooner::suffix {
 
 void SharedText::append(Writer& writer, Tokens tokens) {
-  if (max_tokens_ == 0) return;
-  for (const Token token : tokens) {
-    if (!writer.passage) writer.passage = open_passage(writer);
-    if (passages_[*writer.passage].tokens.size() == kPassageLimit) {
-      finish(writer);
-      writer.passage = open_passage(writer);
-      passages_[*writer.passage].is_first = false;
-    }
-    std::vector<Token>& text = passages_[*writer.passage].tokens;
-    const ContextKeys keys = context_keys(text, writer.partition);
-    tables_.prefetch(keys);
-    if (size() == max_tokens_) evict_oldest();
-    tables_.push_back(keys);
-    places_.push_back({*writer.passage, static_cast<uint32_t>(text.size())});
-    text.push_back(token);
+  while (is_enabled() && !tokens.empty()) tokens = append_run(writer, tokens);
+}
+
+// Appends as many tokens as can wait for memory together, and returns the rest.
+Tokens SharedText::append_run(Writer& writer, Tokens tokens) {
+  if (!writer.passage) writer.passage = open_passage(writer);
+  if (passages_[*writer.passage].tokens.size() == kPassageLimit) {
+    finish(writer);
+    writer.passage = open_passage(writer);
+    passages_[*writer.passage].is_first = false;
   }
+  std::vector<Token>& text = passages_[*writer.passage].tokens;
+  std::array<ContextKeys, 8> keys;
+  const size_t begin = text.size();
+  const size_t count = std::min({tokens.size(), keys.size(), kPassageLimit - begin});
+  for (size_t i = 0; i < count; ++i) {
+    keys[i] = context_keys(text, writer.partition);
+    text.push_back(tokens[i]);
+  }
+  tables_.prefetch(std::span(keys).first(count));
+  for (size_t i = 0; i < count; ++i) {
+    if (size() == max_tokens_) evict_oldest();
+    tables_.push_back(keys[i]);
+    places_.push_back({*writer.passage, static_cast<uint32_t>(begin + i)});
+  }
+  return tokens.subspan(count);
 }
 
 void SharedText::finish(Writer& writer) {
@@ -51,8 +61,10 @@ void SharedText::find(Tokens context, size_t written, const Writer& asker, std::
     const bool opens_alike = passage.is_first && length == written && offset == written;
     if (length < min_length && !opens_alike) return;
     sample.add(place);
-    found.push_back({&text[offset], text.data() + text.size(), nullptr, static_cast<uint16_t>(length),
-                     opens_alike ? estimate::kOpeningBonus : uint16_t{0}, 1});
+    const bool has_ended = !passage.is_open && text.size() < kPassageLimit;
+    found.push_back({&text[offset], text.data() + text.size(), has_ended ? &kEndOfResponse : nullptr,
+                     static_cast<uint16_t>(length), opens_alike ? estimate::kOpeningBonus : uint16_t{0}, 1,
+                     Source::kShared});
   };
 
   // A place is three dependent reads from its text. Taking several through each read together overlaps the waits.
@@ -74,7 +86,7 @@ void SharedText::find(Tokens context, size_t written, const Writer& asker, std::
   };
 
   const ContextKeys keys = context_keys(context, asker.partition);
-  tables_.prefetch(keys, ContextTables::kLookUpStages);
+  tables_.prefetch_look_up(keys);
   if (written < kOrders.back() && written <= context.size()) {
     walk(tables_[kOrders.size() - 1], context_keys(context.last(written), asker.partition).back(), kOrders.back());
   }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
+#include "huge_pages.h"
 #include "occurrence.h"
 
 namespace sooner::suffix {
@@ -41,6 +43,7 @@ class SharedText {
 
   explicit SharedText(size_t max_tokens) : max_tokens_(max_tokens) {}
 
+  bool is_enabled() const { return max_tokens_ > 0; }
   size_t size() const { return places_.size(); }
 
   void append(Writer& writer, Tokens tokens);
@@ -71,14 +74,16 @@ class SharedText {
     uint32_t offset;
   };
 
+  Tokens append_run(Writer& writer, Tokens tokens);
   uint32_t open_passage(const Writer& writer);
   void free_if_spent(uint32_t passage);
   void evict_oldest();
 
   size_t max_tokens_;
-  PagedQueue<Place> places_;  // One per token, in order of arrival, in step with tables_.
-  ContextTables tables_;
-  PagedQueue<Passage> passages_;
+  HugePagePool memory_;
+  PagedQueue<Place> places_{&memory_};  // One per token, in order of arrival, in step with tables_.
+  ContextTables tables_{&memory_};
+  std::deque<Passage> passages_;
   std::vector<uint32_t> free_passages_;
   std::unordered_multimap<int64_t, uint32_t> removable_;  // Passages by owner.
 };

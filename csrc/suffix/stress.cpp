@@ -64,7 +64,7 @@ void share_between_threads() {
 
 void wrap_serial_numbers() {
   std::mt19937 random(0);
-  ChainTable table(UINT32_MAX - 5000);
+  ChainTable table(std::pmr::new_delete_resource(), UINT32_MAX - 5000);
   std::deque<uint32_t> keys;
   for (int push = 0; push < 10'000; ++push) {
     const uint32_t key = random() % 200 * 0x9e3779b1;
@@ -108,11 +108,22 @@ void surface_a_failure() {
   expect(false, "a failed job is reported");
 }
 
+void outlive_calibrations() {
+  Index index(100);
+  index.start(0, {1, 2, 1, 2}, {});
+  for (int64_t id = 1; id < 1100; ++id) {
+    index.start(id, {}, {static_cast<uint64_t>(id)});
+    index.stop(id);
+  }
+  expect(!index.draft({{0}, {{4, 4, 0.01, 0, true}}, {}, {}}).tokens.empty(), "a request keeps its calibration");
+}
+
 }  // namespace
 
 int main() {
   share_between_threads();
   wrap_serial_numbers();
+  outlive_calibrations();
   bound_the_queue();
   surface_a_failure();
   std::puts("suffix index: ok");

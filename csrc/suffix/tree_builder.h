@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "occurrence.h"
+#include "forecast.h"
 
 namespace sooner::suffix {
 
@@ -11,7 +11,7 @@ struct DraftLimits {
   int32_t max_nodes;
   int32_t max_depth;
   double min_prob;
-  double node_cost;  // Of verifying one node, as a share of a plain step.
+  double node_cost;  // One node's arithmetic, as a share of a plain step.
   bool may_branch;
 };
 
@@ -30,13 +30,15 @@ class TreeBuilder {
   // Adds the occurrences of a context whose last `guessed` tokens are drafted ones.
   using Finder = std::function<void(Tokens context, size_t guessed, std::vector<Occurrence>& found)>;
 
-  void add_tree(Tokens context, const Finder& find, const DraftLimits& limits, Drafts& drafts);
+  // Notes in `forecast` each chance that it estimates.
+  void add_tree(Tokens context, const Finder& find, const DraftLimits& limits, Forecast& forecast, Drafts& drafts);
 
  private:
   // A node inherits its parent's voters, which misses those that match only from a later token on. They matter
   // where the match is short, so the likeliest such nodes get a look-up of their own.
   static constexpr uint32_t kShortMatch = 8;
   static constexpr int kMaxLookUps = 12;
+  static constexpr float kMaxLift = 2;
 
   struct Range {
     size_t begin;
@@ -50,20 +52,21 @@ class TreeBuilder {
     int32_t depth;
     uint32_t length;  // The match of its strongest voter.
     Range voters;     // Those of its parent.
+    uint32_t claim;
 
     bool operator<(const Candidate& other) const;
   };
 
   struct Tally {
-    Token token;
+    Evidence evidence;
     float votes;
     float strongest_vote;
-    uint32_t strongest_length;
   };
 
-  void offer_children(int32_t node, int32_t depth, float prob, Range voters, const DraftLimits& limits);
+  void count_votes(Range voters, Token previous);
+  void offer_children(int32_t node, const Candidate& parent, Range voters, double min_prob, Forecast& forecast);
   Range follow(Range voters, Token token);
-  Range look_up(Tokens context, const Finder& find, int32_t node, const Drafts& drafts);
+  Range look_up(Tokens context, const Finder& find, int32_t node, Range followers, const Drafts& drafts);
 
   std::vector<Token> context_;
   std::vector<Occurrence> voters_;

@@ -35,11 +35,12 @@ void Worker::submit(std::function<void()> job, size_t tokens) {
   queue_.push_back({std::move(job), tokens});
   queued_tokens_ += tokens;
   const bool can_wait = is_serving_ && queue_.size() <= kMaxQueuedJobs && queued_tokens_ <= kMaxQueuedTokens;
+  const bool needs_waking = needs_waking_;
   lock.unlock();
-  if (can_wait) {
-    wake_.notify_one();
-  } else {
+  if (!can_wait) {
     pause().unlock();
+  } else if (needs_waking) {
+    wake_.notify_one();
   }
 }
 
@@ -70,7 +71,11 @@ void Worker::serve() {
   while (true) {
     {
       std::unique_lock lock(mutex_);
-      wake_.wait(lock, [this] { return !queue_.empty() || !is_serving_; });
+      const auto has_news = [this] { return !queue_.empty() || !is_serving_; };
+      for (int naps = 0; naps < kMaxNaps && !has_news(); ++naps) wake_.wait_for(lock, kNap);
+      needs_waking_ = true;
+      wake_.wait(lock, has_news);
+      needs_waking_ = false;
       if (queue_.empty()) return;
     }
     const std::lock_guard running(running_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -40,6 +41,11 @@ class Worker {
     size_t tokens;
   };
 
+  // Waking a thread costs its waker more than a small update does. While jobs keep coming, the thread therefore
+  // looks for them after each nap, and only asks to be woken after many naps in vain.
+  static constexpr std::chrono::milliseconds kNap{1};
+  static constexpr int kMaxNaps = 100;
+
   void serve();
   void run_queued();  // Needs running_.
   void throw_if_failed() const;
@@ -51,6 +57,7 @@ class Worker {
   size_t queued_tokens_ = 0;
   std::optional<std::string> failure_;
   bool is_serving_ = false;
+  bool needs_waking_ = false;
   std::mutex opening_;  // Guards thread_.
   std::thread thread_;
 };

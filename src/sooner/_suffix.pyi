@@ -1,3 +1,4 @@
+from array import array
 from typing import TypeAlias
 
 import numpy as np
@@ -9,22 +10,22 @@ MAX_MATCH: int
 
 _Int32: TypeAlias = NDArray[np.int32]
 _Int64: TypeAlias = NDArray[np.int64]
-_Sequences: TypeAlias = tuple[_Int32, _Int64]
+_Sequences: TypeAlias = tuple[_Int32 | array[int], _Int64 | array[int]]
 
 class Index:
     def __init__(self, max_tokens: int) -> None: ...
-    def start(self, id: int, prompt: _Int32, partition: int, lazy: bool, removable: bool) -> None: ...
-    def extend(self, ids: _Int64, tokens: _Sequences) -> None: ...
+    def start(self, id: int, prompt: array[int], partition: int, lazy: bool, removable: bool) -> None: ...
+    def extend(self, ids: array[int], tokens: _Sequences) -> None: ...
     def stop(self, id: int) -> None: ...
     def forget(self, id: int) -> None: ...
     def add_responses(self, tokens: _Sequences, partitions: NDArray[np.uint64]) -> None: ...
     def draft(
         self,
-        ids: _Int64,
-        max_nodes: _Int32,
-        max_depth: _Int32,
-        min_prob: NDArray[np.float64],
-        node_cost: NDArray[np.float64],
+        ids: array[int],
+        max_nodes: array[int],
+        max_depth: array[int],
+        min_prob: array[float],
+        node_cost: array[float],
         branch: bool,
         new_tokens: _Sequences | None,
         contexts: _Sequences | None,

@@ -40,7 +40,8 @@ def test_prompts_and_opted_out_requests_are_never_stored():
     drafter, writer, private = SuffixDrafter(), request(TEXT), request([1], speculate=False)
     drafter.release(request(TEXT))
     write(drafter, writer, [5])
-    private.tokens += TEXT
+    for token in TEXT:
+        write(drafter, private, [token])
     drafter.release(writer)
     drafter.release(private)
     drafter.close()
@@ -64,7 +65,7 @@ def test_the_higher_of_the_two_thresholds_applies():
 def test_a_planners_price_replaces_the_assumed_one():
     drafter = SuffixDrafter(node_cost=1)
     unpriced, priced = drafter.draft([request(TEXT + TEXT[:20]), request(TEXT + TEXT[:20], min_prob=0.1)])
-    assert (len(unpriced), len(priced)) == (0, 8)
+    assert len(unpriced) < len(priced) == 8
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 UPDATE_MODES = ("auto", "sync", "async")
 
-DEFAULT_NODE_COST = 1 / 24
-"""With packed bf16 weights on a CPU, each of the first 32 rows adds about 4% to a pass."""
+DEFAULT_NODE_COST = 1 / 12
+"""Fits the cost of steps of up to 32 rows on a CPU with bf16 instructions."""
 
 _MAX_BACKLOG = 16
 """Output that a request gathers, while it is not drafted for, before it is shared anyway."""
@@ -30,7 +30,7 @@ class SuffixDrafter(Drafter):
     """Guesses from repeats in the request's own text and, if `shared`, in the newest `max_tokens` tokens of responses.
 
     Nodes less likely than `min_prob` are never drafted. Where no planner has priced the step (a context's `min_prob`
-    is 0), a node is taken to cost `node_cost` of a plain step, and only those that pay are drafted.
+    is 0), a node's arithmetic is taken to be `node_cost` of a plain step, and only those that pay are drafted.
     `update` says where new tokens are indexed: "sync" in the caller, "async" on a native thread during the next
     forward pass, "auto" there only if a core is spare.
     """
@@ -78,14 +78,16 @@ class SuffixDrafter(Drafter):
         ).trees()
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
-        # This step's tokens are left to the next draft, which would have to wait for an update begun here.
+        if not self._max_tokens:
+            return
         overdue = []
         for outcome in outcomes:
             context = outcome.context
-            sent = self._sent.get(context, context.prompt_length)
-            if len(context.tokens) - len(outcome.new_tokens) - sent >= _MAX_BACKLOG:
+            # This step's tokens are left to the next draft, which would have to wait for an update begun here.
+            backlog = len(context.tokens) - len(outcome.new_tokens) - self._sent.get(context, context.prompt_length)
+            if backlog >= _MAX_BACKLOG and context.params.speculate:
                 overdue.append(context)
-        if overdue and self._max_tokens:
+        if overdue:
             self._index.extend(overdue, self._take_unsent(overdue))
 
     def release(self, context: DraftContext) -> None:

@@ -1,6 +1,7 @@
 """The suffix index for Python callers. It needs neither the engine nor PyTorch."""
 
-import hashlib
+from __future__ import annotations
+
 import itertools
 from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sooner import _suffix
+from sooner.drafters.salts import salt_digest
 from sooner.sampling.params import check_integer
 from sooner.tree import DraftTree
 
@@ -101,16 +103,17 @@ class SuffixIndex:
 
         `new_tokens` are appended first, and are indexed after the drafts are made, while the caller goes on:
         a request sees its own at once, and other requests see them from the next call.
-        If verifying a node costs `node_cost` of a plain step, a tree ends where more would lower tokens per second.
-        Without `branch` each tree is a chain. `contexts` are continued in place of the requests' own texts.
+        If a node's arithmetic is `node_cost` of a plain step, a tree ends where more would lower tokens per second.
+        Without `branch` each tree is a chain. `contexts` are continued in place of the requests' own texts;
+        otherwise the estimates learn from how each request's text goes on.
         """
         count = len(requests)
         flat = self._native.draft(
             self._serials(requests),
-            _per_request("max_nodes", max_nodes, count, np.int32),
-            _per_request("max_depth", max_depth, count, np.int32),
-            _per_request("min_prob", min_prob, count, np.float64),
-            _per_request("node_cost", node_cost, count, np.float64),
+            _per_request("max_nodes", max_nodes, count, "i"),
+            _per_request("max_depth", max_depth, count, "i"),
+            _per_request("min_prob", min_prob, count, "d"),
+            _per_request("node_cost", node_cost, count, "d"),
             branch,
             None if new_tokens is None else _flatten(new_tokens),
             None if contexts is None else _flatten(contexts),
@@ -119,7 +122,7 @@ class SuffixIndex:
 
     def stop(self, request: Hashable) -> None:
         """End a request. Its response stays in the shared text."""
-        [serial] = self._serials([request]).tolist()
+        [serial] = self._serials([request])
         del self._active[request]
         self._native.stop(serial)
 
@@ -166,22 +169,19 @@ class SuffixIndex:
         self._native.close()
         self._native.flush()
 
-    def _serials(self, requests: Sequence[Hashable]) -> NDArray[np.int64]:
+    def _serials(self, requests: Sequence[Hashable]) -> array[int]:
         try:
-            return np.array([self._active[request] for request in requests], np.int64)
+            return array("q", [self._active[request] for request in requests])
         except KeyError as error:
             raise ValueError(f"request {error.args[0]!r} is not active") from None
 
 
 def _partition(cache_salt: str | None) -> int:
-    if cache_salt is None:
-        return 0
-    digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8, person=b"sooner.suffix")
-    return int.from_bytes(digest.digest())
+    return int.from_bytes(salt_digest(cache_salt)[:8])
 
 
-def _flatten(sequences: Iterable[TokenIds]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    # Unlike NumPy, `array` refuses floats and overflow instead of converting them.
+def _flatten(sequences: Iterable[TokenIds]) -> tuple[array[int], array[int]]:
+    # Unlike NumPy, `array` refuses floats and overflow instead of converting them. It is also quicker to make.
     tokens, offsets = array("i"), [0]
     try:
         for sequence in sequences:
@@ -194,14 +194,11 @@ def _flatten(sequences: Iterable[TokenIds]) -> tuple[NDArray[np.int32], NDArray[
             offsets.append(len(tokens))
     except (TypeError, OverflowError) as error:
         raise ValueError(f"tokens must be a flat sequence of whole numbers below 2^31 ({error})") from None
-    return np.frombuffer(tokens, np.int32), np.array(offsets, np.int64)
+    return tokens, array("q", offsets)
 
 
-def _per_request(name: str, limit: float | Sequence[float], count: int, dtype: type[np.generic]) -> NDArray[Any]:
+def _per_request(name: str, limit: float | Sequence[float], count: int, typecode: str) -> array[Any]:
     try:
-        values = np.array(limit, dtype)
+        return array(typecode, limit) if isinstance(limit, Iterable) else array(typecode, [limit]) * count
     except (TypeError, OverflowError) as error:
-        raise ValueError(f"{name} is out of range ({error})") from None
-    if values.ndim > 1:
-        raise ValueError(f"{name} must be one number, or one per request")
-    return values if values.ndim else values.repeat(count)
+        raise ValueError(f"{name} must be one number in range, or one per request ({error})") from None
