@@ -131,6 +131,8 @@ struct Kernels {
   int (*draw)(const Draw&);
   // The `count` tokens that come nearest to being drawn, with softmax(sharpness * noisy logit). False as above.
   bool (*rank)(const Draw&, int count, float sharpness, std::int32_t* tokens, float* probs);
+  // Copies the logits, with -inf for the tokens that the filters drop.
+  void (*filter)(const Draw&, float* out);
   void (*noise)(std::uint64_t key, int count, std::uint32_t* bits, float* gumbel);
   // Reads memory in `streams` interleaved runs, to measure bandwidth. The sum keeps the reads alive.
   float (*read)(const float* data, std::size_t count, int streams, int prefetch_bytes);

@@ -208,6 +208,15 @@ void bind_variant(nb::module_& module) {
           },
           "logits"_a.noconvert(), "draws"_a, "count"_a, "sharpness"_a, "threads"_a)
       .def(
+          "filter",
+          [](const Kernels& self, Logits logits, const std::vector<DrawFields>& draws,
+             nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out, int threads) {
+            require(out.shape(0) == draws.size() && out.shape(1) == logits.shape(1), "out needs a row for each draw");
+            for_each_draw(logits, draws, threads,
+                          [&](int index, const Draw& draw) { self.filter(draw, out.data() + index * out.shape(1)); });
+          },
+          "logits"_a.noconvert(), "draws"_a, "out"_a.noconvert(), "threads"_a)
+      .def(
           "noise",
           [](const Kernels& self, std::uint64_t key, Vector<std::uint32_t> bits, Vector<float> gumbel) {
             require(bits.size() == gumbel.size() && bits.size() <= kMaxDimension, "the arrays must have one size");

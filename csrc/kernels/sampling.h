@@ -90,27 +90,54 @@ inline void find_largest(Values values, int wanted, std::int32_t* indices) {
   });
 }
 
-// The largest floor up to `top` such that the values at or above it weigh `wanted` or more. Bisection over the
-// floats takes 32 vectorised passes, whatever the distribution.
-template <class WeightsAt>
-float floor_that_keeps(Values values, float top, float wanted, WeightsAt weights_at) {
-  // Maps floats to integers of the same order, and back.
-  const auto ordered = [](std::int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
-  const auto to_float = [&](std::int64_t rank) { return __builtin_bit_cast(float, ordered(std::int32_t(rank))); };
-  std::int64_t low = ordered(__builtin_bit_cast(std::int32_t, -kInfinity));
-  std::int64_t high = ordered(__builtin_bit_cast(std::int32_t, top));
-  while (low < high) {
-    const std::int64_t middle = low + (high - low + 1) / 2;
-    const float floor = to_float(middle);
-    Floats even{}, odd{};
-    for (int i = 0; i < values.count; i += 2 * kLanes) {
-      even += values.at(i) >= floor ? weights_at(i) : Floats{};
-      if (i + kLanes < values.count) odd += values.at(i + kLanes) >= floor ? weights_at(i + kLanes) : Floats{};
+// The value at which the weights, taken from the largest value down, reach a wanted sum.
+struct Edge {
+  float value;
+  int ties, needed;  // how many have that value, and how many of them the sum takes
+};
+
+// Bisection over the values from `floor` to `top`. Every few passes, those still in doubt are gathered in `scratch`,
+// so that later passes are short.
+template <class Weigh>
+Edge find_edge(Values values, float floor, float top, float wanted, float* scratch, Weigh weigh) {
+  constexpr int kPassesPerGather = 4;
+  float *const kept = scratch, *const weights = scratch + draw_scratch(values.count) / 2;
+  const auto gather = [&](float low, float high) {
+    int count = 0;
+    for (int i = 0; i < values.count; i += kLanes) {
+      const Floats value = values.at(i);
+      for (unsigned lanes = lanes_at_least(value, splat(low)) & lanes_at_least(splat(high), value); lanes;
+           lanes &= lanes - 1) {
+        kept[count++] = value[__builtin_ctz(lanes)];
+      }
     }
-    if (sum_of(even + odd) >= wanted) low = middle;
-    else high = middle - 1;
+    values = {kept, count};
+  };
+  const auto weigh_all = [&] {
+    for (int i = 0; i < values.count; i += kLanes) store(weights + i, weigh(values.at(i)));
+  };
+  float low = larger(floor, -std::numeric_limits<float>::max()), high = top;
+  float above = 0;  // the weight of the values that lie above `high` and are no longer searched
+  weigh_all();
+  while (low < high) {
+    float beyond = above;
+    for (int pass = 0; pass < kPassesPerGather && low < high; ++pass) {
+      const float middle = larger(low / 2 + high / 2, __builtin_nextafterf(low, high));
+      Floats sum{};
+      for (int i = 0; i < values.count; i += kLanes) sum += values.at(i) >= middle ? load(weights + i) : Floats{};
+      if (const float weight = above + sum_of(sum); weight >= wanted) low = middle;
+      else high = __builtin_nextafterf(middle, low), beyond = weight;
+    }
+    above = beyond;
+    gather(low, high);
+    if (values.count == 0) return {low, 0, 0};
+    weigh_all();
+    low = high = kept[0];
+    for (int i = 1; i < values.count; ++i) low = smaller(low, kept[i]), high = larger(high, kept[i]);
   }
-  return to_float(low);
+  gather(low, low);
+  const float needed = __builtin_ceilf((wanted - above) / weigh(splat(low))[0]);
+  return {low, values.count, needed < float(values.count) ? larger(int(needed), 1) : values.count};
 }
 
 // The sum of exp(sharpness * (value - top)) over the values at or above `floor`.
@@ -124,45 +151,80 @@ inline float mass_of(Values values, float top, float sharpness, float floor) {
   return sum_of(mass);
 }
 
-inline float top_k_floor(Values logits, float top, int k) {
-  if (k > kMaxRanked) return floor_that_keeps(logits, top, float(k), [](int) { return splat(1.0f); });
+inline float top_k_floor(const Draw& draw, float top) {
+  const Values logits{draw.logits, draw.vocabulary};
+  if (draw.top_k > kMaxRanked) {
+    return find_edge(logits, -kInfinity, top, float(draw.top_k), draw.scratch, [](Floats) { return splat(1.0f); })
+        .value;
+  }
   std::int32_t tokens[kMaxRanked];
-  find_largest(logits, k, tokens);
-  return logits.data[tokens[k - 1]];
+  find_largest(logits, draw.top_k, tokens);
+  return logits.data[tokens[draw.top_k - 1]];
 }
 
-inline float top_p_floor(const Draw& draw, float top, float floor) {
+// What the filters keep: the logits above `floor`, and those equal to it from token `first_tied` on.
+struct Cut {
+  float floor = -kInfinity;
+  int first_tied = 0;
+
+  void raise(float higher) {
+    if (higher > floor) *this = {higher, 0};
+  }
+  SOONER_INLINE Ints keeps(Floats logits, int first_token) const {
+    return (logits > floor) | ((logits == floor) & (lane_indices() + first_token >= first_tied));
+  }
+};
+
+// Of tokens that tie at the edge, as few are kept as will do: those with the highest ids, as in transformers.
+inline Cut top_p_cut(const Draw& draw, float top, float floor) {
   const Values logits{draw.logits, draw.vocabulary};
   const float sharpness = 1.0f / draw.temperature, mass = mass_of(logits, top, sharpness, floor);
   // All tokens below this together weigh less than top-p drops, so they need not be searched.
   const float negligible = smaller((1.0f - draw.top_p) * mass / float(draw.vocabulary), 1.0f);
   floor = larger(floor, top + draw.temperature * __builtin_logf(negligible));
-  float *kept = draw.scratch, *weights = draw.scratch + draw_scratch(draw.vocabulary) / 2;
-  int count = 0;
-  for_each_at_least(logits, floor, [&](int token) { kept[count++] = draw.logits[token]; });
-  const Values candidates{kept, count};
-  for (int i = 0; i < count; i += kLanes) store(weights + i, exp((candidates.at(i) - top) * sharpness));
-  return larger(floor, floor_that_keeps(candidates, top, draw.top_p * mass, [&](int i) { return load(weights + i); }));
+  const auto weigh = [&](Floats values) { return exp((values - top) * sharpness); };
+  const Edge edge = find_edge(logits, floor, top, draw.top_p * mass, draw.scratch, weigh);
+  Cut cut{edge.value, 0};
+  if (edge.ties > edge.needed) {
+    int skipped = 0;
+    for_each_at_least(logits, cut.floor, [&](int token) {
+      if (draw.logits[token] == cut.floor && skipped++ == edge.ties - edge.needed) cut.first_tied = token;
+    });
+  }
+  return cut;
 }
 
-// The lowest logit that can be drawn: after top-k, top-p and min-p in that order, ties kept.
-inline float lowest_drawable(const Draw& draw, float top) {
-  float floor = -kInfinity;
-  if (draw.top_k > 0 && draw.top_k < draw.vocabulary)
-    floor = top_k_floor({draw.logits, draw.vocabulary}, top, draw.top_k);
-  if (draw.top_p < 1.0f) floor = top_p_floor(draw, top, floor);
-  if (draw.min_p > 0.0f) floor = larger(floor, top + draw.temperature * __builtin_logf(draw.min_p));
-  return larger(floor, top - draw.temperature * kNoiseSpan);
+// Top-k, top-p and min-p, in that order.
+inline Cut apply_filters(const Draw& draw, float top) {
+  Cut cut;
+  if (draw.top_k > 0 && draw.top_k < draw.vocabulary) cut.raise(top_k_floor(draw, top));
+  if (draw.top_p < 1.0f) cut = top_p_cut(draw, top, cut.floor);
+  if (draw.min_p > 0.0f) cut.raise(top + draw.temperature * __builtin_logf(draw.min_p));
+  return cut;
+}
+
+inline void filter(const Draw& draw, float* out) {
+  const Values logits{draw.logits, draw.vocabulary};
+  const float top = largest_value(logits);
+  const bool can_filter = __builtin_isfinite(top) && draw.temperature != 0.0f;
+  const Cut cut = can_filter ? apply_filters(draw, top) : Cut{};
+  for (int i = 0; i < logits.count; i += kLanes) {
+    const Floats logit = logits.at(i);
+    store(draw.scratch + i, can_filter ? cut.keeps(logit, i) ? logit : splat(-kInfinity) : logit);
+  }
+  std::memcpy(out, draw.scratch, logits.count * sizeof(float));
 }
 
 // Logits plus noise, less `top`. Tokens that cannot be drawn get `handicap` in place of noise.
 inline Values add_noise(const Draw& draw, float top, float handicap) {
   const Values logits{draw.logits, draw.vocabulary};
-  const float floor = lowest_drawable(draw, top);
+  Cut cut = apply_filters(draw, top);
+  cut.raise(top - draw.temperature * kNoiseSpan);
   for (int i = 0; i < logits.count; i += kLanes) {
     const Floats logit = logits.at(i);
     Floats offset = splat(handicap);
-    if (lanes_at_least(logit, splat(floor))) offset = logit >= floor ? gumbel(noise_bits(draw.key, i)) : offset;
+    if (lanes_at_least(logit, splat(cut.floor)))
+      offset = cut.keeps(logit, i) ? gumbel(noise_bits(draw.key, i)) : offset;
     store(draw.scratch + i, multiply_add(offset, splat(draw.temperature), logit - top));
   }
   return {draw.scratch, logits.count};

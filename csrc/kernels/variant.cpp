@@ -34,6 +34,7 @@ extern const Kernels kernels{
     .attention = attention,
     .draw = draw,
     .rank = rank,
+    .filter = filter,
     .noise = noise,
     .read = read_memory,
 };

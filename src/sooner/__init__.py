@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.errors import FileError, ModelError, OptionError, RequestError, SoonerError
-from sooner.replies import Piece, Reply, Stats
+from sooner.replies import Logprob, Piece, Reply, Stats
 from sooner.sampling.params import SamplingParams
+from sooner.sampling.structure import StructuredOutputs
 from sooner.tree import DraftTree
 
 if TYPE_CHECKING:
     from sooner.llm import LLM
+    from sooner.verifiers import Verifier
 
 __all__ = [
     "LLM",
@@ -18,6 +20,7 @@ __all__ = [
     "DraftTree",
     "Drafter",
     "FileError",
+    "Logprob",
     "ModelError",
     "OptionError",
     "Outcome",
@@ -27,13 +30,19 @@ __all__ = [
     "SamplingParams",
     "SoonerError",
     "Stats",
+    "StructuredOutputs",
+    "Verifier",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # LLM brings in torch, which takes seconds that `sooner --help` should not.
+    # These bring in torch, which takes seconds that `sooner --help` should not.
     if name == "LLM":
         from sooner.llm import LLM
 
         return LLM
+    if name == "Verifier":
+        from sooner.verifiers import Verifier
+
+        return Verifier
     raise AttributeError(f"module 'sooner' has no attribute {name!r}")

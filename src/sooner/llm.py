@@ -3,13 +3,11 @@
 import itertools
 import logging
 import operator
-import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -36,10 +34,10 @@ _POLL_SECONDS = 0.005
 class LLM:
     """A model with its drafters. Threads may share one: their requests join the same batch.
 
-    `model` is a Hub name or a folder. docs/reference.md lists the options.
+    `model` is a Hub name, a folder or a loaded transformers model. docs/reference.md lists the options.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: Any, **options: Any) -> None:
         assembly = assemble(model, Options.from_keywords(options))
         self._assembly: Assembly | None = assembly
         self._stepping = threading.Lock()
@@ -47,8 +45,7 @@ class LLM:
         self.tokenizer = assembly.engine.tokenizer
         self.settings = assembly.settings
         """One line on the weights, kernels, threads, memory and drafters in use."""
-        known = {field.name for field in fields(SamplingParams)}
-        self.default_params = SamplingParams(**{k: v for k, v in assembly.sampling_defaults.items() if k in known})
+        self.default_params = SamplingParams(**assembly.sampling_defaults)
         """From the model's generation_config.json; used where a call gives no parameters."""
 
     def __enter__(self) -> Self:
@@ -64,7 +61,7 @@ class LLM:
             self._shut_down()
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Reply]:
-        """Continue each text or list of token ids.
+        """Continue each text or list of token ids. With `n`, each has that many replies in a row.
 
         In a list of prompts, one that fails gets a reply with its `error`; a lone prompt raises RequestError.
         """
@@ -100,6 +97,8 @@ class LLM:
         """A piece of text for each token, as it comes; the last carries the reply. Closing it early aborts."""
         tokens = self._encode_either(prompt, chat_template_kwargs or {})
         [params] = self._spread(params, 1)
+        if params.n > 1:
+            raise OptionError(f"a stream holds one reply, not n={params.n}; stream each of params.split()")
         return self._pieces(self._engine.prepare(tokens, params, stream=True))
 
     def generate_each(self, jobs: Iterable[Job]) -> Generator[Reply, None, None]:
@@ -108,9 +107,9 @@ class LLM:
         Jobs are read a few batches ahead, so there may be any number. One that fails gets a reply with its `error`.
         A Reply among them keeps its place and is passed on. Closing the generator early aborts the rest.
         """
-        entries = map(self._submit, jobs)
+        entries = itertools.chain.from_iterable(map(self._submit, jobs))
         window: deque[Request | Reply] = deque()
-        size = READ_AHEAD_BATCHES * self._engine.limits.max_batch
+        size = READ_AHEAD_BATCHES * self._engine.max_batch
         try:
             while True:
                 window.extend(itertools.islice(entries, size - len(window)))
@@ -147,10 +146,7 @@ class LLM:
     ) -> list[Reply]:
         entries: list[Request | Reply] = []
         for item, item_params in zip(items, self._spread(params, len(items)), strict=True):
-            try:
-                entries.append(self._engine.prepare(encode(item), item_params))
-            except RequestError as error:
-                entries.append(Reply(error=str(error)))
+            entries += self._prepare(item, item_params, encode)
         try:
             for entry in entries:
                 if isinstance(entry, Request):
@@ -165,18 +161,24 @@ class LLM:
                 logger.warning("request %d failed: %s", index, reply.error)
         return replies
 
-    def _submit(self, job: Job) -> Request | Reply:
+    def _prepare(self, item: Any, params: SamplingParams, encode: Callable[[Any], list[int]]) -> list[Request | Reply]:
+        try:
+            tokens = encode(item)
+            return [self._engine.prepare(tokens, one) for one in params.split()]
+        except RequestError as error:
+            return [Reply(error=str(error)) for _ in range(params.n)]
+
+    def _submit(self, job: Job) -> Iterator[Request | Reply]:
         if isinstance(job, Reply):
-            return job
+            yield job
+            return
         if not (isinstance(job, tuple) and len(job) == 2):
             raise OptionError(f"a job must be a pair (prompt, params), not a {type(job).__name__}")
         [params] = self._spread(job[1], 1)
-        try:
-            request = self._engine.prepare(self._encode_either(job[0], {}), params)
-        except RequestError as error:
-            return Reply(error=str(error))
-        self._engine.add(request)
-        return request
+        for entry in self._prepare(job[0], params, lambda item: self._encode_either(item, {})):
+            if isinstance(entry, Request):
+                self._engine.add(entry)
+            yield entry
 
     def _await(self, entry: Request | Reply) -> Reply:
         if isinstance(entry, Reply):

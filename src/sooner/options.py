@@ -1,15 +1,11 @@
 """The engine's options: the keywords of `LLM`, and the flags of the command line."""
 
 import os
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from sooner.drafters.base import Drafter
+from sooner.checks import check_choice, check_integer, check_number, check_seed
 from sooner.errors import OptionError, suggest
-from sooner.sampling.params import check_integer, check_number, check_seed
-
-DraftChoice = str | os.PathLike[str] | Drafter
 
 WEIGHTS = ("auto", "float32", "int8")
 MAX_DRAFT_TOKENS = 512
@@ -20,11 +16,12 @@ MAX_THREADS = 1024
 class Options:
     """docs/reference.md describes each. None lets the engine choose."""
 
-    draft: DraftChoice | Sequence[DraftChoice] | None = "auto"
+    draft: Any = "auto"
     max_draft_tokens: int | None = None
     draft_tokens: int | None = None
     draft_store: str | os.PathLike[str] | None = None
-    verifier: str = "match"
+    verifier: Any = "match"
+    tokenizer: Any = None
     weights: str = "auto"
     seed: int | None = None
     device: str = "auto"
@@ -46,8 +43,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("weights", self.weights, WEIGHTS)
-        check_choice("verifier", self.verifier, ("match",))
-        check_choice("backend", self.backend, ("auto", "cpu", "reference"))
+        check_choice("backend", self.backend, ("auto", "cpu", "reference", "transformers"))
         check_integer("max_batch", self.max_batch, 1, 4096)
         check_integer("chunk_size", self.chunk_size, 1, 8192)
         for name, low, high in (
@@ -64,8 +60,3 @@ class Options:
             check_number("kv_cache_gb", self.kv_cache_gb, 0, above=True)
         if not isinstance(self.draft_store, str | os.PathLike | None):
             raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise OptionError(f"{name} cannot be {value!r}; {suggest(str(value), choices)}")

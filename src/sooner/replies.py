@@ -17,6 +17,7 @@ class Stats:
     steps: int = 0
     drafted_tokens: int = 0
     """Guesses that the model verified."""
+    drafted_by: dict[str, int] = field(default_factory=dict)
     accepted_by: dict[str, int] = field(default_factory=dict)
     """Guesses that became output, by drafter."""
     preemptions: int = 0
@@ -38,6 +39,18 @@ class Stats:
         return (self.output_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str
+
+
+Logprobs = dict[int, Logprob]
+"""At one position, by token id: the token that stands there, then the likeliest ones."""
+
+
 @dataclass(slots=True)
 class Reply:
     text: str = ""
@@ -47,6 +60,9 @@ class Reply:
     stop_reason: str | int | None = None
     """The stop string or the id from `stop_token_ids` that ended it."""
     error: str | None = None
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """None for the first token, which nothing predicts."""
     prompt_token_ids: list[int] = field(default_factory=list)
     seed: int | None = None
     """Passing it again repeats the text."""
@@ -67,14 +83,20 @@ class Piece(str):
     """None on a last piece that ends the reply without a token."""
     drafter: str | None
     """The drafter that guessed the token, if one did."""
+    logprobs: Logprobs | None
     reply: Reply | None
     """Set on the last piece."""
 
     def __new__(
-        cls, text: str, token_id: int | None = None, drafter: str | None = None, reply: Reply | None = None
+        cls,
+        text: str,
+        token_id: int | None = None,
+        drafter: str | None = None,
+        logprobs: Logprobs | None = None,
+        reply: Reply | None = None,
     ) -> Self:
         piece = super().__new__(cls, text)
-        piece.token_id, piece.drafter, piece.reply = token_id, drafter, reply
+        piece.token_id, piece.drafter, piece.logprobs, piece.reply = token_id, drafter, logprobs, reply
         return piece
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 ROOT = -1
 """The parent of a node that directly follows the request's last token."""
@@ -18,6 +18,11 @@ class DraftTree:
     """The estimated chance that the whole path to each node is accepted."""
     sources: list[str] = field(default_factory=list)
     """The drafter credited with each node. The engine fills this in."""
+    proposals: dict[int, Any] = field(default_factory=dict, compare=False)
+    """For each node whose children were sampled, the array of probabilities that they were drawn from.
+
+    They are drawn in order, without replacement. Selecting nodes drops these, since it would bias them.
+    """
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -64,6 +69,22 @@ class DraftTree:
             node = children[node, token]
             path.append(node)
         return path
+
+    def spell(self, node: int) -> list[int]:
+        """The tokens from the root down to `node`."""
+        tokens = []
+        while node != ROOT:
+            tokens.append(self.tokens[node])
+            node = self.parents[node]
+        return tokens[::-1]
+
+    def first_chain(self) -> list[int]:
+        """The nodes met by always taking the first child."""
+        chain = [ROOT]
+        for node, parent in enumerate(self.parents):
+            if parent == chain[-1]:
+                chain.append(node)
+        return chain[1:]
 
     def children(self) -> dict[tuple[int, int], int]:
         """The node under each (parent, token)."""

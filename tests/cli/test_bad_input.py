@@ -80,7 +80,7 @@ def test_damaged_weights(run, own_model):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised (gptq)"),
     ],
 )

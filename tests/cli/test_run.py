@@ -18,7 +18,9 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def test_flags_mirror_the_options():
     assert list(EngineFlags.__annotations__) == [field.name for field in fields(Options)]
-    assert {*SamplingFlags.__annotations__, "seed"} == {field.name for field in fields(SamplingParams)}
+    assert {*SamplingFlags.__annotations__, "seed", "logits_processor"} == {
+        field.name for field in fields(SamplingParams)
+    }
 
 
 def test_the_reference_names_every_flag(sooner):
@@ -95,7 +97,7 @@ def test_the_example_drafter_guesses_and_leaves_the_text(run):
 
 
 def test_warnings_reach_stderr_even_when_quiet(run):
-    assert run("Hi", "--backend", "reference", "--quiet").err.startswith("warning: the reference back end")
+    assert run("Hi", "--backend", "reference", "--quiet").err.startswith("warning: on reference, rounding")
 
 
 @pytest.mark.parametrize(("is_terminal", "no_colour"), [(True, ""), (True, "1"), (False, "")])

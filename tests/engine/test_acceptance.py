@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from sooner.drafters.draft_model import DraftModel
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.sampler import Sampler
 from support.decoders import load_decoder, random_tokens
 from support.engines import Oracle
 from support.tiny import VOCAB_SIZE, save_tiny_model
@@ -20,7 +19,7 @@ SAMPLED = replace(GREEDY, temperature=1.0, top_p=0.95)
 
 
 def draft_model(folder, weights="auto"):
-    return DraftModel(load_decoder(folder, weights), Sampler())
+    return DraftModel(load_decoder(folder, weights))
 
 
 def counts(reply):
@@ -89,7 +88,7 @@ def test_a_draft_models_shorter_context_does_not_limit_the_target(tiny_rig, tiny
     short = load_decoder(tiny_folder)
     short.max_positions = 64
     jobs = [(PROMPT[:length], replace(GREEDY, seed=length)) for length in (50, 100)]
-    rig = tiny_rig(DraftModel(short, Sampler()), draft_tokens=4)
+    rig = tiny_rig(DraftModel(short), draft_tokens=4)
     crossing, beyond = rig.run(jobs)
     assert [crossing.token_ids, beyond.token_ids] == [reply.token_ids for reply in tiny_rig().run(jobs)]
     assert crossing.stats.accepted_tokens > 0

@@ -9,7 +9,6 @@ from sooner.drafters.base import Drafter
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.sampler import Sampler
 from sooner.tree import DraftTree
 from support.decoders import load_decoder
 from support.engines import Oracle
@@ -82,7 +81,7 @@ def test_a_draft_model_that_overflows(tiny_rig, tiny_folder, plain, caplog):
     model = load_decoder(tiny_folder)
     forward = model.forward
     model.forward = lambda segments: forward(segments).fill_(torch.nan)
-    assert tokens(tiny_rig(DraftModel(model, Sampler()), draft_tokens=4).run(JOBS)) == tokens(plain)
+    assert tokens(tiny_rig(DraftModel(model), draft_tokens=4).run(JOBS)) == tokens(plain)
     assert caplog.text.count("not finite") == 1
 
 
@@ -94,7 +93,7 @@ def test_nan_from_the_target_fails_one_request_of_three(tiny_rig, plain, good_to
     def verify_poisoned(claims, logits):
         for claim in claims:
             for row, depth in enumerate([0, *claim.tree.depths()], claim.first_row):
-                if claim.seed == 1 and claim.position + depth == 41 + good_tokens:
+                if claim.policy.seed == 1 and claim.position + depth == 41 + good_tokens:
                     logits[row, 5] = torch.nan
         return verify(claims, logits)
 
@@ -111,7 +110,7 @@ def test_an_interrupted_step_leaves_the_engine_usable(tiny_rig, tiny_folder, pla
     def interrupt(argument):
         raise KeyboardInterrupt
 
-    rig = tiny_rig(DraftModel(load_decoder(tiny_folder), Sampler()), draft_tokens=1, max_batch=2)
+    rig = tiny_rig(DraftModel(load_decoder(tiny_folder)), draft_tokens=1, max_batch=2)
     requests = [rig.add(*job) for job in JOBS]
     for _ in range(4):
         rig.step()

@@ -9,7 +9,6 @@ from sooner.drafters.base import DraftContext
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.sampler import Sampler
 from support.decoders import load_decoder, random_tokens
 from support.engines import Adversary
 
@@ -75,7 +74,7 @@ def test_random_traffic(tiny_rig, tiny_folder):
         choices = [
             *read_draft_option(["auto", "ngram"]).drafters,
             Adversary(plain),
-            DraftModel(load_decoder(tiny_folder, "int8"), Sampler(), "model"),
+            DraftModel(load_decoder(tiny_folder, "int8"), "model"),
         ]
         drafters = [drafter for drafter in choices if rng.random() < 0.6]
         rig = tiny_rig(

@@ -9,7 +9,6 @@ from sooner.backends.variants import VARIANT_VARIABLE, variant_names
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.sampler import Sampler
 from sooner.text.tokenizer import Tokenizer
 from support.decoders import load_decoder
 from support.engines import Adversary, Rig
@@ -72,7 +71,7 @@ class Subject:
 
     def _drafters(self, name):
         if name == "model":
-            return [DraftModel(self._draft, Sampler())]
+            return [DraftModel(self._draft)]
         if name == "adversary":
             return [Adversary(self.plain)]
         return read_draft_option("ngram:min=1" if name == "ngram" else name).drafters

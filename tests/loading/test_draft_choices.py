@@ -22,15 +22,18 @@ EXAMPLE = Path(__file__).parents[2] / "examples/custom_drafter.py"
         (["suffix:shared=false", "auto"], ["suffix", "prediction", "recycle"], []),
         (NgramDrafter(), ["ngram"], []),
         (f"{EXAMPLE}:Bigrams", ["Bigrams"], []),
-        ("owner/small", AUTO, [("owner/small", "int8")]),
-        (Path("small"), AUTO, [(Path("small"), "int8")]),
+        ("owner/small", AUTO, [("owner/small", None)]),
+        (Path("small"), AUTO, [(Path("small"), None)]),
         (["none", "owner/small:weights=auto"], [], [("owner/small", "auto")]),
-        (["owner/small", "ngram"], ["ngram"], [("owner/small", "int8")]),
+        (["owner/small", "ngram"], ["ngram"], [("owner/small", None)]),
     ],
 )
 def test_models_join_auto_and_other_drafters_replace_it(option, names, models):
     choices = read_draft_option(option)
-    assert ([drafter.name for drafter in choices.drafters], choices.models) == (names, models)
+    assert ([drafter.name for drafter in choices.drafters], [(one.model, one.weights) for one in choices.models]) == (
+        names,
+        models,
+    )
 
 
 def test_settings_reach_the_drafter():

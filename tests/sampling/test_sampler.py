@@ -6,6 +6,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from sooner.sampling.noise import gumbel, noise_bits
 from sooner.sampling.params import SamplingParams
+from sooner.sampling.policy import Policy
 from sooner.sampling.sampler import UNDRAWABLE, Draw, Sampler
 
 INF = torch.inf
@@ -21,8 +22,12 @@ def random_logits(rows, vocabulary, spread=3.0):
     return torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * spread
 
 
+def target_draw(row, params, seed, position):
+    return Policy(params, seed, [], Sampler(), 2**31).draw(row, position)
+
+
 def draws(params, keys):
-    return [Draw.for_target(0, params, seed, position) for seed, position in keys]
+    return [target_draw(0, params, seed, position) for seed, position in keys]
 
 
 def filtered(logits, temperature=1.0, top_k=0, top_p=1.0):
@@ -54,7 +59,7 @@ def test_draws_follow_the_exact_distribution(sampler, options, along):
 def test_a_draw_is_the_noisy_argmax_after_transformers_filters(sampler, vocabulary, top_k, top_p):
     logits = random_logits(8, vocabulary)
     params = SamplingParams(temperature=1.7, top_k=top_k, top_p=top_p)
-    batch = [Draw.for_target(row, params, 3, row) for row in range(8)]
+    batch = [target_draw(row, params, 3, row) for row in range(8)]
     noise = torch.stack([gumbel(noise_bits(draw.key, vocabulary)) for draw in batch])
     assert sampler.draw(logits, batch) == (filtered(logits, 1.7, top_k, top_p) + noise).argmax(dim=1).tolist()
 

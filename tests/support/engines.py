@@ -6,7 +6,8 @@ import random
 
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.drafters.base import Drafter, DraftHost
-from sooner.engine.engine import Engine, Limits
+from sooner.engine.engine import Engine
+from sooner.engine.intake import Intake
 from sooner.engine.speculator import Speculator
 from sooner.sampling.sampler import Sampler
 from sooner.tree import ROOT, DraftTree
@@ -16,8 +17,7 @@ from sooner.verifiers.match import MatchVerifier
 class RecordingVerifier(MatchVerifier):
     """Keeps a digest of each row that it draws from, and a clock that only work advances."""
 
-    def __init__(self, sampler):
-        super().__init__(sampler)
+    def __init__(self):
         self.rows = {}
         self._seconds = 0.0
 
@@ -31,7 +31,7 @@ class RecordingVerifier(MatchVerifier):
         for claim, verdict in zip(claims, verdicts, strict=True):
             for depth, node in enumerate([ROOT, *verdict.path]):
                 row = logits[claim.first_row + 1 + node].numpy().tobytes()
-                self.rows[claim.seed, claim.position + depth] = hashlib.sha1(row).hexdigest()
+                self.rows[claim.policy.seed, claim.position + depth] = hashlib.sha1(row).hexdigest()
         return verdicts
 
 
@@ -56,10 +56,12 @@ class Rig:
         model.allocate(pages)
         for drafter in drafters:
             drafter.attach(DraftHost(model.vocab_size, self.pool))
-        self.verifier = RecordingVerifier(Sampler(threads))
+        self.verifier = RecordingVerifier()
         speculator = Speculator(drafters, model.vocab_size, draft_tokens=draft_tokens, clock=self.verifier.clock)
-        limits = Limits(min(max_model_len, pages * PAGE_TOKENS), max_batch, chunk_size)
-        self.engine = Engine(model, tokenizer, frozenset(eos), self.pool, speculator, self.verifier, limits, seed=0)
+        intake = Intake(model, tokenizer, set(eos), Sampler(threads), min(max_model_len, pages * PAGE_TOKENS), seed=0)
+        self.engine = Engine(
+            model, intake, self.pool, speculator, self.verifier, max_batch=max_batch, chunk_size=chunk_size
+        )
 
     def add(self, prompt, params):
         request = self.engine.prepare(prompt, params, stream=True)
@@ -94,7 +96,7 @@ class Rig:
 
     @property
     def faults(self):
-        return sum(member.guard.faults for member in self.engine.speculator.hybrid._members)
+        return self.engine.speculator.hybrid.faults
 
 
 class Oracle(Drafter):
@@ -109,7 +111,13 @@ class Oracle(Drafter):
 
     def draft(self, contexts):
         return [
-            DraftTree.chain([token ^ self._shift for token in self.future(context)[: context.max_depth]], 0.99)
+            DraftTree.chain(
+                [
+                    token % 256 ^ self._shift if self._shift else token
+                    for token in self.future(context)[: context.max_depth]
+                ],
+                0.99,
+            )
             for context in contexts
         ]
 

@@ -7,10 +7,12 @@ import torch
 
 from sooner import Drafter, DraftTree, SamplingParams
 from sooner.cache.pages import PagePool
-from sooner.engine.engine import Engine, Limits
+from sooner.engine.engine import Engine
+from sooner.engine.intake import Intake
 from sooner.engine.speculator import Speculator
 from sooner.models.base import Model
 from sooner.sampling.sampler import Sampler
+from sooner.text.tokenizer import Tokenizer
 from sooner.verifiers.match import MatchVerifier
 
 VOCAB = 64
@@ -89,13 +91,6 @@ class Guesser(Drafter):
         return DraftTree.chain(tokens, self.claims or self.accuracy).prune(self.length, min_prob=context.min_prob)
 
 
-class _Silent:
-    """A tokenizer whose tokens spell nothing."""
-
-    def is_special(self, token):
-        return True
-
-
 class Simulation:
     def __init__(self, cost, drafters, noise=0.03, **speculation):
         self.clock = Clock()
@@ -103,9 +98,9 @@ class Simulation:
         for drafter in drafters:
             drafter.clock = self.clock
         speculator = Speculator(drafters, VOCAB, clock=self.clock, **speculation)
-        limits = Limits(10**6, 256, 224)
+        intake = Intake(self.model, Tokenizer.blank(), set(), Sampler(), 10**6, seed=0)
         self.engine = Engine(
-            self.model, _Silent(), set(), PagePool(20_000), speculator, MatchVerifier(Sampler()), limits, 0
+            self.model, intake, PagePool(20_000), speculator, MatchVerifier(), max_batch=256, chunk_size=224
         )
         self._salts = 0
 

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sooner.checks import check_integer
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
-from sooner.sampling.params import check_integer
 
 DEFAULT_MAX_NODES = 32
 

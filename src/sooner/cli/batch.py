@@ -58,7 +58,7 @@ class Batch:
                 if reply.error and not record.error:
                     reply.error = f"{describe(self._path)}, line {record.line}: {reply.error}"
                 tally.add(reply)
-                bar.advance(bar.task_ids[0])
+                bar.advance(bar.task_ids[0], not self._unanswered or self._unanswered[0] is not record)
                 shares_screen = not bar.disable and sys.stdout.isatty()
                 if shares_screen:
                     bar.stop()
@@ -74,11 +74,12 @@ class Batch:
     def _jobs(self, params: SamplingParams, framing: Framing) -> Iterator[Job]:
         try:
             for record in self._records:
-                self._unanswered.append(record)
+                job = _job(record, params, framing)
+                self._unanswered += [record] * (1 if isinstance(job, Reply) else (job[1] or params).n)
                 if len(record.turns or ()) > 1 and not self._has_warned_of_turns:
                     self._has_warned_of_turns = True
                     logger.warning("only the first of an entry's 'turns' is answered, as on line %d", record.line)
-                yield _job(record, params, framing)
+                yield job
         except FileError as error:  # The entries before the damage are still answered.
             self._read_error = error
 

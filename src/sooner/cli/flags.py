@@ -5,11 +5,13 @@ A command takes a group by annotating one parameter with it, and receives a dict
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, TypedDict, get_type_hints, is_typeddict
 
 import typer
 
+from sooner.errors import OptionError, one_line
 from sooner.options import WEIGHTS, Options
 
 
@@ -24,9 +26,22 @@ def _switch(names: str, description: str) -> Any:
 class SamplingFlags(TypedDict, total=False):
     """`--seed` is among the engine's flags, since a command may apply it to either."""
 
+    n: Annotated[int, typer.Option("--n", "-n", metavar="N", help="Replies to each prompt.", show_default=False)]
     temperature: Annotated[float, _flag("T", "0 is greedy. Default: the model's own, or 1.")]
     top_k: Annotated[int, _flag("K", "Sample among the K likeliest tokens; 0 keeps all.")]
     top_p: Annotated[float, _flag("P", "Sample among the likeliest tokens whose probabilities sum to P.")]
+    min_p: Annotated[float, _flag("P", "Sample among the tokens at least P times as likely as the likeliest.")]
+    repetition_penalty: Annotated[float, _flag("X", "Above 1, discourages the tokens of the prompt and the answer.")]
+    presence_penalty: Annotated[float, _flag("X", "Taken from the logit of each token in the answer.")]
+    frequency_penalty: Annotated[float, _flag("X", "The same, once for each occurrence.")]
+    logit_bias: Annotated[str, _flag("JSON", 'Added to these tokens\' logits: {"42": -100}.')]
+    structured_outputs: Annotated[
+        str,
+        _flag("JSON", 'The answer\'s form: {"json": SCHEMA}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}.'),
+    ]
+    logprobs: Annotated[int, _flag("N", "With --json: each token's log-probability, and the N likeliest.")]
+    prompt_logprobs: Annotated[int, _flag("N", "The same for the prompt.")]
+    min_tokens: Annotated[int, _flag("N", "Tokens to write before any stop applies.")]
     max_tokens: Annotated[int, _flag("N", "The longest answer. Default: to the end of the context.")]
     stop: Annotated[list[str], _flag("TEXT", "End the answer at this text. Repeatable.")]
     stop_token_ids: Annotated[list[int], _flag("ID", "End the answer at this token. Repeatable.")]
@@ -52,11 +67,14 @@ class EngineFlags(TypedDict, total=False):
     max_draft_tokens: Annotated[int, _flag("N", "The most guesses that the planner may verify per request and step.")]
     draft_tokens: Annotated[int, _flag("N", "Turn the planner off, and verify up to N guesses per request and step.")]
     draft_store: Annotated[str, _flag("DIR", "Keep what drafters learn, which includes answers, across runs.")]
-    verifier: Annotated[str, _flag("NAME", f"How guesses are checked. Default: {Options.verifier}.")]
+    verifier: Annotated[
+        str, _flag("NAME", "match (the default), rejection, block, synthetic:length=N, or file.py:Class.")
+    ]
+    tokenizer: Annotated[str, _flag("MODEL", "Take the tokenizer from another Hub name or folder.")]
     weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
-    device: Annotated[str, _flag("NAME", "auto, cpu, or with the reference back end any PyTorch device.")]
-    backend: Annotated[str, _flag("NAME", "auto, cpu or reference.")]
+    device: Annotated[str, _flag("NAME", "auto, cpu, or for reference and transformers any PyTorch device.")]
+    backend: Annotated[str, _flag("NAME", "auto, cpu, reference or transformers.")]
     threads: Annotated[int, _flag("N", "Default: the physical cores available.")]
     max_model_len: Annotated[int, _flag("N", "The context, in tokens. Default: the model's, if memory allows.")]
     max_batch: Annotated[int, _flag("N", f"The most requests that run at once. Default: {Options.max_batch}.")]
@@ -85,3 +103,11 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
+
+
+def parse_json(option: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        flag = f"--{option.replace('_', '-')}"
+        raise OptionError(f"{flag} is not valid JSON ({one_line(error)}); correct it, within single quotes") from None

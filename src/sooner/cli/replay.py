@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from sooner.bench import replay as scoring
+from sooner.checks import check_integer
 from sooner.cli import signals, terminal
 from sooner.data import read_records
 from sooner.options import MAX_DRAFT_TOKENS
-from sooner.sampling.params import check_integer
 
 
 def replay(

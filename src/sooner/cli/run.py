@@ -11,12 +11,14 @@ from sooner.cli import terminal
 from sooner.cli.answers import AnswerPrinter
 from sooner.cli.batch import Batch
 from sooner.cli.chat import GREETING, chat
-from sooner.cli.flags import EngineFlags, SamplingFlags
+from sooner.cli.flags import EngineFlags, SamplingFlags, parse_json
 from sooner.cli.model import open_model
 from sooner.cli.prompts import Framing
 from sooner.data.lines import STANDARD_INPUT, describe, read_lines, undecoded
 from sooner.errors import FileError, OptionError
 from sooner.sampling.params import SamplingParams
+
+_JSON_FLAGS = ("logit_bias", "structured_outputs")
 
 
 def run(
@@ -46,6 +48,7 @@ def run(
     _refuse_both("--raw", raw, "--system", system is not None)
     _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
     overrides: dict[str, Any] = dict(sampling)
+    overrides |= {name: parse_json(name, overrides[name]) for name in _JSON_FLAGS if name in overrides}
     if prediction_file is not None:
         overrides["prediction"] = _read_text(prediction_file)
     if "seed" in engine and input_file is None:  # In a batch, one seed for all would give equal prompts equal answers.
@@ -55,6 +58,8 @@ def run(
     batch = None if input_file is None else Batch(input_file)
     if batch is None and prompt is None and not sys.stdin.isatty():
         prompt = _read_text(STANDARD_INPUT).removesuffix("\n")
+    if batch is None and prompt is None and overrides.get("n", 1) > 1:
+        raise OptionError("a chat goes on from one reply; drop --n, or give a PROMPT")
     if prompt == "":
         raise OptionError("the prompt is empty; give one after the model's name, pipe one in, or use --input FILE")
 
@@ -69,7 +74,8 @@ def run(
             if not batch.run(llm, params, framing, as_json=as_json, quiet=quiet, progress=progress):
                 raise typer.Exit(1)
         elif prompt is not None:
-            printer.show(llm.stream(framing.frame(prompt), params))
+            for one in params.split():
+                printer.show(llm.stream(framing.frame(prompt), one))
         else:
             if not quiet:
                 terminal.note(GREETING)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sooner.sampling.params import SamplingParams
-from sooner.tree import DraftTree
+from sooner.tree import ROOT, DraftTree
 
 if TYPE_CHECKING:
     import torch
 
     from sooner.cache.pages import PagePool
+    from sooner.sampling.policy import Policy
+    from sooner.sampling.sampler import Row
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +41,27 @@ class DraftContext:
     """Nodes less likely than this are not worth their cost in this step."""
     token_seconds: float = math.inf
     """The time that one more accepted token would save, by which a slow drafter can judge when to stop."""
+    may_branch: bool = True
+    """False if the model can verify only a chain; the likeliest is kept."""
+    policy: Policy | None = None
+    """The request's sampling rules. None where no model runs."""
+
+    def sample_children(self, tree: DraftTree, parent: int, probs: Row, count: int = 1) -> list[int]:
+        """Add `count` children, drawn from `probs` with the request's draft noise, and return their nodes.
+
+        There are fewer only if fewer tokens are possible.
+        """
+        from sooner.sampling.noise import Stream
+
+        assert self.policy is not None
+        tree.proposals[parent], left = probs, probs.copy()
+        above, nodes = 1.0 if parent == ROOT else tree.probs[parent], []
+        for order in range(count):
+            if (token := self.policy.pick(left, Stream.DRAFT, parent, order)) < 0:
+                break
+            nodes.append(tree.add(token, parent, above * float(probs[token])))
+            left[token] = 0
+        return nodes
 
 
 @dataclass(slots=True)
@@ -64,6 +87,8 @@ class DraftHost:
     has_spare_core: bool = False
     """Whether a background thread can run without displacing the forward pass."""
     threads: int = 1
+    shares_noise: bool = True
+    """Whether guesses may be ranked with the target's noise. That would bias any verifier but `match`."""
 
 
 class Drafter(ABC):
@@ -74,6 +99,12 @@ class Drafter(ABC):
 
     page_bytes: int = 0
     """Memory that the drafter keeps beside each KV page; it counts against the engine's budget."""
+    samples: bool = False
+    """Whether it draws guesses with `DraftContext.sample_children`.
+
+    Whether a node is in its tree must then not depend on that node's token. A verifier that takes samples gets the
+    tree as it is, so it must keep within the context's limits, and no other drafter can join.
+    """
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from sooner.backends.base import Segment
 from sooner.cache.pages import PAGE_TOKENS
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.models.base import KeptPath, Model
-from sooner.sampling.sampler import Draw, Sampler
+from sooner.sampling.policy import Site, rank_guesses
 from sooner.tree import ROOT, DraftTree
 
 logger = logging.getLogger("sooner")
@@ -28,12 +28,13 @@ INLINE_TOKENS = 16
 CATCH_UP_CHUNK = 224
 
 
-class _Growth:
+class Growth:
     """One request's tree while it grows."""
 
-    def __init__(self, context: DraftContext) -> None:
+    def __init__(self, context: DraftContext, max_positions: int) -> None:
         self.context = context
         self.start = len(context.tokens)
+        self.max_depth = min(context.max_depth, max_positions - self.start + 1)
         self.tree = DraftTree()
         self.fed = DraftTree()
         """The nodes that ran through the model, in the order of their slots."""
@@ -41,9 +42,9 @@ class _Growth:
         self._slots = {ROOT: ROOT}
         self._leaves: list[tuple[float, int]] = []
 
-    def draw(self, row: int, node: int) -> Draw:
-        """The target's own draw after `node`, so that the guess is what it will pick, not merely its favourite."""
-        return Draw.for_target(row, self.context.params, self.context.seed, self.start + self._depths[node])
+    def site(self, row: int, node: int) -> Site:
+        assert self.context.policy is not None
+        return Site(self.context.policy, row, self.tree.spell(node))
 
     def add_children(self, node: int, tokens: list[int], probs: list[float]) -> None:
         above, depth = 1.0 if node == ROOT else self.tree.probs[node], self._depths[node] + 1
@@ -51,7 +52,7 @@ class _Growth:
             if above * prob >= self.context.min_prob:
                 child = self.tree.add(token, node, above * prob)
                 self._depths[child] = depth
-                if depth < self.context.max_depth:
+                if depth < self.max_depth:
                     heapq.heappush(self._leaves, (-above * prob, child))
 
     def promising(self) -> tuple[list[int], float]:
@@ -78,13 +79,13 @@ class _Growth:
 class DraftModel(Drafter):
     """Its KV lies beside the target's, under the same page numbers, so it follows prefix hits and preemption."""
 
-    def __init__(self, model: Model, sampler: Sampler, name: str = "draft model") -> None:
+    def __init__(self, model: Model, name: str = "draft model", *, branches: bool = True) -> None:
         self.page_bytes = model.page_bytes
         self._model = model
-        self._sampler = sampler
+        self._branches = branches
         self._name = name
         self._computed: dict[DraftContext, int] = {}
-        self._growths: dict[DraftContext, _Growth] = {}
+        self._growths: dict[DraftContext, Growth] = {}
         self._pass_seconds = 0.0
         self._has_warned = False
 
@@ -98,6 +99,7 @@ class DraftModel(Drafter):
         self._generations = host.pages.generations
         self._filled_in = [0] * host.pages.size  # the generation in which this model filled each page
         self._vocab_size = min(host.vocab_size, self._model.vocab_size)
+        self._shares_noise = host.shares_noise
 
     def backlog(self, context: DraftContext) -> int:
         if not self._fits(context):
@@ -114,7 +116,7 @@ class DraftModel(Drafter):
                 self._advance(context, end)
 
     def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
-        self._growths = {context: _Growth(context) for context in contexts if self._fits(context)}
+        self._growths = {one: Growth(one, self._model.max_positions) for one in contexts if self._fits(one)}
         if self._growths:
             self._grow(list(self._growths.values()))
         return [self._growths[context].tree if context in self._growths else DraftTree() for context in contexts]
@@ -133,15 +135,12 @@ class DraftModel(Drafter):
     def release(self, context: DraftContext) -> None:
         self._computed.pop(context, None)
         self._growths.pop(context, None)
+        self._model.free(context.pages)
 
     preempt = release
 
-    def _grow(self, growths: list[_Growth]) -> None:
-        segments = [
-            self._chain(growth.context, self._first_missing(growth.context), growth.start, outputs=1)
-            for growth in growths
-        ]
-        self._expand(segments, [(growth, ROOT) for growth in growths])
+    def _grow(self, growths: list[Growth]) -> None:
+        self._expand(self._first_segments(growths), [(growth, ROOT) for growth in growths])
         token_seconds = growths[0].context.token_seconds
         while True:
             choices = [(growth, *growth.promising()) for growth in growths]
@@ -154,18 +153,31 @@ class DraftModel(Drafter):
             self._expand(segments, [(growth, node) for growth, nodes, _ in choices for node in nodes])
             self._pass_seconds += 0.2 * (time.perf_counter() - started - self._pass_seconds)
 
-    def _expand(self, segments: list[Segment], rows: list[tuple[_Growth, int]]) -> None:
+    def _expand(self, segments: list[Segment], rows: list[tuple[Growth, int]]) -> None:
+        # With the target's noise, a guess is what the target will draw, not merely its favourite.
+        sites = [growth.site(row, node) for row, (growth, node) in enumerate(rows)]
+        ranked = rank_guesses(self._forward(segments), sites, CHILDREN, SHARPNESS, noisy=self._shares_noise)
+        for (growth, node), site, (tokens, probs) in zip(rows, sites, ranked, strict=True):
+            width = CHILDREN if self._may_branch(growth.context) else 1
+            growth.add_children(node, tokens[:width], probs[:width])
+            if not tokens and not site.policy.fault:
+                self._warn_of_logits()
+
+    def _forward(self, segments: list[Segment]) -> torch.Tensor:
         logits = self._model.forward(segments)
-        if self._vocab_size < self._model.vocab_size:
-            logits = logits[:, : self._vocab_size]
-        draws = [growth.draw(row, node) for row, (growth, node) in enumerate(rows)]
-        for (growth, node), (tokens, probs) in zip(
-            rows, self._sampler.rank(logits, draws, CHILDREN, SHARPNESS), strict=True
-        ):
-            growth.add_children(node, tokens, probs)
-            if not tokens and not self._has_warned:
-                self._has_warned = True
-                logger.warning("%s gave logits that are not finite; those guesses are skipped", self.name)
+        return logits[:, : self._vocab_size] if self._vocab_size < self._model.vocab_size else logits
+
+    def _warn_of_logits(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s gave logits that are not finite; those guesses are skipped", self.name)
+
+    def _may_branch(self, context: DraftContext) -> bool:
+        fits = len(context.tokens) + context.max_depth < self._model.branches_below
+        return self._branches and context.may_branch and fits
+
+    def _first_segments(self, growths: list[Growth]) -> list[Segment]:
+        return [self._chain(one.context, self._first_missing(one.context), one.start, outputs=1) for one in growths]
 
     def _chain(self, context: DraftContext, start: int, end: int, outputs: int) -> Segment:
         # The target's matrices may be padded further than this model's; any stand-in will do for such a token.
@@ -178,7 +190,7 @@ class DraftModel(Drafter):
     def _first_missing(self, context: DraftContext) -> int:
         """Skips pages that were filled for another request. The last token is always missing, for its logits."""
         computed, last = self._computed.get(context, 0), len(context.tokens) - 1
-        for index in range(computed // PAGE_TOKENS, last // PAGE_TOKENS):
+        for index in range(computed // PAGE_TOKENS, last // PAGE_TOKENS if self._model.shares_prefixes else 0):
             page = context.pages[index]
             if self._filled_in[page] != self._generations[page]:
                 break

@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import TypeVar
 
+import numpy as np
+
 from sooner.drafters.base import DraftContext, Drafter
 from sooner.errors import one_line
+from sooner.sampling.sampler import Row
 from sooner.tree import ROOT, DraftTree
 
 logger = logging.getLogger("sooner")
@@ -31,14 +34,18 @@ class Guard:
             self._report(error)
             return None
 
-    def draft(self, contexts: Sequence[DraftContext]) -> list[tuple[DraftContext, DraftTree]]:
+    def draft(self, contexts: Sequence[DraftContext], *, sampled: bool = False) -> list[tuple[DraftContext, DraftTree]]:
         """The trees that are sound and not empty, with their contexts."""
         drafted = self.call(lambda drafter: list(zip(contexts, drafter.draft(contexts), strict=True))) or []
         sound = []
         for context, tree in drafted:
             try:
                 if len(tree.tokens):
-                    sound.append((context, self._checked(tree)))
+                    checked = self._checked(tree)
+                    if sampled:
+                        _check_limits(checked, context)
+                        checked.proposals = self._checked_proposals(tree)
+                    sound.append((context, checked))
             except Exception as error:
                 self._report(error)
         return sound
@@ -57,6 +64,16 @@ class Guard:
             raise ValueError("a probability is negative or not finite")
         return DraftTree(tokens, parents, probs)
 
+    def _checked_proposals(self, tree: DraftTree) -> dict[int, Row]:
+        proposals = {parent: np.asarray(probs, np.float32) for parent, probs in tree.proposals.items()}
+        for probs in proposals.values():
+            if probs.shape != (self._vocab_size,) or not (probs.min() >= 0 and abs(probs.sum() - 1) < 1e-3):
+                raise ValueError("a proposal is not a distribution over the vocabulary")
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            if parent in proposals and not proposals[parent][token]:
+                raise ValueError("a sampled token has no probability in its proposal")
+        return proposals
+
     def _report(self, error: Exception) -> None:
         self.faults += 1
         if self.faults == 10 ** int(math.log10(self.faults)):  # The 1st, 10th, 100th and so on.
@@ -66,3 +83,11 @@ class Guard:
                 "drafter %s failed and was skipped%s, which leaves the text as it is: %s", self.name, times, cause
             )
             logger.debug("where it failed", exc_info=error)
+
+
+def _check_limits(tree: DraftTree, context: DraftContext) -> None:
+    depth = max(tree.depths())
+    if len(tree) > context.max_nodes or depth > context.max_depth or (depth < len(tree) and not context.may_branch):
+        raise ValueError("a sampled tree exceeds max_nodes, max_depth or may_branch, and cannot be pruned")
+    if len(tree.children()) < len(tree):
+        raise ValueError("siblings share a token, though they must be drawn without replacement")

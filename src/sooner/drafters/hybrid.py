@@ -1,6 +1,6 @@
 """Runs any number of drafters as one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ import torch
 from sooner.drafters.base import DraftContext, Drafter, Outcome
 from sooner.drafters.calibration import Calibration
 from sooner.drafters.candidates import Candidates
+from sooner.drafters.constrain import constrain
 from sooner.drafters.gate import Gate
 from sooner.drafters.guard import Guard
 from sooner.tree import DraftTree
@@ -49,6 +50,10 @@ class Hybrid:
         self._learns = not always_draft or len(drafters) > 1
         self._candidates: dict[DraftContext, Candidates] = {}
 
+    @property
+    def faults(self) -> int:
+        return sum(member.guard.faults for member in self._members)
+
     def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
         """A tree for each context, within its limits, likeliest node first."""
         self._candidates, self.catch_up_seconds = {}, 0.0
@@ -56,18 +61,22 @@ class Hybrid:
             member.admitted = 0
             if contexts and (self._always_draft or member.gate.is_open(len(contexts))):
                 self._ask(member, contexts)
-        return [
-            self._candidates[context].tree().prune(context.max_nodes, context.max_depth, context.min_prob)
-            if context in self._candidates
-            else DraftTree()
-            for context in contexts
-        ]
+        return [self._finish(context) for context in contexts]
+
+    def draft_verbatim(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
+        """The lone drafter's sampled trees, which merging or pruning would bias."""
+        [member] = self._members
+        self._catch_up(member, contexts, len(contexts))
+        trees = dict(member.guard.draft(contexts, sampled=True)) if contexts else {}
+        for tree in trees.values():
+            tree.sources = self.names * len(tree)
+        return [trees.get(context) or DraftTree() for context in contexts]
 
     def credit(self, trees: Sequence[DraftTree], row_price: float, token_seconds: float) -> None:
         """Tell each drafter's gate what its nodes among those to be verified are expected to save."""
         if self._always_draft:
             return
-        surplus = dict.fromkeys(self.names, 0.0)
+        surplus: defaultdict[str, float] = defaultdict(float)
         for tree in trees:
             for source, prob in zip(tree.sources, tree.probs, strict=True):
                 surplus[source] += max(prob - row_price, 0.0)
@@ -118,6 +127,15 @@ class Hybrid:
             member.gate.record_catch_up(sum(backlogs[context] for context in behind), seconds)
             self.catch_up_seconds += seconds
         return contexts
+
+    def _finish(self, context: DraftContext) -> DraftTree:
+        tree = self._candidates[context].tree() if context in self._candidates else DraftTree()
+        limits = (context.max_nodes, context.max_depth, context.min_prob)
+        if context.policy and context.policy.grammar:
+            tree = constrain(tree, context.policy.grammar.at(), *limits)
+        elif tree:
+            tree = tree.prune(*limits)
+        return tree if context.may_branch else tree.select(tree.first_chain())
 
     def _is_sure(self, context: DraftContext) -> bool:
         return context in self._candidates and sum(self._candidates[context].tree().probs) >= SURE_TOKENS

@@ -4,9 +4,9 @@ import builtins
 import itertools
 from collections.abc import Sequence
 
+from sooner.checks import check_integer
 from sooner.drafters.base import DraftContext, Drafter
 from sooner.drafters.search import matched_length, spell
-from sooner.sampling.params import check_integer
 from sooner.tree import DraftTree
 
 DEFAULT_MIN, DEFAULT_MAX = 2, 32

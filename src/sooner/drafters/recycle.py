@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sooner.checks import check_integer
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.drafters.salts import DIGEST_BYTES, salt_digest
-from sooner.sampling.params import check_integer
 from sooner.sampling.sampler import Draw, Sampler
 from sooner.tree import ROOT, DraftTree
 

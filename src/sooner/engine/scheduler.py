@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sooner.cache.pages import PAGE_TOKENS, PagePool
+from sooner.cache.pages import PAGE_TOKENS, PagePool, pages_for
 from sooner.engine.request import Request
+
+WORTH_WAITING_PAGES = 2
 
 
 class Chunk(NamedTuple):
@@ -18,17 +20,30 @@ class Chunk(NamedTuple):
     def needs_logits(self) -> bool:
         return self.request.computed + self.length == len(self.request.tokens)
 
+    @property
+    def outputs(self) -> int:
+        """How many of its last tokens need logits."""
+        return self.length if self.request.scores_prompt else int(self.needs_logits)
+
 
 class Scheduler:
     """First come, first served. Any request fits the pool alone, so the oldest always advances."""
 
-    def __init__(self, pool: PagePool, max_batch: int, chunk_size: int, on_preempt: Callable[[Request], None]) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        max_batch: int,
+        chunk_size: int,
+        on_preempt: Callable[[Request], None],
+        shares_prefixes: bool,
+    ) -> None:
         self.pool = pool
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._max_batch = max_batch
         self._chunk_size = chunk_size
         self._on_preempt = on_preempt
+        self._shares_prefixes = shares_prefixes
 
     def schedule(self) -> list[Chunk]:
         """Every decoding request's token, and up to `chunk_size` prompt tokens."""
@@ -57,7 +72,7 @@ class Scheduler:
 
     def advance(self, request: Request, computed: int) -> None:
         """Record that the KV of `computed` tokens is in place, and offer the pages that this fills."""
-        for page in range(request.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
+        for page in range(request.computed // PAGE_TOKENS, computed // PAGE_TOKENS if self._shares_prefixes else 0):
             self.pool.publish(request.pages[page], request.digests[page])
         request.computed = computed
 
@@ -73,13 +88,27 @@ class Scheduler:
             return False
         request = self.waiting[0]
         self._reclaim_spare_pages()
-        if not self.pool.adopt_prefix(request.pages, request.digests, len(request.tokens)):
+        if request.scores_prompt or not self._shares_prefixes:
+            if pages_for(len(request.tokens)) > self.pool.available:
+                return False
+        elif self._awaits_prefix(request) or not self.pool.adopt_prefix(
+            request.pages, request.digests, len(request.tokens)
+        ):
             return False
         request.computed = len(request.pages) * PAGE_TOKENS
         if not request.stats.preemptions:
             request.stats.cached_tokens = request.computed
         self.running.append(self.waiting.popleft())
         return True
+
+    def _awaits_prefix(self, request: Request) -> bool:
+        """Whether a running request is about to compute pages that this one could share a step later."""
+        for other in self.running:
+            page = other.computed // PAGE_TOKENS + WORTH_WAITING_PAGES - 1
+            is_in_both = page < min(len(request.tokens) - 1, len(other.tokens)) // PAGE_TOKENS
+            if is_in_both and other.digests[page] == request.digests[page]:
+                return True
+        return False
 
     def _reserve(self, request: Request) -> bool:
         """Pages for all its tokens, at the cost of the youngest requests. False if it is the youngest itself."""

@@ -1,5 +1,6 @@
 """The draft, plan and observe stages of a step."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -27,13 +28,20 @@ class Speculator:
         *,
         draft_tokens: int | None = None,
         max_draft_tokens: int | None = None,
+        verbatim: bool = False,
+        branches_below: int = sys.maxsize,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """With `draft_tokens`, every drafter always runs, that many nodes are verified, and timing decides nothing."""
+        """With `draft_tokens`, every drafter always runs, that many nodes are verified, and timing decides nothing.
+
+        With `verbatim` as well, the one drafter's trees are verified as they are.
+        """
         limits = [limit for limit in (draft_tokens, max_draft_tokens) if limit is not None]
         self._max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
         self.planner = Planner() if draft_tokens is None and self._max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
+        self._draft = self.hybrid.draft_verbatim if verbatim else self.hybrid.draft
+        self._branches_below = branches_below
         self._clock = clock
         self._load = Load(0, 0, 0)
         self._forward_started = 0.0
@@ -53,11 +61,12 @@ class Speculator:
                 context = request.context
                 context.max_nodes = scheduler.grant(request, self._max_nodes)
                 context.max_depth = min(room, context.max_nodes)
+                context.may_branch = len(context.tokens) + context.max_depth < self._branches_below
                 context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
                 if context.max_nodes:
                     contexts.append(context)
 
-        trees = self.hybrid.draft(contexts)
+        trees = self._draft(contexts)
         if self.planner and any(trees):
             sizes, prices = self.planner.plan(step, trees, self._clock() - started - self.hybrid.catch_up_seconds)
             trees = [tree.head(size) for tree, size in zip(trees, sizes, strict=True)]
@@ -93,6 +102,6 @@ def _measure(chunks: Sequence[Chunk]) -> Step:
             rows=sum(count for _, count in chunks),
             cached=sum(request.computed + count for request, count in chunks),
             attended=sum(count * (request.computed + (count + 1) // 2) for request, count in chunks),
-            unscored=sum(chunk.length - chunk.needs_logits for chunk in chunks),
+            unscored=sum(chunk.length - chunk.outputs for chunk in chunks),
         )
     return Step(load, decoding_load)

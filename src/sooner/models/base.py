@@ -1,5 +1,6 @@
 """What the engine needs of a model."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,12 @@ class Model(ABC):
     vocab_size: int
     max_positions: int
     page_bytes: int
+    shares_prefixes = True
+    """Whether its cache lies in the pages, where other requests can find it."""
+    can_roll_back = True
+    """Whether it can forget rejected guesses."""
+    branches_below = sys.maxsize
+    """The length up to which it verifies trees. Beyond it, only chains."""
 
     @abstractmethod
     def allocate(self, pages: int) -> None:
@@ -33,3 +40,6 @@ class Model(ABC):
     @abstractmethod
     def keep(self, paths: Sequence[KeptPath]) -> None:
         """Make each path the continuation of its cached text. The other nodes are simply written over later."""
+
+    def free(self, pages: Sequence[int]) -> None:  # noqa: B027
+        """A request lost its pages. `pages` is the one list that stood for it in all calls."""

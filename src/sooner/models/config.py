@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
 from sooner.models.folder import model_name, read_json, read_optional_json
 from sooner.models.rope import Rope
-from sooner.sampling.params import check_integer, check_number
 
 # What transformers assumes where config.json is silent.
 _LLAMA_DEFAULTS: dict[str, Any] = {
@@ -77,12 +77,7 @@ class DecoderConfig:
         path = folder / "config.json"
         stored = read_json(path)
         family = _family(folder, stored)
-        if quantisation := stored.get("quantization_config") or stored.get("quantization"):
-            method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-            raise ModelError(
-                f"{model_name(folder)} is already quantised ({method or 'unnamed method'}), which is not supported; "
-                "use the original model, with weights=int8 to save memory"
-            )
+        refuse_quantised(folder, stored)
         try:
             return cls._parse(family, _DEFAULTS[family] | stored)
         except OptionError as error:
@@ -121,6 +116,15 @@ class DecoderConfig:
             qk_norm=family == "qwen3",
             windows=_windows(family, config, num_layers),
             rope=Rope.from_config(config, head_dim, max_positions),
+        )
+
+
+def refuse_quantised(folder: Path, stored: Mapping[str, Any]) -> None:
+    if quantisation := stored.get("quantization_config") or stored.get("quantization"):
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        raise ModelError(
+            f"{model_name(folder)} is already quantised ({method or 'unnamed method'}), which is not supported; "
+            "use the original model, with weights=int8 to save memory"
         )
 
 
@@ -170,8 +174,12 @@ class GenerationDefaults:
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
         generation = read_optional_json(folder / "generation_config.json")
+        return cls.from_settings(read_json(folder / "config.json"), generation, folder)
+
+    @classmethod
+    def from_settings(cls, config: Mapping[str, Any], generation: Mapping[str, Any], folder: Path) -> Self:
         eos_token_ids: set[int] = set()
-        for name, stored in (("config", read_json(folder / "config.json")), ("generation_config", generation)):
+        for name, stored in (("config", config), ("generation_config", generation)):
             listed = stored.get("eos_token_id")
             ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
             if not all(type(token) is int for token in ids):

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import torch
 
+from sooner.checks import check_number
 from sooner.errors import OptionError
-from sooner.sampling.params import check_number
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ class Stream(IntEnum):
     """The model's own tokens. Drafters read it too, to guess what the model will draw."""
     SEED = 2
     """Seeds for requests that bring none, from the engine's."""
+    DRAFT = 3
+    """Sampled guesses."""
+    ACCEPT = 4
+    """Whether a guess passes."""
+    RESIDUAL = 5
+    """The token that replaces a rejected guess."""
 
 
 def noise_key(seed: int, stream: Stream, *counters: int) -> int:
@@ -26,6 +32,11 @@ def noise_key(seed: int, stream: Stream, *counters: int) -> int:
         key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK_64
         key ^= key >> 31
     return key
+
+
+def uniform(key: int) -> float:
+    """At least 0 and below 1."""
+    return (key >> 11) / 2**53
 
 
 def noise_bits(key: int, vocab_size: int) -> torch.Tensor:

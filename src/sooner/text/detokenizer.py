@@ -32,6 +32,7 @@ class Detokenizer:
         self._skip_special_tokens = skip_special_tokens
         self._released: list[str] = []
         self._held = ""
+        self._may_stop = True
 
         tail = b""
         for token in reversed(prompt_ids):
@@ -47,8 +48,9 @@ class Detokenizer:
         """Everything released so far."""
         return "".join(self._released)
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that is now safe to show: whole characters that cannot begin a stop string."""
+        self._may_stop = may_stop
         piece = self._bytes_of(token)
         if not piece or self.stopped is not None:
             return ""
@@ -80,7 +82,9 @@ class Detokenizer:
         return text
 
     def _cut_at_stop(self, text: str, final: bool) -> str:
-        if hits := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+        # A stop string that was complete while it had no force stays without it.
+        found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops]
+        if self._may_stop and (hits := [hit for hit in found if hit[0] >= 0]):
             start, stop = min(hits)  # The earliest, then the shortest.
             self.stopped = stop
             return text[: start + len(stop)] if self._include_stop else text[:start]

@@ -58,11 +58,34 @@ class Tokenizer:
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
         return cls(backend, ChatTemplate.from_folder(folder, config, special_tokens), special_tokens.get("eos_token"))
 
+    @classmethod
+    def from_transformers(cls, tokenizer: Any) -> Self:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if not isinstance(backend, tokenizers.Tokenizer):
+            raise ModelError(f"a {type(tokenizer).__name__} is no fast tokenizer; load one with AutoTokenizer")
+        backend = tokenizers.Tokenizer.from_str(backend.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+        sources = tokenizer.chat_template
+        template = ChatTemplate({"default": sources} if isinstance(sources, str) else sources, special)
+        return cls(backend, template if sources else None, special.get("eos_token"))
+
+    @classmethod
+    def blank(cls) -> Self:
+        """For a model that is given and gives only token ids."""
+        return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token="?")), None, None)
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if not self.vocab_size:
+            raise RequestError("this model has no tokenizer; pass one as `tokenizer`, or give token ids")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sooner import _suffix
+from sooner.checks import check_integer, check_number
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.drafters.suffix.index import DEFAULT_MAX_TOKENS, SuffixIndex, TokenIds
 from sooner.errors import OptionError, suggest
-from sooner.sampling.params import check_integer, check_number
 
 if TYPE_CHECKING:
     import torch

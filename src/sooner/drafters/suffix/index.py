@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sooner import _suffix
+from sooner.checks import check_integer
 from sooner.drafters.salts import salt_digest
-from sooner.sampling.params import check_integer
 from sooner.tree import DraftTree
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]

@@ -1,0 +1,75 @@
+"""Checks a prompt and its options against the model, and makes a request of them."""
+
+import itertools
+from collections.abc import Collection, Sequence, Set
+
+from sooner.drafters.base import DraftContext
+from sooner.engine.request import Request
+from sooner.errors import RequestError
+from sooner.models.base import Model
+from sooner.sampling.grammar import GrammarCompiler
+from sooner.sampling.noise import Stream, noise_key
+from sooner.sampling.params import SamplingParams
+from sooner.sampling.policy import Policy
+from sooner.sampling.sampler import Sampler
+from sooner.sampling.structure import StructuredOutputs
+from sooner.text.tokenizer import Tokenizer
+
+
+class Intake:
+    """Any thread may call it."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        eos_token_ids: Set[int],
+        sampler: Sampler,
+        max_model_len: int,
+        seed: int,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.max_model_len = max_model_len
+        self._vocab_size, self._max_positions = model.vocab_size, model.max_positions
+        self._eos_token_ids = frozenset(eos_token_ids)
+        self._sampler = sampler
+        self._seed = seed
+        self._arrivals = itertools.count()
+        self._grammars = GrammarCompiler(lambda: tokenizer.to_json(), model.vocab_size, eos_token_ids)
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams, *, stream: bool = False) -> Request:
+        """A request for one reply, or RequestError. With `stream`, its pieces are kept for the caller to take."""
+        self._check_length(len(prompt))
+        self._check_ids("the prompt", prompt)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        tokens, structure = list(prompt), StructuredOutputs.from_option(params.structured_outputs)
+        grammar = self._grammars.compile(structure, tokens) if structure else None
+        prediction = self._prediction(params)
+        # A finished grammar allows nothing but the end.
+        eos_token_ids = frozenset() if params.ignore_eos and not grammar else self._eos_token_ids
+        ending_ids = eos_token_ids.union(params.stop_token_ids or ())
+
+        arrival = next(self._arrivals)
+        seed = noise_key(self._seed, Stream.SEED, arrival) >> 11 if params.seed is None else params.seed  # fits JSON
+        policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar)
+        context = DraftContext(arrival, tokens, len(tokens), params, seed, prediction, policy=policy)
+        return Request(context, self.tokenizer, ending_ids, self.max_model_len, stream=stream)
+
+    def _check_length(self, length: int) -> None:
+        limit = self.max_model_len
+        if not length:
+            raise RequestError("the prompt is empty; give at least one token")
+        if length >= limit:
+            remedy = "shorten it" + (", or raise max_model_len or kv_cache_gb" if limit < self._max_positions else "")
+            raise RequestError(f"the prompt has {length:,} tokens, leaving none of the context's {limit:,}; {remedy}")
+
+    def _prediction(self, params: SamplingParams) -> Sequence[int]:
+        if isinstance(params.prediction, str):
+            return self.tokenizer.encode(params.prediction, add_special_tokens=False)
+        self._check_ids("the prediction", params.prediction or ())
+        return params.prediction or ()
+
+    def _check_ids(self, what: str, tokens: Collection[int]) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(f"{what} holds token id {token}; use ids from 0 to {self._vocab_size - 1}")

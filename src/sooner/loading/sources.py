@@ -1,0 +1,101 @@
+"""Finds out what a model is and how it will run, from its small files alone."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sooner.errors import ModelError, OptionError
+from sooner.models.config import DecoderConfig, GenerationDefaults, UnsupportedArchitectureError
+from sooner.models.folder import find_model, model_name
+from sooner.options import Options
+from sooner.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Source:
+    given: Any
+    """A name, a folder or a loaded model."""
+    name: str
+    weights: str
+    config: DecoderConfig | None
+    """None if transformers runs it."""
+    tokenizer: Tokenizer
+    defaults: GenerationDefaults
+
+
+def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: Any = None) -> Source:
+    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time."""
+    if isinstance(given, torch.nn.Module):
+        return _inspect_loaded(given, weights, options, tokenizer)
+    if not isinstance(given, str | os.PathLike):
+        raise OptionError(
+            f"the model must be a Hub name, a folder or a transformers model, not a {type(given).__name__}"
+        )
+    folder = find_model(given, weights=False, progress=options.progress)
+    config = _native_config(folder, options)
+    if config is None and weights == "int8":
+        raise OptionError(f"weights=int8 needs the native decoder, which does not run {model_name(folder)}; drop it")
+    return Source(
+        given,
+        model_name(folder),
+        weights or ("int8" if config else "auto"),
+        config,
+        Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
+        GenerationDefaults.from_folder(folder),
+    )
+
+
+def check_tokenizers(target: Source, draft: Source) -> None:
+    both_known = target.tokenizer.vocab_size and draft.tokenizer.vocab_size
+    if both_known and (mismatch := target.tokenizer.explain_mismatch(draft.tokenizer)):
+        raise ModelError(
+            f"{draft.name} has another tokenizer than {target.name} ({mismatch}); "
+            "draft with a smaller model of the same family, or with none"
+        )
+
+
+def _native_config(folder: Path, options: Options) -> DecoderConfig | None:
+    reason = "backend=transformers needs that package"
+    if options.backend != "transformers":
+        try:
+            return DecoderConfig.from_folder(folder)
+        except UnsupportedArchitectureError as error:
+            if options.backend != "auto":
+                raise
+            reason = str(error).partition(";")[0] + ", which only transformers could run"
+    if importlib.util.find_spec("transformers") is None:
+        raise ModelError(f"{reason}; install it with: pip install 'transformers>=5.27'")
+    from sooner.models.pretrained import check_causal
+
+    check_causal(folder)
+    return None
+
+
+def _inspect_loaded(module: Any, weights: str | None, options: Options, tokenizer: Any) -> Source:
+    name = getattr(module, "name_or_path", None) or type(module).__name__
+    if not hasattr(module, "generation_config") or getattr(module.config, "is_encoder_decoder", False):
+        raise ModelError(f"{type(module).__name__} is no causal language model; load one with AutoModelForCausalLM")
+    if weights not in (None, "auto"):
+        raise OptionError(f"a loaded model runs as it is; drop weights={weights}, or give its name or folder instead")
+    defaults = GenerationDefaults.from_settings(
+        module.config.to_dict(), module.generation_config.to_diff_dict(), Path(name)
+    )
+    if tokenizer is not None:
+        return Source(module, name, "auto", None, _read_tokenizer(tokenizer, options), defaults)
+    try:
+        found = _read_tokenizer(name, options) if module.name_or_path else Tokenizer.blank()
+    except ModelError:
+        found = Tokenizer.blank()
+    return Source(module, name, "auto", None, found, defaults)
+
+
+def _read_tokenizer(given: Any, options: Options) -> Tokenizer:
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return Tokenizer.from_folder(find_model(given, weights=False, progress=options.progress))
+    return Tokenizer.from_transformers(given)

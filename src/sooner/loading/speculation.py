@@ -1,0 +1,70 @@
+"""Reads the `verifier` option, and fits the drafters to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sooner.drafters.base import Drafter
+from sooner.drafters.draft_model import DraftModel
+from sooner.drafters.sampled_model import SampledDraftModel
+from sooner.engine.speculator import Speculator
+from sooner.errors import ModelError, OptionError, suggest
+from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.plugins import construct, construct_from_file, split_settings
+from sooner.models.base import Model
+from sooner.verifiers import BlockVerifier, MatchVerifier, RejectionVerifier, SyntheticVerifier, Verifier
+
+VERIFIERS: dict[str, Callable[..., Verifier]] = {
+    "match": MatchVerifier,
+    "rejection": RejectionVerifier,
+    "block": BlockVerifier,
+    "synthetic": SyntheticVerifier,
+}
+UNPLANNED_DRAFT_TOKENS = 4
+
+
+def read_verifier_option(option: Any) -> Verifier:
+    if isinstance(option, Verifier):
+        return option
+    if not isinstance(option, str):
+        raise OptionError(f"verifier cannot be {option!r}; give a name, file.py:Class or an instance of a Verifier")
+    name, settings = split_settings("verifier", option)
+    if name in VERIFIERS:
+        return construct(name, VERIFIERS[name], settings)
+    verifier: Verifier | None = construct_from_file("verifier", name, settings, Verifier)
+    if verifier is None:
+        raise OptionError(f"verifier cannot be {option!r}; {suggest(name, VERIFIERS)}")
+    return verifier
+
+
+def check_shape(choice: ModelChoice, verifier: Verifier) -> None:
+    if choice.tree and choice.samples(verifier.takes_samples) and not verifier.takes_sampled_trees:
+        raise OptionError(
+            "this verifier is exact only on a chain of samples; drop tree=true, or use verifier=rejection"
+        )
+
+
+def make_model_drafter(model: Model, name: str, choice: ModelChoice, verifier: Verifier) -> Drafter:
+    if not model.can_roll_back:
+        raise ModelError(f"{name} cannot take back a wrong guess, so it cannot draft; use another draft model, or none")
+    kind = SampledDraftModel if choice.samples(verifier.takes_samples) else DraftModel
+    return kind(model, name, branches=verifier.takes_sampled_trees if choice.tree is None else choice.tree)
+
+
+def make_speculator(
+    model: Model,
+    drafters: Sequence[Drafter],
+    verifier: Verifier,
+    draft_tokens: int | None,
+    max_draft_tokens: int | None = None,
+) -> Speculator:
+    """Where the text depends on the drafts, they must not depend on timing: the planner is off."""
+    if draft_tokens is None and not verifier.keeps_text:
+        draft_tokens = len(verifier.rates) if isinstance(verifier, SyntheticVerifier) else UNPLANNED_DRAFT_TOKENS
+    return Speculator(
+        drafters,
+        model.vocab_size,
+        draft_tokens=draft_tokens,
+        max_draft_tokens=max_draft_tokens,
+        verbatim=verifier.takes_samples and any(drafter.samples for drafter in drafters),
+        branches_below=model.branches_below,
+    )

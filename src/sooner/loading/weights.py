@@ -1,0 +1,105 @@
+"""Reads the weights of the target and its draft models onto a back end."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import DownloadColumn, Progress
+
+from sooner import hardware
+from sooner.backends.base import Backend
+from sooner.backends.cpu import CpuBackend
+from sooner.backends.reference import ReferenceBackend
+from sooner.errors import ModelError, OptionError, one_line
+from sooner.loading import budget
+from sooner.loading.sources import Source
+from sooner.models.base import Model
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.decoder import Decoder
+from sooner.models.folder import find_model, weight_files
+from sooner.models.layout import DecoderLayout
+from sooner.options import Options
+
+logger = logging.getLogger("sooner")
+
+
+def check_device(options: Options, sources: Sequence[Source]) -> None:
+    if options.device in ("auto", "cpu"):
+        return
+    if options.backend != "reference" and any(source.config for source in sources):
+        raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
+    try:
+        torch.empty(1, device=options.device)
+    except Exception as error:
+        raise OptionError(
+            f"device {options.device!r} is not available ({one_line(error)[:80]}); use device=cpu"
+        ) from None
+
+
+def load_models(sources: Sequence[Source], threads: int, options: Options) -> tuple[str, list[Model]]:
+    """How the first model runs, in words, and all the models."""
+    device = "cpu" if options.device == "auto" else options.device
+    backend: Backend = ReferenceBackend(device) if options.backend == "reference" else CpuBackend(threads)
+    folders = [
+        None if isinstance(one.given, torch.nn.Module) else find_model(one.given, progress=options.progress)
+        for one in sources
+    ]
+    with ExitStack() as stack:
+        layouts = [
+            DecoderLayout(source.config, stack.enter_context(Checkpoint(folder)), source.weights)
+            if source.config and folder
+            else None
+            for source, folder in zip(sources, folders, strict=True)
+        ]
+        sizes = [
+            layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
+        ]
+        names = " with ".join(source.name for source in sources)
+        budget.check_weights_fit(names, sum(sizes), hardware.available_memory(), options)
+
+        bar = stack.enter_context(_progress_bar(options.progress))
+        task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
+        loaded: list[tuple[Model, torch.dtype, str]] = []
+        for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
+            if layout:
+                decoder = Decoder(layout, backend, lambda size: bar.advance(task, size))
+                loaded.append((decoder, layout.dtype, backend.description))
+            else:
+                loaded.append(_adapt(source, folder, device, options.threads))
+                bar.advance(task, size)
+    _, dtype, runner = loaded[0]
+    if not (layouts[0] and backend.batch_invariant):
+        logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
+    return f"{str(dtype).removeprefix('torch.')} on {runner}", [model for model, _, _ in loaded]
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use weights=int8") from None
+
+
+def _adapt(source: Source, folder: Path | None, device: str, threads: int | None) -> tuple[Model, torch.dtype, str]:
+    from sooner.models.adapter import TransformersModel
+    from sooner.models.pretrained import load_pretrained
+
+    if threads:
+        torch.set_num_threads(threads)
+    module = load_pretrained(folder, source.weights, device) if folder else source.given
+    return TransformersModel(module), module.dtype, f"transformers ({module.device})"
+
+
+def _stored_bytes(folder: Path | None) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder) if path.exists()) if folder else 0
+
+
+def _progress_bar(is_wanted: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    return Progress(*columns, console=console, transient=True, disable=not (is_wanted and console.is_terminal))

@@ -1,0 +1,60 @@
+"""Has transformers load a folder that the native decoder does not run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from sooner.errors import ModelError, one_line
+from sooner.models.config import refuse_quantised
+from sooner.models.folder import model_name, read_json
+
+
+def check_causal(folder: Path) -> None:
+    config = read_json(folder / "config.json")
+    family, classes = config.get("model_type"), config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else None
+    expected = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(family))
+    # Classifiers and drafter heads share their model_type with the language model.
+    is_generator = name in (None, expected) or str(name).endswith("ForConditionalGeneration")
+    if not expected or not is_generator or config.get("is_encoder_decoder"):
+        described = f"has architecture {name or family!r}" if name or family else "names no architecture in config.json"
+        raise ModelError(f"{model_name(folder)} {described}; use a causal language model that transformers knows")
+    refuse_quantised(folder, config)
+
+
+def load_pretrained(folder: Path, weights: str, device: str) -> Any:
+    dtype = torch.float32 if weights == "float32" else "auto"
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    try:
+        with _quietly():
+            module, report = load(
+                folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, use_safetensors=True
+            )
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"transformers cannot load {model_name(folder)} ({one_line(error)[:300]}); check its files"
+        ) from None
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random.
+        raise ModelError(f"{model_name(folder)} lacks the tensor {missing[0]}; download it again, or use another model")
+    return module.to(device).eval()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logging: Any = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,47 @@
+"""Rejection sampling, on chains and trees."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from sooner.sampling.sampler import UNDRAWABLE, Row
+from sooner.verifiers.base import Claim
+from sooner.verifiers.match import MatchVerifier
+
+
+class RejectionVerifier(MatchVerifier):
+    """Accepts a sampled child with chance min(1, p/q). Each rejection leaves max(p - q, 0) for the next sibling.
+
+    For children that were not sampled, q is one-hot, and that comes to drawing from p and seeing whether it is one of
+    them. So those are matched, which is quicker and leaves the text as it was.
+    """
+
+    keeps_text = False
+    takes_samples = True
+
+    def _choose(self, logits: torch.Tensor, places: Sequence[tuple[Claim, int, list[int]]]) -> list[int]:
+        matched = iter(super()._choose(logits, [place for place in places if place[1] not in place[0].tree.proposals]))
+        return [
+            self._contest(claim, logits, node) if node in claim.tree.proposals else next(matched)
+            for claim, node, _ in places
+        ]
+
+    def _contest(self, claim: Claim, logits: torch.Tensor, node: int) -> int:
+        tree, p = claim.tree, claim.probs(logits, node)
+        if p is None:
+            return UNDRAWABLE
+        q = tree.proposals[node].copy()
+        for child in (child for child, parent in enumerate(tree.parents) if parent == node):
+            token = tree.tokens[child]
+            q /= q.sum()
+            if claim.uniform(child) * float(q[token]) < float(p[token]):
+                return token
+            p = self._residual(p, q)
+            q[token] = 0
+        return claim.redraw(p, node)
+
+    def _residual(self, p: Row, q: Row) -> Row:
+        excess: Row = np.maximum(p - q, 0)
+        # Nothing is left only if the two are equal but for rounding.
+        return excess / total if (total := excess.sum()) > 0 else p
