@@ -3,8 +3,14 @@
 import json
 import platform
 import random
+import shutil
 import statistics
-from collections.abc import Sequence
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -87,3 +93,31 @@ def parse_arm(text: str) -> dict[str, Any]:
         else:
             options[key] = json.loads(value) if value[:1].isdigit() else value
     return options
+
+
+@contextmanager
+def serving(model: str, *flags: str) -> Iterator[str]:
+    """The address of a `sooner serve` process."""
+    command = [sys.executable, "-m", "sooner", "serve", model, "--port", "0", "--quiet", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            for line in process.stderr:
+                lines.append(line)
+                if line.startswith("Serving on "):
+                    break
+            else:
+                raise SystemExit("".join(lines))
+            threading.Thread(target=shutil.copyfileobj, args=(process.stderr, sys.stderr), daemon=True).start()
+            yield line.split()[-1]
+        finally:
+            process.terminate()
+
+
+def post(url: str, body: Any) -> Any:
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=300)
+
+
+def events(response: Any) -> Iterator[dict[str, Any]]:
+    return (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))

@@ -22,6 +22,7 @@ class Options:
     draft_store: str | os.PathLike[str] | None = None
     verifier: Any = "match"
     tokenizer: Any = None
+    chat_template: str | os.PathLike[str] | None = None
     weights: str = "auto"
     seed: int | None = None
     device: str = "auto"
@@ -58,5 +59,7 @@ class Options:
             check_seed(self.seed)
         if self.kv_cache_gb is not None:
             check_number("kv_cache_gb", self.kv_cache_gb, 0, above=True)
+        if not isinstance(self.chat_template, str | os.PathLike | None):
+            raise OptionError(f"chat_template must be a file or Jinja text, not {self.chat_template!r}")
         if not isinstance(self.draft_store, str | os.PathLike | None):
             raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")

@@ -20,7 +20,10 @@ class Stats:
     drafted_by: dict[str, int] = field(default_factory=dict)
     accepted_by: dict[str, int] = field(default_factory=dict)
     """Guesses that became output, by drafter."""
+    acceptance_histogram: list[int] = field(default_factory=list)
+    """Of the steps that had guesses, how many accepted none, one, two and so on."""
     preemptions: int = 0
+    queue_seconds: float = 0.0
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
 

@@ -7,6 +7,7 @@ import pytest
 
 from sooner.cli.main import execute
 from sooner.drafters.store import DraftStore
+from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 
 
@@ -63,19 +64,19 @@ def test_an_overflowing_turn_is_dropped_and_the_chat_goes_on(chat):
 
 
 def test_ctrl_c_stops_only_the_answer(chat, monkeypatch):
-    signal_before_call(monkeypatch, Intake, "_run", signal.SIGINT, call=4)
+    signal_before_call(monkeypatch, Engine, "_run", signal.SIGINT, call=4)
     status, _, err = chat(["one", "two"])
     assert (status, err.count("stopped"), err.count("8 tokens, ")) == (0, 1, 1)
 
 
 def test_sigterm_ends_a_chat_and_saves_the_store(chat, monkeypatch, tmp_path):
-    signal_before_call(monkeypatch, Intake, "_run", signal.SIGTERM, call=4)
+    signal_before_call(monkeypatch, Engine, "_run", signal.SIGTERM, call=4)
     status, prompts, _ = chat(["one", "two"], "--draft-store", tmp_path)
     assert (status, len(prompts)) == (143, 1)
     assert (tmp_path / "suffix.safetensors").exists()
 
 
-@pytest.mark.parametrize(("owner", "name", "call"), [(Intake, "_run", 3), (DraftStore, "save", 1)])
+@pytest.mark.parametrize(("owner", "name", "call"), [(Engine, "_run", 3), (DraftStore, "save", 1)])
 def test_ctrl_c_ends_a_run_with_the_store_saved(run, monkeypatch, tmp_path, owner, name, call):
     signal_before_call(monkeypatch, owner, name, signal.SIGINT, call)
     result = run("Hi", "--seed", 1, "--quiet", "--draft-store", tmp_path)

@@ -103,7 +103,7 @@ def test_bad_files(byte_folder):
 def toy(words, added=()):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: token for token, word in enumerate(words)}))
     backend.add_special_tokens(list(added))
-    return Tokenizer(backend, None, None)
+    return Tokenizer(backend, None, {})
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ class EngineFlags(TypedDict, total=False):
         str, _flag("NAME", "match (the default), rejection, block, synthetic:length=N, or file.py:Class.")
     ]
     tokenizer: Annotated[str, _flag("MODEL", "Take the tokenizer from another Hub name or folder.")]
+    chat_template: Annotated[str, _flag("FILE", "A Jinja chat template, or its text, in place of the model's.")]
     weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
     device: Annotated[str, _flag("NAME", "auto, cpu, or for reference and transformers any PyTorch device.")]
@@ -105,9 +106,12 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def parse_json(option: str, text: str) -> Any:
+def parse_json(option: str, text: str) -> dict[str, Any]:
+    flag = f"--{option.replace('_', '-')}"
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        flag = f"--{option.replace('_', '-')}"
         raise OptionError(f"{flag} is not valid JSON ({one_line(error)}); correct it, within single quotes") from None
+    if not isinstance(value, dict):
+        raise OptionError(f"{flag} must be a JSON object, not {text}")
+    return value

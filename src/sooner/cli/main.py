@@ -9,16 +9,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from sooner.cli import signals, terminal
+from sooner.cli import signals, terminal, vllm_flags
 from sooner.cli.flags import expand_flag_groups
 from sooner.cli.replay import replay
 from sooner.cli.run import run
+from sooner.cli.serve import serve
 from sooner.errors import OptionError, SoonerError
 
 FAILED, MISUSED = 1, 2
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (run, replay):
+for command in (run, serve, replay):
     app.command()(expand_flag_groups(command))
 
 
@@ -59,6 +60,8 @@ def execute(arguments: Sequence[str]) -> int:
         with signals.handled_by(signals.unwind), terminal.showing_warnings():
             # Typer's own `main` would print errors as boxes, and hide why the command stopped.
             group = typer.main.get_command(app)
+            if arguments and arguments[0] == "serve":
+                arguments = ["serve", *vllm_flags.translate(arguments[1:])]
             with group.make_context("sooner", list(arguments) or ["--help"]) as context:
                 group.invoke(context)
     except typer.Exit as end:

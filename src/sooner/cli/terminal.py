@@ -49,12 +49,12 @@ def counted(count: int, noun: str) -> str:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"{record.levelname.lower()}: {record.getMessage()}")
+        note(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + record.getMessage())
 
 
 @contextmanager
 def showing_warnings() -> Iterator[None]:
-    logger, handler = logging.getLogger("sooner"), _Warnings(logging.WARNING)
+    logger, handler = logging.getLogger("sooner"), _Warnings(logging.INFO)
     logger.addHandler(handler)
     try:
         yield

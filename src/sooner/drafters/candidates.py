@@ -12,6 +12,8 @@ class Candidates:
     def __init__(self, calibration: Calibration, names: Sequence[str]) -> None:
         self._calibration = calibration
         self._names = names
+        # Callers are told how much of their prediction was used, so it is credited whoever else agrees.
+        self._claimant = names.index("prediction") if "prediction" in names else len(names)
         self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token), in the order of their numbers
         self._votes: list[tuple[int, float]] = []  # the most trusted proposer of each node, and its odds
         self._agreeing: list[int] = []
@@ -47,7 +49,7 @@ class Candidates:
                 chance, cell = self._calibration.estimate(source, agreeing, self._speaking[parent] & ~agreeing, odds)
                 self._cells.append(cell)
                 tree.add(token, parent, chance if parent == ROOT else chance * tree.probs[parent])
-                tree.sources.append(self._names[source])
+                tree.sources.append(self._names[self._claimant if agreeing >> self._claimant & 1 else source])
         return self._tree
 
     def learn(self, new_tokens: Sequence[int]) -> None:

@@ -31,6 +31,9 @@ def append_tokens(
     if (count := request.params.logprobs) is not None:
         rows = [claim.first_row + 1 + node for node in (ROOT, *verdict.path)]
         logprobs = score_tokens(request.policy.sampler, logits, rows, verdict.tokens, count, spell)
+    if tree:  # Counted first, since a reply is read as soon as it ends.
+        stats.acceptance_histogram += [0] * (len(verdict.path) + 1 - len(stats.acceptance_histogram))
+        stats.acceptance_histogram[len(verdict.path)] += 1
     for token, node, scores in itertools.zip_longest(verdict.tokens, verdict.path, logprobs):
         if token == UNDRAWABLE:
             request.finish("error", error=request.policy.fault or _NOT_FINITE)

@@ -54,12 +54,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self._added or self.scheduler.waiting or self.scheduler.running)
 
-    def step(self) -> None:
+    def step(self) -> list[Outcome]:
         """Advance every running request. If that is interrupted, they all end, and the engine stays usable."""
         try:
             self.settle()
-            if chunks := self.scheduler.schedule():
-                self._run(chunks)
+            return self._run(chunks) if (chunks := self.scheduler.schedule()) else []
         except BaseException as error:
             self._abandon_step(error)
             raise
@@ -75,7 +74,7 @@ class Engine:
                 request.finish("abort")
                 self._release(request)
 
-    def _run(self, chunks: list[Chunk]) -> None:
+    def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         trees = self.speculator.propose(chunks, self.scheduler)
         logits = self.model.forward([_segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
 
@@ -97,6 +96,7 @@ class Engine:
         for request in requests:
             if request.reply is not None:
                 self._release(request)
+        return outcomes
 
     def _commit(
         self, requests: list[Request], claims: list[Claim], verdicts: list[Verdict], logits: torch.Tensor

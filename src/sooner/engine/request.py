@@ -41,7 +41,7 @@ class Request:
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
         )
-        self._arrival = time.perf_counter()
+        self.arrival = time.perf_counter()
 
     @property
     def is_decoding(self) -> bool:
@@ -57,7 +57,7 @@ class Request:
         self.tokens.append(token)
         stats.output_tokens += 1
         if stats.output_tokens == 1:
-            stats.first_token_seconds = time.perf_counter() - self._arrival
+            stats.first_token_seconds = time.perf_counter() - self.arrival
         if drafter is not None:
             stats.accepted_by[drafter] = stats.accepted_by.get(drafter, 0) + 1
         if self.logprobs is not None and logprobs is not None:
@@ -77,7 +77,7 @@ class Request:
     def finish(self, reason: FinishReason, *, error: str | None = None, last: Piece = Piece("")) -> None:  # noqa: B008
         held_back = self._text.finish()
         if self.stats.steps:
-            self.stats.decode_seconds = time.perf_counter() - self._arrival - self.stats.first_token_seconds
+            self.stats.decode_seconds = time.perf_counter() - self.arrival - self.stats.first_token_seconds
         prompt_length = self.context.prompt_length
         reply = Reply(
             text=self._text.text,

@@ -1,5 +1,6 @@
 """Which requests run in the next step, and who gets KV pages. Touches no tensor."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -98,6 +99,7 @@ class Scheduler:
         request.computed = len(request.pages) * PAGE_TOKENS
         if not request.stats.preemptions:
             request.stats.cached_tokens = request.computed
+            request.stats.queue_seconds = time.perf_counter() - request.arrival
         self.running.append(self.waiting.popleft())
         return True
 

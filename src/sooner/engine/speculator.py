@@ -42,6 +42,8 @@ class Speculator:
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._draft = self.hybrid.draft_verbatim if verbatim else self.hybrid.draft
         self._branches_below = branches_below
+        self.prices = FREE
+        """Those of the latest step."""
         self._clock = clock
         self._load = Load(0, 0, 0)
         self._forward_started = 0.0
@@ -71,6 +73,7 @@ class Speculator:
             sizes, prices = self.planner.plan(step, trees, self._clock() - started - self.hybrid.catch_up_seconds)
             trees = [tree.head(size) for tree, size in zip(trees, sizes, strict=True)]
         self.hybrid.credit(trees, *prices)
+        self.prices = prices
         self._load = step.load.plus(sum(map(len, trees)), step.context)
         by_context = dict(zip(contexts, trees, strict=True))
         self._forward_started = self._clock()

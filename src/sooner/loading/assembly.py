@@ -21,6 +21,7 @@ from sooner.loading.speculation import check_shape, make_model_drafter, make_spe
 from sooner.loading.weights import check_device, explaining_memory, load_models
 from sooner.options import Options
 from sooner.sampling.sampler import Sampler
+from sooner.text.chat_template import read_template_option
 
 logger = logging.getLogger("sooner")
 
@@ -47,8 +48,9 @@ def assemble(model: Any, options: Options) -> Assembly:
     cores = hardware.physical_cores()
     threads = options.threads or cores
     sampler = Sampler(threads)
+    template = None if options.chat_template is None else read_template_option(options.chat_template)
     target = inspect_model(model, options.weights, options, options.tokenizer)
-    tokenizer = target.tokenizer
+    tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)
     if target.config:
         budget.check_context(target.config.max_positions, options)
     # Without a tokenizer for the target, there is none to compare a draft model's with.

@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt, with the model's own template and as transformers would."""
 
 import json
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
@@ -13,11 +14,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from sooner.errors import ModelError, RequestError, one_line, suggest
+from sooner.data.lines import read_lines
+from sooner.errors import ModelError, OptionError, RequestError, one_line, suggest
 from sooner.models.folder import read_optional_json
 
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_END_MARK = "SoonerContinuesHere"
 
 
 class ChatTemplate:
@@ -33,8 +36,14 @@ class ChatTemplate:
         sources = _read_template_files(folder) or _read_stored_templates(folder, config)
         return cls(sources, special_tokens) if sources else None
 
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
     def render(self, messages: Any, /, **variables: Any) -> str:
-        """`variables` reach the template: `tools`, `add_generation_prompt`, `enable_thinking` and the like."""
+        """`variables` reach the template: `tools`, `add_generation_prompt`, `enable_thinking` and the like.
+
+        With `continue_final_message`, the prompt ends where the last message's text does.
+        """
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError(
@@ -45,11 +54,30 @@ class ChatTemplate:
             raise RequestError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
         checked = [_check_message(f"message {number}", message, source) for number, message in enumerate(messages, 1)]
         defaults = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        if continues := variables.pop("continue_final_message", False):
+            checked[-1]["content"] += _END_MARK
+            variables["add_generation_prompt"] = False
         template = _compile(source)
         try:
-            return template.render(defaults | variables | {"messages": checked})
+            prompt = template.render(defaults | variables | {"messages": checked})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"the model's chat template refused these messages: {one_line(error)}") from error
+        if continues and _END_MARK not in prompt:
+            raise RequestError("the chat template leaves the last message out; drop continue_final_message")
+        return prompt.rpartition(_END_MARK)[0] if continues else prompt
+
+
+def read_template_option(option: str | os.PathLike[str]) -> str:
+    """The Jinja source that the option is, or that the file of that name holds."""
+    if isinstance(option, str) and ("{{" in option or "{%" in option):
+        source = option
+    else:
+        source = "".join(line for _, line in read_lines(os.path.expanduser(option)))
+    try:
+        _compile(source)
+    except RequestError as error:
+        raise OptionError(str(error).removeprefix("the model's ").removesuffix(" or send text")) from None
+    return source
 
 
 def _read_template_files(folder: Path) -> dict[str, str]:
@@ -82,6 +110,8 @@ def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
         raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), _ROLES)}")
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
     checked = dict(message) if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if role == "developer" and role not in source:  # OpenAI's newer name for it
+        checked["role"] = "system"
     content = message.get("content")
     if isinstance(content, list | tuple):
         checked["content"] = "\n".join(_text_of_part(where, part) for part in content)

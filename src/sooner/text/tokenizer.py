@@ -28,7 +28,11 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 class Tokenizer:
     """A model's vocabulary and chat template. Threads may share one."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, template: ChatTemplate | None, eos_token: str | None) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, template: ChatTemplate | None, special_tokens: Mapping[str, str]
+    ) -> None:
+        eos_token = special_tokens.get("eos_token")
+        self._special_tokens = special_tokens
         self._backend = backend
         self._template = template
         self._decoder = backend.decoder
@@ -56,7 +60,7 @@ class Tokenizer:
                 f"{folder} lists malformed special tokens ({one_line(error)}); download it again"
             ) from None
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-        return cls(backend, ChatTemplate.from_folder(folder, config, special_tokens), special_tokens.get("eos_token"))
+        return cls(backend, ChatTemplate.from_folder(folder, config, special_tokens), special_tokens)
 
     @classmethod
     def from_transformers(cls, tokenizer: Any) -> Self:
@@ -69,12 +73,18 @@ class Tokenizer:
         special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
         sources = tokenizer.chat_template
         template = ChatTemplate({"default": sources} if isinstance(sources, str) else sources, special)
-        return cls(backend, template if sources else None, special.get("eos_token"))
+        return cls(backend, template if sources else None, special)
 
     @classmethod
     def blank(cls) -> Self:
         """For a model that is given and gives only token ids."""
-        return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token="?")), None, None)
+        return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token="?")), None, {})
+
+    def with_template(self, source: str) -> Self:
+        return type(self)(self._backend, ChatTemplate({"default": source}, self._special_tokens), self._special_tokens)
+
+    def template_mentions(self, text: str) -> bool:
+        return self._template is not None and self._template.mentions(text)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -97,12 +107,15 @@ class Tokenizer:
         return list(encoding.ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
+        return self.encode(self.render_chat(messages, **template_kwargs), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> str:
         """The prompt for the assistant's next turn, unless `add_generation_prompt=False`."""
         if self._template is None:
             raise RequestError(
                 "this model has no chat template; send a plain prompt, or use its instruction-tuned version"
             )
-        return self.encode(self._template.render(messages, **template_kwargs), add_special_tokens=False)
+        return self._template.render(messages, **template_kwargs)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         known = [token for token in ids if 0 <= token < self.vocab_size]

@@ -1,0 +1,116 @@
+"""`sooner serve`: the OpenAI-compatible server."""
+
+import ipaddress
+import logging
+import os
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated, Any
+
+import typer
+
+from sooner.checks import check_choice, check_integer
+from sooner.cli import signals, terminal
+from sooner.cli.flags import EngineFlags, parse_json
+from sooner.cli.model import open_model
+from sooner.cli.speculative_config import apply_speculative_config
+from sooner.errors import OptionError
+from sooner.sampling.params import SamplingParams
+from sooner.server.listening import Listener
+from sooner.server.recorder import Recorder
+from sooner.server.settings import ANY_MODEL, ServerSettings
+
+logger = logging.getLogger("sooner")
+
+KEY_VARIABLES = ("SOONER_API_KEY", "VLLM_API_KEY")
+SERVING_CHUNK_SIZE = 64
+"""A CPU gains nothing from longer chunks, and every stream waits for each."""
+_THINK_TAG_PARSERS = ("auto", "deepseek_r1", "qwen3")
+
+
+def _option(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
+
+
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    *,
+    host: Annotated[str, _option("ADDRESS", "0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, _option("N", "0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        list[str] | None, _option("KEY", f"Require a key. Repeatable; or set {KEY_VARIABLES[0]}.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, _option("NAME", "Its name in the API; '*' takes any. Repeatable.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, _option("ORIGIN", "Let this site's pages call it (CORS). Repeatable.")
+    ] = None,
+    record: Annotated[str | None, _option("FILE", "Append prompts and answers to a JSON Lines file.")] = None,
+    max_queue: Annotated[int, _option("N", "Requests that may wait; more get status 429.")] = ServerSettings.max_queue,
+    drain_seconds: Annotated[int, _option("N", "How long requests may go on after SIGTERM.")] = 30,
+    tool_call_parser: Annotated[str, _option("STYLE", "auto, hermes or llama3_json.")] = "auto",
+    reasoning_parser: Annotated[str, _option("STYLE", "auto splits <think> text off; none does not.")] = "auto",
+    default_chat_template_kwargs: Annotated[str, _option("JSON", "Variables for the chat template.")] = "{}",
+    generation_config: Annotated[
+        str, _option("SOURCE", "auto takes the model's sampling defaults; none does not.")
+    ] = "auto",
+    override_generation_config: Annotated[str, _option("JSON", "Sampling defaults of your own.")] = "{}",
+    speculative_config: Annotated[str | None, _option("JSON", "vLLM's way of naming a drafter.")] = None,
+    ssl_certfile: Annotated[str | None, _option("FILE", "Serve HTTPS with this certificate.")] = None,
+    ssl_keyfile: Annotated[str | None, _option("FILE", "Its private key.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No line for each request.")] = False,
+    engine: EngineFlags,
+) -> None:
+    """Serve a model over OpenAI's API, with a playground at /.
+
+    The common flags of `vllm serve` work too, or name their replacements.
+    """
+    check_choice("--tool-call-parser", tool_call_parser, ("auto", "hermes", "llama3_json"))
+    check_choice("--reasoning-parser", reasoning_parser, (*_THINK_TAG_PARSERS, "none"))
+    check_choice("--generation-config", generation_config, ("auto", "none", "vllm"))
+    check_integer("--drain-seconds", drain_seconds, 0)
+    names = served_model_name or []
+    settings = ServerSettings(
+        model_names=names if set(names) - {ANY_MODEL} else [*dict.fromkeys([model, model.partition("@")[0]]), *names],
+        api_keys=_read_keys(api_key),
+        allowed_origins=allowed_origins or (),
+        max_queue=check_integer("--max-queue", max_queue, 0),
+        tool_style=None if tool_call_parser == "auto" else tool_call_parser,
+        splits_reasoning=reasoning_parser != "none",
+        template_kwargs=parse_json("default_chat_template_kwargs", default_chat_template_kwargs),
+        sampling_defaults=_read_defaults(override_generation_config),
+        uses_model_defaults=generation_config == "auto",
+    )
+    engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
+    if speculative_config is not None:
+        apply_speculative_config(parse_json("speculative_config", speculative_config), engine)
+
+    with ExitStack() as stack:
+        listener = Listener(host, check_integer("--port", port, 0, 65535), ssl_certfile, ssl_keyfile)
+        stack.enter_context(listener.socket)
+        recorder = None if record is None else stack.enter_context(closing(Recorder(record)))
+        llm = stack.enter_context(open_model(model, engine, quiet=False))
+        from sooner.server.app import Service
+
+        service = stack.enter_context(closing(Service(llm, settings, recorder)))
+        if not settings.api_keys and not ipaddress.ip_address(listener.host).is_loopback:
+            logger.warning("anyone who can reach %s can use this server; consider --api-key", listener.url)
+        logging.getLogger("sooner.requests").setLevel(logging.WARNING if quiet else logging.INFO)
+        with suppress(signals.Terminated):  # That is how a server is meant to end.
+            listener.serve(service.app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
+
+
+def _read_keys(given: list[str] | None) -> list[str]:
+    listed = next((os.environ[name] for name in KEY_VARIABLES if name in os.environ), None)
+    keys = [key.strip() for key in given or ([] if listed is None else listed.split(","))]
+    if not all(keys):  # Most likely a variable that was not set, which must not leave the server open.
+        raise OptionError(f"an API key is empty; give one, or drop --api-key and unset {' and '.join(KEY_VARIABLES)}")
+    return keys
+
+
+def _read_defaults(text: str) -> dict[str, Any]:
+    defaults = parse_json("override_generation_config", text)
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    SamplingParams(**defaults)
+    return defaults

@@ -1,0 +1,171 @@
+"""The routes."""
+
+import base64
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from importlib import metadata, resources
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from sooner.errors import SoonerError
+from sooner.llm import LLM
+from sooner.server.choices import Choice
+from sooner.server.errors import ApiError, json_response
+from sooner.server.gate import Gate
+from sooner.server.metrics import Metrics
+from sooner.server.prompts import Prompter, prompts_of
+from sooner.server.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    DetokenizeRequest,
+    Generation,
+    TokenizeText,
+)
+from sooner.server.recorder import Recorder
+from sooner.server.responses import GenerationResponse
+from sooner.server.runner import EngineRunner
+from sooner.server.settings import ANY_MODEL, MAX_CHOICES, ServerSettings
+
+
+class Service:
+    """An LLM behind HTTP. It takes the engine over until it is closed."""
+
+    def __init__(self, llm: LLM, settings: ServerSettings, recorder: Recorder | None = None) -> None:
+        self._engine = engine = llm._engine
+        self._settings = settings
+        self._names = [name for name in settings.model_names if name != ANY_MODEL]
+        self._recorder = recorder
+        self._prompter = Prompter(engine, llm.default_params, settings)
+        self._metrics = Metrics(engine, self._names[0])
+        self._runner = EngineRunner(engine, self._metrics)
+        self._room = engine.max_batch + settings.max_queue
+        self._started = int(time.time())
+        self.app = self._route()
+
+    def close(self) -> None:
+        self._runner.stop()
+
+    async def chat(self, body: ChatRequest, request: Request) -> Response:
+        return await self._generate(body, body.n, lambda: self._prompter.chat(body, request.scope["tenant"]))
+
+    async def completion(self, body: CompletionRequest, request: Request) -> Response:
+        count = body.n * len(prompts_of(body))
+        return await self._generate(body, count, lambda: self._prompter.completion(body, request.scope["tenant"]))
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._describe(name) for name in self._names]})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._describe(self._resolve(name)))
+
+    def tokenize(self, body: TokenizeText) -> Response:
+        self._resolve(body.model)
+        text = body.content if body.prompt is None else body.prompt
+        if (text is None) == (body.messages is None):
+            raise ApiError("give either prompt or messages", param="prompt")
+        if text is None:
+            try:
+                _, text = self._prompter.render(Conversation.model_validate(body.model_dump()))
+            except ValidationError as error:
+                raise RequestValidationError(
+                    [{**one, "loc": ("body", *one["loc"])} for one in error.errors()]
+                ) from None
+        tokens = self._prompter.encode(
+            text, body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+        )
+        spell = self._engine.tokenizer.token_bytes
+        texts = [spell(token).decode(errors="replace") for token in tokens] if body.return_token_strs else None
+        return json_response(
+            {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens, "token_strs": texts}
+        )
+
+    def detokenize(self, body: DetokenizeRequest) -> Response:
+        self._resolve(body.model)
+        if not all(0 <= token < self._engine.model.vocab_size for token in body.tokens):
+            raise ApiError(f"tokens must be ids from 0 to {self._engine.model.vocab_size - 1}", param="tokens")
+        text = self._engine.tokenizer.decode(body.tokens, skip_special_tokens=False)
+        return json_response({"prompt": text, "content": text})
+
+    async def health(self) -> Response:
+        if not self._runner.is_healthy:
+            raise ApiError("the engine has failed; see the server's log, and restart it", 503)
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _generate(self, body: Generation, count: int, prepare: Callable[[], list[Choice]]) -> Response:
+        name = self._resolve(body.model)
+        if count > (most := min(MAX_CHOICES, self._engine.max_batch + self._settings.max_queue)):
+            raise ApiError(f"n times the number of prompts must be at most {most}, not {count}", param="n")
+        if count > self._room:
+            raise ApiError("the server's queue is full; try again shortly", 429, code="queue_full")
+
+        def make_room() -> None:
+            self._room += count
+
+        self._room -= count
+        try:
+            choices = await run_in_threadpool(prepare)
+            return GenerationResponse(body, choices, name, self._runner, self._recorder, make_room)
+        except BaseException:
+            make_room()
+            raise
+
+    def _resolve(self, name: str | None) -> str:
+        if name and name not in self._names and ANY_MODEL not in self._settings.model_names:
+            raise ApiError(
+                f"this server has no model {name!r}; ask for {self._names[0]!r}, or start it with --served-model-name",
+                404,
+                param="model",
+                code="model_not_found",
+            )
+        return name if name and name in self._names else self._names[0]
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        described = {"id": name, "object": "model", "created": self._started, "owned_by": "sooner"}
+        return described | {"max_model_len": self._engine.max_model_len}
+
+    def _route(self) -> FastAPI:
+        # The pages that FastAPI would add load their scripts from elsewhere.
+        app = FastAPI(title="Sooner", version=metadata.version("sooner"), docs_url=None, redoc_url=None)
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.completion)
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/{name:path}")(self.model)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+        app.get("/health")(self.health)
+        app.get("/metrics")(self.metrics)
+        app.get("/", include_in_schema=False)(_playground)
+        for kind in (SoonerError, RequestValidationError, HTTPException):
+            app.add_exception_handler(kind, _report)
+        app.add_middleware(Gate, api_keys=self._settings.api_keys)
+        if origins := self._settings.allowed_origins:
+            app.add_middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            )
+        return app
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    return ApiError.of(error).response(getattr(error, "headers", None))
+
+
+async def _playground() -> Response:
+    page = resources.files("sooner.server").joinpath("playground.html").read_text(encoding="utf-8")
+    # Only the page's own script and style may run, whatever a model writes.
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    return Response(page, headers={"Content-Security-Policy": "; ".join(rules)}, media_type="text/html")

@@ -1,0 +1,61 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from sooner.errors import SoonerError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MAX_MESSAGE = 1000
+
+
+def to_json(value: Any) -> bytes:
+    """ASCII, so that even a lone surrogate can be sent."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+class ApiError(SoonerError):
+    def __init__(self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message if len(message) <= _MAX_MESSAGE else f"{message[:_MAX_MESSAGE]}...")
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, RequestValidationError):
+            return _explain(error.errors())
+        if isinstance(error, HTTPException):
+            return cls(str(error.detail), error.status_code)
+        return cls(str(error))
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return json_response(self.body(), self.status, headers or _HEADERS.get(self.status))
+
+
+def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    """Of the forms that a field may take, the one that matched furthest explains best."""
+    problem = max(problems, key=lambda one: len(one["loc"]))
+    if problem["type"] == "json_invalid":
+        return ApiError(f"the body is not valid JSON ({problem['ctx']['error']} at character {problem['loc'][-1]})")
+    parts = [str(part) for part in problem["loc"][1:]]
+    # Pydantic puts the names of a union's types among those of the fields.
+    param = ".".join(part for part in parts if part.replace("_", "").isalnum() and part == part.lower())
+    param = param.removesuffix(".str").removesuffix(".int")
+    if not param:
+        return ApiError("the body must be a JSON object, sent with Content-Type: application/json")
+    return ApiError(f"{param}: {problem['msg']}", param=param)

@@ -1,0 +1,101 @@
+"""Checks a request's key, size and nesting before anything parses it."""
+
+import hashlib
+import hmac
+import logging
+import re
+import traceback
+from collections.abc import Sequence
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sooner.server.errors import ApiError
+from sooner.server.settings import MAX_BODY_BYTES, MAX_NESTING
+
+logger = logging.getLogger("sooner")
+
+OPEN_PATHS = ("/", "/health")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+def check_nesting(text: bytes) -> None:
+    if text.count(b"[") + text.count(b"{") > MAX_NESTING:
+        steps = np.frombuffer(_STRING.sub(b"", text).translate(_STEPS, _NOT_BRACKETS), np.int8)
+        if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+            raise ApiError(f"the JSON is nested more than {MAX_NESTING} deep; flatten it")
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Without the error's message, which could quote a prompt."""
+    frames = " < ".join(f"{frame.name}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)[:-7:-1])
+    logger.error("%s failed with %s in %s", what, type(error).__name__, frames)
+
+
+class Gate:
+    """Sets `scope["tenant"]` to a digest of the caller's key, or to None if the server has no keys."""
+
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        has_answered = False
+
+        async def answer(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        try:
+            headers = Headers(scope=scope)
+            scope["tenant"] = None if scope["path"] in OPEN_PATHS else self._identify(headers)
+            unread = [await _read_body(headers, receive)]
+            await self._app(scope, replay, answer)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        except Exception as error:
+            log_failure("a request", error)
+            if not has_answered:
+                await ApiError("the server failed on this request; its log says where", 500).response()(
+                    scope, receive, send
+                )
+
+    def _identify(self, headers: Headers) -> str | None:
+        if not self._digests:
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        # Digests have one length, and every one is compared, so the time says nothing of any key.
+        digest = _digest(key.strip().encode("latin-1"))
+        if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != "bearer":
+            raise ApiError(
+                "the API key is missing or wrong; send Authorization: Bearer KEY", 401, code="invalid_api_key"
+            )
+        return digest
+
+
+async def _read_body(headers: Headers, receive: Receive) -> Message:
+    parts, size, declared = [], 0, int(headers.get("content-length") or 0)
+    while max(size, declared) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] != "http.request":
+            return message
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+        if not message.get("more_body") and size <= MAX_BODY_BYTES:
+            check_nesting(body := b"".join(parts))
+            return {"type": "http.request", "body": body}
+    raise ApiError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send less", 413)
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()

@@ -1,0 +1,71 @@
+"""The socket and the HTTP server around a service."""
+
+from __future__ import annotations
+
+import socket
+import ssl
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sooner.errors import OptionError, SoonerError, one_line
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, so that they are the ones to close it."""
+
+
+class Listener:
+    """Binds at once, so that a wrong address or certificate is noticed before a model loads."""
+
+    def __init__(self, host: str, port: int, certificate: str | None, key: str | None) -> None:
+        self._certificate, self._key = certificate, key
+        if certificate or key:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate or "", key)
+            except OSError as error:
+                raise OptionError(
+                    f"cannot use the certificate ({one_line(error)}); check --ssl-certfile and --ssl-keyfile"
+                ) from None
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self.socket = socket.socket(family, kind, protocol)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.socket.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise _unavailable(f"{host}:{port}", error) from None
+        self.host, port = self.socket.getsockname()[:2]
+        self.url = f"http{'s' * bool(certificate)}://{f'[{self.host}]' if ':' in self.host else self.host}:{port}"
+
+    def serve(self, app: ASGIApp, drain_seconds: int, on_ready: Callable[[], None]) -> None:
+        """Until a signal. Requests in flight then get `drain_seconds` to end, and the signal is raised again."""
+        import uvicorn
+
+        try:
+            self.socket.listen(_BACKLOG)
+        except OSError as error:
+            raise _unavailable(self.url, error) from None
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds,
+            ssl_certfile=self._certificate,
+            ssl_keyfile=self._key,
+        )
+        on_ready()
+        uvicorn.Server(config).run([self.socket])
+
+
+def _unavailable(address: str, error: Exception) -> SoonerError:
+    return SoonerError(
+        f"cannot listen on {address} ({getattr(error, 'strerror', error)}); choose another --host or --port"
+    )

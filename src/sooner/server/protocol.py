@@ -1,0 +1,160 @@
+"""The bodies of requests. Ranges are checked by `SamplingParams`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
+
+from sooner.server import settings
+
+Stop = Annotated[str, StringConstraints(max_length=settings.MAX_STOP_CHARACTERS)]
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        """Clients send null for what they leave to the server."""
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"] = "text"
+    text: str
+
+
+Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+def text_of(content: Content, separator: str = "\n") -> str:
+    return content if isinstance(content, str) else separator.join(part.text for part in content)
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastCall(Body):
+    id: str | None = None
+    function: CalledFunction
+
+
+class Message(Body):
+    role: str
+    content: Content = ""
+    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchema(Body):
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema", description="llama.cpp's place for it")
+
+
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: Content
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Sampling(Body):
+    """The fields that pass to `SamplingParams` as they are."""
+
+    n: StrictInt = Field(default=1, ge=1, le=settings.MAX_CHOICES)
+    temperature: float | None = None
+    top_k: StrictInt | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = Field(default=None, max_length=2**18)
+    seed: StrictInt | None = None
+    min_tokens: StrictInt | None = None
+    stop_token_ids: Ids | None = Field(default=None, max_length=1024)
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: StrictInt | None = None
+    speculate: bool | None = None
+
+
+class Generation(Sampling):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: StrictInt | None = None
+    max_completion_tokens: StrictInt | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=settings.MAX_STOPS)] = []
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    prediction: Prediction | None = None
+    cache_salt: str | None = Field(default=None, max_length=1024)
+    return_token_ids: bool = False
+    return_guesses: bool = Field(default=False, description="Add each token's text and the drafter that guessed it")
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=settings.MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field(default=[], max_length=settings.MAX_TOOLS)
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+
+
+class ChatRequest(Conversation, Generation):
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: StrictInt = 0
+    include_reasoning: bool = True
+
+
+_Prompts = Annotated[list[str] | list[Ids], Field(max_length=settings.MAX_CHOICES)]
+
+
+class CompletionRequest(Generation):
+    prompt: str | Ids | _Prompts
+    echo: bool = False
+    logprobs: StrictInt | None = None
+    add_special_tokens: bool = True
+
+
+class TokenizeText(Body):
+    model: str | None = None
+    prompt: str | None = None
+    content: str | None = Field(default=None, description="llama.cpp's name for the prompt")
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Ids = Field(max_length=2**21)

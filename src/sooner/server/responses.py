@@ -1,0 +1,136 @@
+"""Sends a generation to its client, whole or as events, and ends it if the client leaves."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from sooner.server.choices import Choice, Json
+from sooner.server.errors import ApiError, json_response, to_json
+from sooner.server.protocol import ChatRequest, Generation
+from sooner.server.recorder import Recorder
+from sooner.server.runner import EngineRunner, Job
+from sooner.server.usage import speculation, usage
+
+logger = logging.getLogger("sooner.requests")
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationResponse(Response):
+    def __init__(
+        self,
+        body: Generation,
+        choices: Sequence[Choice],
+        model_name: str,
+        runner: EngineRunner,
+        recorder: Recorder | None,
+        on_end: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._asked = body
+        self._choices = choices
+        self._runner = runner
+        self._recorder = recorder
+        self._on_end = on_end
+        self._job = Job([choice.request for choice in choices], streams=body.stream)
+        is_chat = isinstance(body, ChatRequest)
+        self._head: Json = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        hang_up = asyncio.ensure_future(_until_disconnect(receive))
+        answer = asyncio.ensure_future(
+            self._stream(send) if self._asked.stream else self._send_whole(scope, receive, send)
+        )
+        try:
+            self._runner.submit(self._job)
+            await asyncio.wait([hang_up, answer], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        finally:
+            hang_up.cancel()
+            answer.cancel()
+            self._runner.cancel(self._job)
+            self._on_end()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            while self._job.unfinished:
+                await self._await_news()
+            self._check()
+            choices = [choice.take(index) for index, choice in enumerate(self._choices)]
+            # vLLM puts these beside a chat's choices.
+            prompt = self._choices[0].prompt_fields() if isinstance(self._asked, ChatRequest) else {}
+            response = json_response({**self._head, "choices": choices, **prompt, **self._closing(with_usage=True)})
+        except ApiError as error:
+            response = error.response()
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        options = self._asked.stream_options
+        events: list[Json] = []
+        try:
+            while not all(choice.is_done for choice in self._choices):
+                if events:
+                    await send({"type": "http.response.body", "body": _encode(events), "more_body": True})
+                events = []
+                await self._await_news()
+                chunks = [choice.take(index) for index, choice in enumerate(self._choices)]
+                self._check()
+                running = {"usage": usage(self._choices, self._asked.n)} if options.continuous_usage_stats else {}
+                events = [{**self._head, "choices": [chunk], **running} for chunk in chunks if chunk]
+            if options.include_usage:
+                events.append({**self._head, "choices": []})
+            events[-1] |= self._closing(options.include_usage)
+        except ApiError as error:
+            events.append(error.body())
+        await send({"type": "http.response.body", "body": _encode(events) + b"data: [DONE]\n\n"})
+
+    async def _await_news(self) -> None:
+        news = self._job.news
+        if not self._runner.is_alive:
+            raise ApiError("the engine has stopped; restart the server", 503)
+        await news.wait()
+        news.clear()
+        self._check()
+
+    def _check(self) -> None:
+        for request in self._job.requests:
+            if request.reply and request.reply.error:
+                raise ApiError(request.reply.error, 400 if request.policy.fault else 500)
+
+    def _closing(self, with_usage: bool) -> Json:
+        counts, figures = usage(self._choices, self._asked.n), speculation(self._choices)
+        speed = figures["speculative_decoding"]
+        logger.info(
+            "%s: %d + %d tokens, %.1f tokens/s, %.2f tokens/step",
+            *(self._head["id"], counts["prompt_tokens"], counts["completion_tokens"]),
+            *(speed["tokens_per_second"], speed["tokens_per_step"]),
+        )
+        for choice in self._choices:
+            if self._recorder and choice.tokens_sent and (reply := choice.request.reply):
+                self._recorder.write({"id": self._head["id"], **choice.asked, "response": reply.text})
+        return {"usage": counts, "metrics": figures} if with_usage else {"metrics": figures}
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _encode(events: Sequence[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)

@@ -1,0 +1,125 @@
+"""Runs the engine on a thread of its own, and wakes the responses that have news."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from sooner.engine.engine import Engine
+from sooner.engine.request import Request
+from sooner.server.gate import log_failure
+from sooner.server.metrics import Metrics
+
+FAILURES_TO_DIE = 3
+"""Steps in a row. One may be a request's doing; several mean that the engine is broken."""
+SEND_PAUSE, SEND_PAUSE_PER_STREAM, MAX_SEND_PAUSE = 0.03, 0.005, 0.2
+"""Tokens that come faster share a chunk: each chunk takes a core from the kernels, to write and to read."""
+
+
+class Job:
+    """The engine's requests for one response. Their pieces wait in the requests, so a slow reader holds up nobody."""
+
+    def __init__(self, requests: Sequence[Request], *, streams: bool) -> None:
+        self.requests = requests
+        self.streams = streams
+        self.news = asyncio.Event()
+        self.loop = asyncio.get_running_loop()
+        self.unfinished = list(requests)
+        self.has_sent = False
+
+
+class EngineRunner:
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._arrivals: deque[Job] = deque()
+        self._jobs: list[Job] = []
+        self._has_work = threading.Event()
+        self._is_stopping = False
+        self._failures = 0
+        self._next_send = 0.0
+        self._thread = threading.Thread(target=self._serve, name="sooner-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._thread.is_alive() and self._failures < FAILURES_TO_DIE
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive() and not self._is_stopping
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+        self._has_work.set()
+
+    def cancel(self, job: Job) -> None:
+        for request in job.requests:
+            if request.reply is None:
+                self._engine.abort(request)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._has_work.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while not self._is_stopping:
+                self._has_work.clear()
+                if self._arrivals or self._jobs:
+                    self._step()
+                elif not self._is_stopping:
+                    self._has_work.wait()
+        except BaseException as error:
+            log_failure("the engine's thread", error)
+        finally:
+            self._is_stopping = True
+            jobs = [*self._jobs, *self._arrivals]
+            for request in (request for job in jobs for request in job.requests if request.reply is None):
+                request.finish("error", error="the engine has stopped; send the request again later")
+            _wake(jobs)
+
+    def _step(self) -> None:
+        while self._arrivals:
+            self._jobs.append(job := self._arrivals.popleft())
+            for request in job.requests:
+                self._engine.add(request)
+        started = time.perf_counter()
+        try:
+            outcomes = self._engine.step()
+        except Exception as error:  # The engine has failed its requests, and is ready for others.
+            log_failure("a step", error)
+            self._failures += 1
+        else:
+            self._failures *= not outcomes
+            self._metrics.record_step(outcomes, time.perf_counter() - started)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        now, ready = time.perf_counter(), []
+        if is_due := now >= self._next_send:
+            pause = SEND_PAUSE + SEND_PAUSE_PER_STREAM * len(self._engine.scheduler.running)
+            self._next_send = now + min(pause, MAX_SEND_PAUSE)
+        for job in self._jobs:
+            ended = [request for request in job.unfinished if request.reply is not None]
+            for request in ended:
+                job.unfinished.remove(request)
+                self._metrics.record_end(request)
+            if ended or (job.streams and (is_due or not job.has_sent) and any(one.pieces for one in job.unfinished)):
+                job.has_sent = True
+                ready.append(job)
+        self._jobs = [job for job in self._jobs if job.unfinished]
+        _wake(ready)
+
+
+def _wake(jobs: Sequence[Job]) -> None:
+    def set_all() -> None:
+        for job in jobs:
+            job.news.set()
+
+    if jobs:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
+            jobs[0].loop.call_soon_threadsafe(set_all)

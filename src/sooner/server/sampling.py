@@ -1,0 +1,106 @@
+"""From a request's body to `SamplingParams`."""
+
+import difflib
+import json
+from dataclasses import replace
+from typing import Any
+
+from sooner.sampling.params import SamplingParams
+from sooner.sampling.structure import StructuredOutputs
+from sooner.server.errors import ApiError
+from sooner.server.gate import check_nesting
+from sooner.server.protocol import Generation, Sampling, text_of
+from sooner.server.settings import MAX_SCHEMA_CHARACTERS
+
+_OFF: tuple[Any, ...] = (False, 0, "", [], {})
+
+# Other servers' options that would change the answer: the values at which they do nothing, and what to use instead.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    **dict.fromkeys(
+        (
+            *("use_beam_search", "suffix", "bad_words", "truncate_prompt_tokens", "prompt_embeds", "echo", "audio"),
+            *("logits_processors", "web_search_options", "vllm_xargs", "lora", "lora_request", "mm_processor_kwargs"),
+            *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "no_repeat_ngram_size", "top_a"),
+            *("structural_tag", "guided_whitespace_pattern", "return_tokens_as_token_ids", "logprob_token_ids"),
+            *("repetition_detection", "thinking_token_budget", "n_probs"),
+        ),
+        (_OFF, "leave it out"),
+    ),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z"), ((1,), "leave it out")),
+    **dict.fromkeys(("functions", "function_call"), ((*_OFF, "none"), "use tools and tool_choice")),
+    "best_of": ((1,), "use n"),
+    "allowed_token_ids": (_OFF, "use logit_bias or structured_outputs"),
+    "chat_template": (_OFF, "start the server with --chat-template"),
+    "modalities": ((["text"],), "ask for text alone"),
+    "verbosity": (("medium",), "say it in the prompt"),
+    "top_n_sigma": ((0, -1), "leave it out"),
+    "repeat_penalty": ((1,), "use repetition_penalty"),
+    "n_predict": ((-1,), "use max_tokens"),
+    "max_new_tokens": ((), "use max_tokens"),
+    "tools": (_OFF, "use /v1/chat/completions"),
+}
+# vLLM's earlier names, and llama.cpp's.
+_STRUCTURE_ALIASES = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "grammar": "grammar",
+}
+_MISSPELLING_SIMILARITY = 0.88
+
+
+def read_params(body: Generation, defaults: SamplingParams, tenant: str | None, **more: Any) -> SamplingParams:
+    """`more` are the options that differ between the endpoints."""
+    _refuse_unsupported(body)
+    options = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
+    if body.seed == -1:  # "none" to vLLM and llama.cpp
+        del options["seed"]
+    if body.prediction:
+        options["prediction"] = text_of(body.prediction.content, "")
+    stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    salt = body.cache_salt if tenant is None else json.dumps([tenant, body.cache_salt])
+    options |= {
+        "stop": stops or defaults.stop,
+        "cache_salt": salt,
+        "structured_outputs": _read_structure(body) or defaults.structured_outputs,
+    }
+    return replace(defaults, **options | more)
+
+
+def check_schema_size(text: str, param: str) -> None:
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise ApiError(f"{param} has more than {MAX_SCHEMA_CHARACTERS:,} characters; simplify it", param=param)
+
+
+def _read_structure(body: Generation) -> StructuredOutputs | None:
+    extras = body.model_extra or {}
+    given = {alias: {kind: extras[alias]} for alias, kind in _STRUCTURE_ALIASES.items() if extras.get(alias)}
+    if body.structured_outputs:
+        given["structured_outputs"] = body.structured_outputs
+    if (form := body.response_format) and form.type != "text":
+        schema = form.json_schema.definition if form.json_schema else form.definition
+        if schema is None and form.type == "json_schema":
+            raise ApiError("response_format has no json_schema; add one, or use json_object", param="response_format")
+        given["response_format"] = {"json_object": True} if schema is None else {"json": schema}
+    if len(given) > 1:
+        raise ApiError(f"{' and '.join(given)} exclude each other; send one of them", param=next(iter(given)))
+    for param, option in given.items():
+        check_schema_size(json.dumps(option), param)
+        if isinstance(option.get("json"), str):
+            check_nesting(option["json"].encode(errors="replace"))
+        return StructuredOutputs.from_option(option)
+    return None
+
+
+def _refuse_unsupported(body: Generation) -> None:
+    """Any other unknown field is a client's own note."""
+    known = list(type(body).model_fields)
+    for place, (name, value) in enumerate((body.model_extra or {}).items()):
+        if name in _UNSUPPORTED:
+            harmless, remedy = _UNSUPPORTED[name]
+            if value not in harmless and not (name == "best_of" and value == body.n):
+                raise ApiError(f"{name} is not supported; {remedy}", param=name, code="unsupported_parameter")
+        elif place < 64 and (near := difflib.get_close_matches(name[:64].lower(), known, 1, _MISSPELLING_SIMILARITY)):
+            raise ApiError(f"there is no option {name!r}; did you mean {near[0]!r}?", param=name[:64])

@@ -1,0 +1,33 @@
+"""What the operator chooses, and the limits on a request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 128
+MAX_SCHEMA_CHARACTERS = 256 * 2**10
+MAX_CHOICES = 128
+"""`n` times the number of prompts."""
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_CHARACTERS_PER_TOKEN = 32
+"""Text longer than this times the context is refused without being tokenised."""
+ANY_MODEL = "*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    model_names: Sequence[str]
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
+    max_queue: int = 1024
+    """Replies that may wait beyond those in the batch."""
+    tool_style: str | None = None
+    """None is the chat template's own."""
+    splits_reasoning: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    uses_model_defaults: bool = True

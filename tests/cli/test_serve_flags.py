@@ -1,0 +1,126 @@
+"""What `sooner serve` makes of its own flags and of vLLM's, up to loading the model."""
+
+import re
+import shlex
+import socket
+from pathlib import Path
+
+import pytest
+
+from sooner.cli import serve
+from sooner.errors import ModelError
+from sooner.loading.draft_choices import read_draft_option
+from sooner.loading.speculation import read_verifier_option
+
+
+@pytest.fixture
+def flags(sooner, monkeypatch):
+    """The result, with the model and the engine's options if it came to loading."""
+
+    def invoke(line):
+        def open_model(model, engine, quiet):
+            opened.update(engine, model=model)
+            raise ModelError("stopped; as planned")
+
+        opened = {}
+        monkeypatch.setattr(serve, "open_model", open_model)
+        return sooner("serve", "--port", 0, *shlex.split(line)), opened
+
+    return invoke
+
+
+def test_a_pasted_vllm_line(flags):
+    result, opened = flags(
+        "org/model --served-model-name a b --api-key secret-1 secret-2 --max_model_len 8K --max-num-seqs=16 -tp 1 "
+        "--gpu-memory-utilization 0.9 --dtype float32 --trust-remote-code --enable-prefix-caching "
+        "--revision v2 --seed -3 "
+        "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --kv-cache-memory-bytes 2g "
+        "--speculative-config.method ngram --speculative-config.num_speculative_tokens 5"
+    )
+    assert opened == {
+        "model": "org/model@v2",
+        "max_model_len": 8192,
+        "max_batch": 16,
+        "weights": "float32",
+        "seed": -3,
+        "kv_cache_gb": 2,
+        "draft": ["prediction", "ngram"],
+        "max_draft_tokens": 5,
+        "chunk_size": 64,
+    }
+    assert "--gpu-memory-utilization is ignored: --kv-cache-gb" in result.err
+    assert "secret" not in result.err
+    assert (
+        flags("--api-key key org/model")[1]["model"]
+        == flags("--model org/model --enforce-eager")[1]["model"]
+        == "org/model"
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "more", "drafters", "verifier"),
+    [
+        (
+            '"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4',
+            "--draft recycle",
+            ["recycle", "prediction", "ngram"],
+            "Match",
+        ),
+        (
+            '"method": "suffix", "suffix_decoding_max_cached_requests": 0',
+            "--draft org/small",
+            ["suffix", "prediction", "recycle"],
+            "Match",
+        ),
+        ('"model": "org/small", "num_speculative_tokens": 3', "", ["prediction", "suffix", "recycle"], "Match"),
+        ('"model": "org/small", "draft_sample_method": "probabilistic"', "", [], "Rejection"),
+        ('"model": "org/small", "rejection_sample_method": "block"', "", [], "Block"),
+        (
+            '"method": "ngram", "rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.9, 0.5]',
+            "",
+            ["prediction", "ngram"],
+            "Synthetic",
+        ),
+    ],
+)
+def test_speculative_config(flags, config, more, drafters, verifier):
+    _, opened = flags(f"org/model --speculative-config '{{{config}}}' {more}")
+    chosen = read_verifier_option(opened.get("verifier", "match"))
+    choices = read_draft_option(opened["draft"], takes_samples=chosen.takes_samples)
+    assert ([drafter.name for drafter in choices.drafters], type(chosen).__name__) == (drafters, f"{verifier}Verifier")
+    assert [choice.model for choice in choices.models] == ["org/small"] * ("org/small" in config + more)
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        ("--quantization awq", "--weights int8"),
+        ("--tensor-parallel-size 4", "one device"),
+        ("--enable-lora", "merge the adapter"),
+        ("--api-key ''", "key is empty"),
+        ("--tool-call-parser mistral", "hermes"),
+        ("--speculative-config {", "not valid JSON"),
+        ("""--speculative-config '{"method": "mtp"}'""", "'mtp' is not available"),
+        ("""--speculative-config '{"method": "ngram", "num_speculative_token": 2}'""", "did you mean"),
+        ("""--override-generation-config '{"temperature": -1}'""", "temperature"),
+        ("--record /dev/null/file", "cannot record"),
+        ("--ssl-certfile absent.pem", "certificate"),
+        ("--max-model-len long", "--max-model-len"),
+    ],
+)
+def test_refusals(flags, line, phrase):
+    result, opened = flags(f"org/model {line}")
+    result.assert_refused(phrase)
+    assert not opened
+
+
+def test_a_port_in_use_is_noticed_before_loading(flags):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result, opened = flags(f"org/model --port {taken.getsockname()[1]}")
+    result.assert_refused("cannot listen", "--port")
+    assert not opened
+
+
+def test_the_docs_name_every_flag(sooner):
+    docs = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("reference.md", "server.md"))
+    assert not [flag for flag in re.findall(r"--[a-z-]+[a-z]\b", sooner("serve", "--help").out) if flag not in docs]

@@ -1,0 +1,80 @@
+"""A real `sooner serve` process."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, model, log: Path, *flags, key=None, program=("-m", "sooner"), env=None):
+        self.log, self.key = log, key
+        command = [sys.executable, *program, "serve", model, "--port", 0, "--threads", 1, "--kv-cache-gb", 0.2, *flags]
+        with log.open("w") as file:
+            self.process = subprocess.Popen(list(map(str, command)), stderr=file, stdout=file, env=env)
+        try:
+            wait_until(lambda: "Serving on" in log.read_text() or self.process.poll() is not None, 180)
+            found = re.search(r"Serving on (http://([\d.]+):(\d+))", log.read_text())
+            assert found, log.read_text()
+            self.url, self.address = found[1], (found[2], int(found[3]))
+            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0, timeout=120)
+            self.name = self.client.models.list().data[0].id
+        except BaseException:
+            self.process.kill()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def chat(self, content="Hi", **options):
+        options.setdefault("messages", [{"role": "user", "content": content}])
+        return self.client.chat.completions.create(model=self.name, **options)
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.name, prompt=prompt, **options)
+
+    def fetch(self, path, body=None, method=None, **headers):
+        """The status, the body (parsed if it is JSON) and the headers."""
+        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"} | headers
+        try:
+            response = urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers, method=method), timeout=120
+            )
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+        return (
+            response.status,
+            json.loads(text) if "json" in response.headers.get("Content-Type", "") else text,
+            response.headers,
+        )
+
+    def metric(self, name, **labels):
+        samples = [
+            sample for family in text_string_to_metric_families(self.fetch("/metrics")[1]) for sample in family.samples
+        ]
+        return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
+
+    def wait_until_idle(self):
+        wait_until(lambda: self.metric("vllm:num_requests_running") + self.metric("vllm:kv_cache_usage_perc") == 0)
