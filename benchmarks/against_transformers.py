@@ -81,9 +81,8 @@ def main() -> None:
             [one / base for one, base in zip(speeds[name], speeds[plain], strict=True)]
         )
         same = sum(one == base for one, base in zip(outputs[name], outputs[plain], strict=True))
-        print(
-            f"| {name} | {sum(map(len, outputs[name])) / sum(seconds[name]):.1f} | {ratios} | {same} of {arguments.count} |"
-        )
+        speed = sum(map(len, outputs[name])) / sum(seconds[name])
+        print(f"| {name} | {speed:.1f} | {ratios} | {same} of {arguments.count} |")
 
 
 if __name__ == "__main__":

@@ -28,9 +28,8 @@ def main() -> None:
     print(f"{choose_variant().name}\n| Logits | {' | '.join(DRAWS)} |\n|---{'|---' * len(DRAWS)}|")
     for name, row in rows.items():
         jobs = [partial(sampler.draw, row.astype(np.float32)[None], [draw]) for draw in DRAWS.values()]
-        print(
-            f"| {name} | {' | '.join(f'{1000 * statistics.median(timeit.repeat(job, number=1, repeat=200)):.2f}' for job in jobs)} |"
-        )
+        times = [1000 * statistics.median(timeit.repeat(job, number=1, repeat=200)) for job in jobs]
+        print(f"| {name} | {' | '.join(f'{time:.2f}' for time in times)} |")
 
 
 if __name__ == "__main__":

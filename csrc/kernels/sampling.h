@@ -29,6 +29,12 @@ SOONER_INLINE Floats gumbel(Bits bits) {
   return -log(uniform < 0.25f ? log_ratio(uniform / (2.0f - uniform)) : -log(1.0f - uniform));
 }
 
+// At least gumbel(bits), which is below -ln(u): that is bounded by u's binary exponent, with room for rounding.
+SOONER_INLINE Floats gumbel_bound(Bits bits) {
+  const Ints exponent = (Ints(to_floats(Ints(bits >> 2)) + 0.125f) >> 23) - (127 + 30);
+  return multiply_add(to_floats(exponent), splat(-0.6932f), splat(0.01f));
+}
+
 inline void noise(std::uint64_t key, int count, std::uint32_t* bits, float* gumbels) {
   for (int first = 0; first < count; first += kLanes) {
     const Bits drawn = noise_bits(key, first);
@@ -215,11 +221,16 @@ inline void filter(const Draw& draw, float* out) {
   std::memcpy(out, draw.scratch, logits.count * sizeof(float));
 }
 
+inline Cut drawable(const Draw& draw, float top) {
+  Cut cut = apply_filters(draw, top);
+  cut.raise(top - draw.temperature * kNoiseSpan);
+  return cut;
+}
+
 // Logits plus noise, less `top`. Tokens that cannot be drawn get `handicap` in place of noise.
 inline Values add_noise(const Draw& draw, float top, float handicap) {
   const Values logits{draw.logits, draw.vocabulary};
-  Cut cut = apply_filters(draw, top);
-  cut.raise(top - draw.temperature * kNoiseSpan);
+  const Cut cut = drawable(draw, top);
   for (int i = 0; i < logits.count; i += kLanes) {
     const Floats logit = logits.at(i);
     Floats offset = splat(handicap);
@@ -235,8 +246,23 @@ inline int draw(const Draw& draw) {
   const float top = largest_value(logits);
   if (!__builtin_isfinite(top)) return -1;
   if (draw.temperature == 0.0f) return first_at_least(logits, top);
-  const Values scores = add_noise(draw, top, -kInfinity);
-  return first_at_least(scores, largest_value(scores));
+  const Cut cut = drawable(draw, top);
+  float best = -kInfinity;
+  int winner = -1;
+  for (int i = 0; i < logits.count; i += kLanes) {
+    const Floats logit = logits.at(i), temperature = splat(draw.temperature);
+    if (!lanes_at_least(logit, splat(cut.floor))) continue;
+    const Bits bits = noise_bits(draw.key, i);
+    // Few tokens could lead even with the most noise that their bits allow, and only those need the logarithms.
+    if (!lanes_at_least(multiply_add(gumbel_bound(bits), temperature, logit - top), splat(best))) continue;
+    const Floats scores =
+        cut.keeps(logit, i) ? multiply_add(gumbel(bits), temperature, logit - top) : splat(-kInfinity);
+    if (const float leading = largest_of(scores); leading > best) {
+      best = leading;
+      winner = i + __builtin_ctz(lanes_at_least(scores, splat(best)));
+    }
+  }
+  return winner;
 }
 
 inline bool rank(const Draw& draw, int count, float sharpness, std::int32_t* tokens, float* probs) {

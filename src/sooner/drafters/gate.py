@@ -35,7 +35,8 @@ class Gate:
 
     def admit(self, contexts: Sequence[DraftContext], backlogs: Sequence[int], batch: int) -> list[DraftContext]:
         """The requests for which an open gate's drafter can afford to catch up."""
-        gain, balance = self.gain(batch), self._balance
+        # The first calls see a planner that knows little, so their gain is no ground for investing.
+        gain, balance = self.gain(batch) if self._calls >= TRIAL_CALLS else 0.0, self._balance
         admitted: list[DraftContext] = []
         self._saving_for = 0.0
         for backlog, context in sorted(zip(backlogs, contexts, strict=True), key=lambda pair: pair[0]):

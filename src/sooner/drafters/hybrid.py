@@ -54,13 +54,16 @@ class Hybrid:
     def faults(self) -> int:
         return sum(member.guard.faults for member in self._members)
 
-    def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
-        """A tree for each context, within its limits, likeliest node first."""
+    def draft(self, contexts: Sequence[DraftContext], joining: int = 0) -> list[DraftTree]:
+        """A tree for each context, within its limits, likeliest node first.
+
+        `joining` more requests are about to decode. Catching up has to pay in the batch that they will make.
+        """
         self._candidates, self.catch_up_seconds = {}, 0.0
         for member in self._members:
             member.admitted = 0
             if contexts and (self._always_draft or member.gate.is_open(len(contexts))):
-                self._ask(member, contexts)
+                self._ask(member, contexts, joining)
         return [self._finish(context) for context in contexts]
 
     def draft_verbatim(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
@@ -99,10 +102,10 @@ class Hybrid:
         for member in self._members:
             member.guard.call(event)
 
-    def _ask(self, member: _Member, batch: Sequence[DraftContext]) -> None:
+    def _ask(self, member: _Member, batch: Sequence[DraftContext], joining: int) -> None:
         is_costly = member.seconds_per_request > COSTLY_TOKENS * batch[0].token_seconds
         eligible = [context for context in batch if not self._is_sure(context)] if is_costly else batch
-        admitted = self._catch_up(member, eligible, len(batch))
+        admitted = self._catch_up(member, eligible, len(batch) + joining)
         if not admitted:
             return
         started = self._clock()

@@ -46,6 +46,11 @@ class Scheduler:
         self._on_preempt = on_preempt
         self._shares_prefixes = shares_prefixes
 
+    @property
+    def coming_batch(self) -> int:
+        """How many requests will decode together once the prompts are read."""
+        return min(len(self.running) + len(self.waiting), self._max_batch)
+
     def schedule(self) -> list[Chunk]:
         """Every decoding request's token, and up to `chunk_size` prompt tokens."""
         chunks: list[Chunk] = []

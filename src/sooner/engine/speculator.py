@@ -40,7 +40,7 @@ class Speculator:
         self._max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
         self.planner = Planner() if draft_tokens is None and self._max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
-        self._draft = self.hybrid.draft_verbatim if verbatim else self.hybrid.draft
+        self._is_verbatim = verbatim
         self._branches_below = branches_below
         self.prices = FREE
         """Those of the latest step."""
@@ -68,7 +68,8 @@ class Speculator:
                 if context.max_nodes:
                     contexts.append(context)
 
-        trees = self._draft(contexts)
+        joining = scheduler.coming_batch - step.decoding.rows
+        trees = self.hybrid.draft_verbatim(contexts) if self._is_verbatim else self.hybrid.draft(contexts, joining)
         if self.planner and any(trees):
             sizes, prices = self.planner.plan(step, trees, self._clock() - started - self.hybrid.catch_up_seconds)
             trees = [tree.head(size) for tree, size in zip(trees, sizes, strict=True)]
