@@ -30,6 +30,7 @@ def main() -> None:
 
     harness.share_weights()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     model, assistant = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=arguments.dtype)
         for name in (arguments.model, arguments.draft)

@@ -140,3 +140,20 @@ def test_a_request_can_opt_out():
     simulation = Simulation(gpu, [drafter])
     simulation.run(1, 50, speculate=False)
     assert (drafter.calls, max(simulation.model.rows[1:])) == (0, 1)
+
+
+def test_a_costly_drafter_that_only_repeats_a_cheap_one_rests():
+    cheap, costly = Guesser(0.7, name="cheap"), Guesser(0.7, claims=0.75, name="costly", seconds=0.02)
+    Simulation(cpu, [costly, cheap]).run(1, 2000)
+    assert costly.calls < 0.2 * cheap.calls
+
+
+def test_a_drafter_that_is_seldom_wanted_does_not_catch_up_on_long_prompts():
+    class Copier(Guesser):
+        def _chain(self, context):
+            self.accuracy = 0.99 if len(context.tokens) - context.prompt_length > 4 else 0.01
+            return super()._chain(context)
+
+    job = {"concurrency": 1, "tokens": 200, "waves": 24, "prompt_length": 200}
+    costly = Guesser(0.7, name="costly", seconds=0.02, catch_up_seconds=0.005)
+    assert Simulation(cpu, [Copier(0), costly]).run(**job) > 0.96 * Simulation(cpu, [Copier(0)]).run(**job)

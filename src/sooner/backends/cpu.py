@@ -1,5 +1,6 @@
 """The native CPU back end. A forward pass is recorded once and replayed in one call."""
 
+import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +16,22 @@ from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSp
 from sooner.backends.memory import Arena, map_zeros
 from sooner.backends.variants import choose_variant
 
+_OMP_PAUSE_SOFT = 1
 _FORMATS = {
     torch.float32: _kernels.Format.float32,
     torch.bfloat16: _kernels.Format.bfloat16,
     torch.float16: _kernels.Format.float16,
     torch.int8: _kernels.Format.int8,
 }
+
+
+def release_threads() -> None:
+    """End the calling thread's OpenMP team, before another thread takes over the kernels.
+
+    With more threads than cores, even idle ones, OpenMP sleeps between calls, and waking costs every step.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 class CpuBackend(Backend):

@@ -1,5 +1,6 @@
 """Decides whether a drafter is worth running, from the time that it has cost and saved."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from sooner.drafters.base import DraftContext
@@ -8,7 +9,7 @@ PROBE_SHARE = 0.006
 """The share of all time that a drafter may waste on showing that it has begun to pay."""
 TRIAL_CALLS = 8
 HORIZON_STEPS = 60
-"""How many more steps a request is expected to last, when its catching up is weighed."""
+"""The most steps of a request over which its catching up may pay."""
 _SMOOTHING = 0.1
 _RESERVE_STEPS = 2
 
@@ -22,6 +23,8 @@ class Gate:
         self._saving_for = 0.0
         self._calls = 0
         self._seconds_per_token = 0.0
+        self._wanted: Counter[DraftContext] = Counter()  # steps in which cheaper drafters left room for this one
+        self._usually_wanted = float(HORIZON_STEPS)
 
     def gain(self, batch: int) -> float:
         """The net seconds saved per request and step, at the nearest batch size that has been tried."""
@@ -41,7 +44,7 @@ class Gate:
         self._saving_for = 0.0
         for backlog, context in sorted(zip(backlogs, contexts, strict=True), key=lambda pair: pair[0]):
             cost = backlog * self._seconds_per_token
-            if not backlog or cost < gain * _steps_left(context) or (self._calls < TRIAL_CALLS and not admitted):
+            if not backlog or cost < gain * self._steps_left(context) or (self._calls < TRIAL_CALLS and not admitted):
                 admitted.append(context)
             elif 0 < cost < balance:
                 admitted.append(context)
@@ -49,6 +52,13 @@ class Gate:
             else:
                 self._saving_for = self._saving_for or cost
         return admitted
+
+    def record_wanted(self, contexts: Sequence[DraftContext]) -> None:
+        self._wanted.update(contexts)
+
+    def record_end(self, context: DraftContext) -> None:
+        if steps := self._wanted.pop(context, 0):
+            self._usually_wanted += 0.4 * (min(steps, HORIZON_STEPS) - self._usually_wanted)
 
     def record_catch_up(self, tokens: int, seconds: float) -> None:
         weight = min(tokens / 256, 1.0) if self._seconds_per_token else 1.0
@@ -69,8 +79,9 @@ class Gate:
         """Past profit buys little patience: the balance is capped, unless a catch-up is being saved for."""
         self._balance = min(self._balance + PROBE_SHARE * seconds, _RESERVE_STEPS * seconds + self._saving_for)
 
-
-def _steps_left(context: DraftContext) -> float:
-    if context.params.max_tokens is None:
-        return HORIZON_STEPS
-    return min((context.prompt_length + context.params.max_tokens - len(context.tokens)) / 2, HORIZON_STEPS)
+    def _steps_left(self, context: DraftContext) -> float:
+        """As many as other requests had, or as this one has had already."""
+        steps = min(max(self._usually_wanted, self._wanted[context]), HORIZON_STEPS)
+        if context.params.max_tokens is None:
+            return steps
+        return min((context.prompt_length + context.params.max_tokens - len(context.tokens)) / 2, steps)

@@ -1,7 +1,7 @@
 """Runs any number of drafters as one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -30,6 +30,8 @@ class _Member:
     eligible: int = 0
     admitted: int = 0
     seconds: float = 0.0
+    before: dict[DraftContext, list[float]] | None = None
+    """If it is costly, the chances that the cheaper drafters had offered the requests that it drafted for."""
 
 
 class Hybrid:
@@ -75,19 +77,34 @@ class Hybrid:
             tree.sources = self.names * len(tree)
         return [trees.get(context) or DraftTree() for context in contexts]
 
-    def credit(self, trees: Sequence[DraftTree], row_price: float, token_seconds: float) -> None:
-        """Tell each drafter's gate what its nodes among those to be verified are expected to save."""
+    def credit(self, trees: Mapping[DraftContext, DraftTree], row_price: float, token_seconds: float) -> None:
+        """Tell each drafter's gate what it is expected to save, given the trees that will be verified."""
         if self._always_draft:
             return
-        surplus: defaultdict[str, float] = defaultdict(float)
-        for tree in trees:
+
+        def surplus(probs: Iterable[float]) -> float:
+            return sum(prob - row_price for prob in probs if prob > row_price)
+
+        credited = defaultdict(list)
+        for tree in trees.values():
             for source, prob in zip(tree.sources, tree.probs, strict=True):
-                surplus[source] += max(prob - row_price, 0.0)
+                credited[source].append(prob)
         for member in self._members:
-            if member.admitted:
-                saved = surplus[self.names[member.number]] * token_seconds
-                member.gate.record_call(len(trees), member.eligible, member.admitted, saved, member.seconds)
+            if not member.admitted:
+                continue
+            if member.before is None:
+                tokens = surplus(credited[self.names[member.number]])
+            else:  # Guesses that would have been made anyway are no reason to run it.
+                tokens = max(sum(surplus(trees[one].probs) - surplus(probs) for one, probs in member.before.items()), 0)
+            member.gate.record_call(
+                len(trees), member.eligible, member.admitted, tokens * token_seconds, member.seconds
+            )
         self._members.sort(key=lambda member: member.seconds_per_request)
+
+    def release(self, context: DraftContext) -> None:
+        self.tell(lambda drafter: drafter.release(context))
+        for member in self._members:
+            member.gate.record_end(context)
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None, step_seconds: float) -> None:
         for outcome in outcomes if self._learns else ():
@@ -104,10 +121,13 @@ class Hybrid:
 
     def _ask(self, member: _Member, batch: Sequence[DraftContext], joining: int) -> None:
         is_costly = member.seconds_per_request > COSTLY_TOKENS * batch[0].token_seconds
-        eligible = [context for context in batch if not self._is_sure(context)] if is_costly else batch
+        eligible = [context for context in batch if sum(self._probs(context)) < SURE_TOKENS] if is_costly else batch
+        if is_costly:
+            member.gate.record_wanted(eligible)
         admitted = self._catch_up(member, eligible, len(batch) + joining)
         if not admitted:
             return
+        member.before = {context: self._probs(context) for context in admitted} if is_costly else None
         started = self._clock()
         for context, tree in member.guard.draft(admitted):
             if context not in self._candidates:
@@ -140,8 +160,8 @@ class Hybrid:
             tree = tree.prune(*limits)
         return tree if context.may_branch else tree.select(tree.first_chain())
 
-    def _is_sure(self, context: DraftContext) -> bool:
-        return context in self._candidates and sum(self._candidates[context].tree().probs) >= SURE_TOKENS
+    def _probs(self, context: DraftContext) -> list[float]:
+        return self._candidates[context].tree().probs if context in self._candidates else []
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

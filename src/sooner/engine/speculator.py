@@ -73,10 +73,10 @@ class Speculator:
         if self.planner and any(trees):
             sizes, prices = self.planner.plan(step, trees, self._clock() - started - self.hybrid.catch_up_seconds)
             trees = [tree.head(size) for tree, size in zip(trees, sizes, strict=True)]
-        self.hybrid.credit(trees, *prices)
+        by_context = dict(zip(contexts, trees, strict=True))
+        self.hybrid.credit(by_context, *prices)
         self.prices = prices
         self._load = step.load.plus(sum(map(len, trees)), step.context)
-        by_context = dict(zip(contexts, trees, strict=True))
         self._forward_started = self._clock()
         return [by_context.get(request.context, _NO_GUESSES) for request, _ in chunks]
 
@@ -92,7 +92,7 @@ class Speculator:
         self.hybrid.tell(lambda drafter: drafter.preempt(context))
 
     def release(self, context: DraftContext) -> None:
-        self.hybrid.tell(lambda drafter: drafter.release(context))
+        self.hybrid.release(context)
 
     def close(self) -> None:
         self.hybrid.tell(lambda drafter: drafter.close())

@@ -51,7 +51,7 @@ class _Joined(Drafter):
         self._hybrid.observe(outcomes, logits, step_seconds=0.0)
 
     def release(self, context: DraftContext) -> None:
-        self._hybrid.tell(lambda drafter: drafter.release(context))
+        self._hybrid.release(context)
 
     def close(self) -> None:
         self._hybrid.tell(lambda drafter: drafter.close())

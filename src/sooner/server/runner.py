@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from sooner.backends.cpu import release_threads
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
 from sooner.server.gate import log_failure
@@ -41,6 +42,7 @@ class EngineRunner:
         self._failures = 0
         self._next_send = 0.0
         self._thread = threading.Thread(target=self._serve, name="sooner-engine", daemon=True)
+        release_threads()
         self._thread.start()
 
     @property
