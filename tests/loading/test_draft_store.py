@@ -99,6 +99,22 @@ def test_a_failed_save_leaves_the_old_file(accepted, store, monkeypatch):
     assert contents(store) == before
 
 
+@pytest.mark.parametrize("draft", ["suffix:shared=false", "none"])
+def test_drafters_that_keep_nothing_leave_the_store_alone(accepted, store, caplog, draft):
+    accepted()
+    before = contents(store)
+    accepted(draft)
+    assert contents(store) == before
+    assert "the draft store is not used" in caplog.text
+
+
+def test_a_relative_folder_stays_where_it_was_opened(model, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with LLM(model, draft="suffix", draft_store=store.name, threads=1):
+        monkeypatch.chdir(store)
+    assert list(contents(store)) == ["suffix.safetensors"]
+
+
 def test_a_corpus_is_stored_once(model, store, tmp_path):
     corpus = tmp_path / "corpus.jsonl"
     corpus.write_text('{"prompt": "a", "response": "first"}\n{"prompt": "b", "response": "second"}\n')

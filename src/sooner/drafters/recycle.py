@@ -37,6 +37,7 @@ class RecycleDrafter(Drafter):
     """Learns from every verified node, rejected ones too. Keeps the `max_contexts` most recently seen contexts."""
 
     name = "recycle"
+    remembers = True
 
     def __init__(self, *, max_contexts: int = 100_000) -> None:
         self._max_contexts = check_integer("recycle's max_contexts", max_contexts, 1)

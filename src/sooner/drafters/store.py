@@ -3,6 +3,7 @@
 The header's metadata holds the format's version, the tokenizer's fingerprint, and a SHA-256 over the arrays.
 """
 
+import errno
 import hashlib
 import itertools
 import logging
@@ -31,6 +32,10 @@ class Storable(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def remembers(self) -> bool:
+        """Whether it keeps anything of finished requests. If not, its file is left alone."""
+
     def export_state(self) -> Arrays: ...
 
     def import_state(self, arrays: Arrays) -> None:
@@ -39,7 +44,7 @@ class Storable(Protocol):
 
 class DraftStore:
     def __init__(self, folder: str | os.PathLike[str], tokenizer_fingerprint: str) -> None:
-        self._folder = Path(folder).expanduser()
+        self._folder = Path(folder).expanduser().absolute()  # The program may change directory before it ends.
         self._fingerprint = tokenizer_fingerprint
         self._drafters: list[Storable] = []
         try:
@@ -55,7 +60,10 @@ class DraftStore:
 
         A damaged file is set aside with a warning; one from another tokenizer or a later release is refused.
         """
-        self._drafters = list({drafter.name: drafter for drafter in drafters if isinstance(drafter, Storable)}.values())
+        by_name = {drafter.name: drafter for drafter in drafters if isinstance(drafter, Storable) and drafter.remembers}
+        self._drafters = list(by_name.values())
+        if not self._drafters:
+            logger.warning("the draft store is not used, since only recycle and a shared suffix drafter learn")
         for drafter in self._drafters:
             self._load(drafter)
 
@@ -83,7 +91,8 @@ class DraftStore:
         try:
             _write_atomically(path, safetensors.numpy.save(arrays, metadata))
         except OSError as error:
-            raise FileError(f"cannot save {path} ({error.strerror}), so it is as it was; free some space") from None
+            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check its folder"
+            raise FileError(f"cannot save {path} ({error.strerror}), so it is as it was; {remedy}") from None
 
     def _path(self, drafter: Storable) -> Path:
         return self._folder / f"{drafter.name}.safetensors"

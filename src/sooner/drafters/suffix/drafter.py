@@ -62,6 +62,10 @@ class SuffixDrafter(Drafter):
     def name(self) -> str:
         return "suffix"
 
+    @property
+    def remembers(self) -> bool:
+        return self._max_tokens > 0
+
     def attach(self, host: DraftHost) -> None:
         self._vocab_size = host.vocab_size
         if self._update == "auto" and host.has_spare_core:
