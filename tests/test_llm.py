@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from sooner import LLM, OptionError, Reply, RequestError, SamplingParams, SoonerError
 from sooner.llm import READ_AHEAD_BATCHES
@@ -65,6 +66,15 @@ def test_a_lone_prompt_raises_and_a_listed_one_fails_alone(llm):
         llm.stream("x" * 600, PARAMS)
     replies = llm.generate(["x" * 600, "Hi", ""], PARAMS)
     assert [reply.finish_reason for reply in replies] == ["error", "length", "error"]
+
+
+def test_a_prompt_of_the_wrong_kind_raises(llm):
+    with pytest.raises(RequestError, match="use chat"):
+        llm.generate([{"role": "user", "content": "Hi"}], PARAMS)
+    with pytest.raises(RequestError, match="role"):
+        llm.chat("Hi", PARAMS)
+    with pytest.raises(RequestError, match="not bytes"):
+        llm.stream(b"Hi", PARAMS)
 
 
 def test_params_for_each_prompt(llm):
@@ -154,3 +164,11 @@ def test_generation_config_gives_defaults_and_end_tokens(llm, model, tmp_path):
         assert configured.default_params == SamplingParams(temperature=0, top_p=0.9)
         [reply] = configured.generate("Hi")
     assert (reply.token_ids, reply.finish_reason) == (tokens[: tokens.index(tokens[5]) + 1], "stop")
+
+
+def test_a_llama_with_a_setting_that_is_not_native_runs_through_transformers(tmp_path):
+    module = save_tiny_model(tmp_path, hidden_act="gelu")
+    with LLM(tmp_path, threads=1) as llm:
+        assert "transformers" in llm.settings
+        [reply] = llm.generate([1, 2, 3], SamplingParams(temperature=0, max_tokens=8))
+    assert reply.token_ids == module.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8)[0, 3:].tolist()

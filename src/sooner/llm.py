@@ -66,7 +66,8 @@ class LLM:
         In a list of prompts, one that fails gets a reply with its `error`; a lone prompt raises RequestError.
         """
         items = prompts if isinstance(prompts, str) else _as_list(prompts)
-        is_lone = isinstance(items, str) or (len(items) > 0 and isinstance(items[0], Integral))
+        is_conversation = all(isinstance(item, Mapping) for item in items)  # One mistake, not a batch of them.
+        is_lone = isinstance(items, str) or (len(items) > 0 and (isinstance(items[0], Integral) or is_conversation))
         return self._complete([items] if is_lone else items, params, self._encode, is_lone)
 
     def chat(
@@ -77,6 +78,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Reply]:
         """Answer one conversation, or each of a list. Errors are reported as by `generate`."""
+        if isinstance(messages, str):
+            raise RequestError("chat takes messages; give [{'role': 'user', 'content': text}], or use generate")
         items = _as_list(messages)
         is_lone = len(items) > 0 and isinstance(items[0], Mapping)
         template_kwargs = chat_template_kwargs or {}
@@ -215,6 +218,8 @@ class LLM:
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
+        if isinstance(prompt, bytes | bytearray):  # They would pass for token ids.
+            raise RequestError("a prompt must be text or a list of token ids, not bytes; decode them")
         try:
             return [operator.index(token) for token in prompt]
         except TypeError:

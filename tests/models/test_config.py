@@ -62,6 +62,8 @@ def test_describes_the_model_that_transformers_builds(tmp_path, family, stored):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
+        ({"model_type": "llama", "hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"model_type": "llama", "rope_scaling": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({}, "no architecture"),
     ],
 )
@@ -74,8 +76,6 @@ def test_other_architectures_are_refused_by_name(tmp_path, stored, named):
     ("stored", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \(awq\)"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"vocab_size": None}, "vocab_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -110,3 +110,9 @@ def test_do_sample_false_means_greedy(tmp_path):
 def test_an_eos_that_is_no_id_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"config\.json: eos_token_id"):
         GenerationDefaults.from_folder(write(tmp_path, eos_token_id="</s>"))
+
+
+def test_a_bad_sampling_default_is_passed_over(tmp_path, caplog):
+    write(write(tmp_path), "generation_config.json", top_p=0, top_k=5)
+    assert GenerationDefaults.from_folder(tmp_path).sampling == {"top_k": 5}
+    assert "generation_config.json: top_p" in caplog.text

@@ -47,7 +47,7 @@ def test_frequencies_equal_transformers_bit_for_bit(stored, head_dim):
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "factor must be a number"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ({"rope_scaling": "yarn"}, "must be an object"),

@@ -1,5 +1,6 @@
 """What a model's config.json and generation_config.json say."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any, Self
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
 from sooner.models.folder import model_name, read_json, read_optional_json
-from sooner.models.rope import Rope
+from sooner.models.rope import Rope, UnsupportedSettingError
+from sooner.sampling.params import SamplingParams
+
+logger = logging.getLogger("sooner")
 
 # What transformers assumes where config.json is silent.
 _LLAMA_DEFAULTS: dict[str, Any] = {
@@ -80,6 +84,10 @@ class DecoderConfig:
         refuse_quantised(folder, stored)
         try:
             return cls._parse(family, _DEFAULTS[family] | stored)
+        except UnsupportedSettingError as error:
+            raise UnsupportedArchitectureError(
+                f"{model_name(folder)} has {error}; the native decoder lacks that, so use backend=transformers"
+            ) from None
         except OptionError as error:
             raise ModelError(f"{path}: {error}; correct the file or use another model") from None
 
@@ -89,7 +97,7 @@ class DecoderConfig:
             return check_integer(name, default if config.get(name) is None else config[name], 1, at_most)
 
         if config["hidden_act"] not in ("silu", "swish"):
-            raise OptionError(f"activation {config['hidden_act']!r} is not supported, only silu")
+            raise UnsupportedSettingError(f"activation {config['hidden_act']!r}")
         hidden_size, num_heads = size("hidden_size"), size("num_attention_heads")
         num_kv_heads = size("num_key_value_heads", default=num_heads)
         if num_heads % num_kv_heads:
@@ -159,7 +167,7 @@ def _windows(family: str, config: Mapping[str, Any], num_layers: int) -> tuple[i
         raise OptionError(f"layer_types must list {num_layers} layers")
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
-            raise OptionError(f"layer type {kind!r} is not supported, only full_attention and sliding_attention")
+            raise UnsupportedSettingError(f"layer type {kind!r}")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
@@ -189,4 +197,10 @@ class GenerationDefaults:
         sampling = {name: generation[name] for name in names if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             sampling["temperature"] = 0.0
+        for name, value in list(sampling.items()):
+            try:
+                SamplingParams(**{name: value})
+            except OptionError as error:
+                logger.warning("%s: %s; it is ignored", folder / "generation_config.json", error)
+                del sampling[name]
         return cls(frozenset(eos_token_ids), sampling)

@@ -14,6 +14,10 @@ from sooner.checks import check_number
 from sooner.errors import OptionError
 
 
+class UnsupportedSettingError(OptionError):
+    """Names a setting in config.json that may be sound, but that the native decoder does not implement."""
+
+
 @dataclass(frozen=True)
 class Rope:
     """Dimensions i and i + head_dim / 2 turn together by `position * inverse_frequencies[i]`."""
@@ -42,7 +46,7 @@ class Rope:
                 frequencies = _yarn(periods, theta, factor, options)
                 scale = _positive(options, "attention_factor", _yarn_scale(factor, options))
             case other:
-                raise OptionError(f"RoPE type {other!r} is not supported, only default, linear, llama3 and yarn")
+                raise UnsupportedSettingError(f"RoPE type {other!r}")
         return cls(tuple(frequencies.tolist()), scale)
 
 
@@ -51,7 +55,7 @@ def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, 
     if not isinstance(stored, dict):
         raise OptionError(f"the RoPE parameters must be an object, not {stored!r}")
     if any(isinstance(value, dict) for value in stored.values()):
-        raise OptionError("RoPE parameters for each type of layer are not supported")
+        raise UnsupportedSettingError("RoPE parameters for each type of layer")
     options = {
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -60,7 +64,7 @@ def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, 
     if original := config.get("original_max_position_embeddings"):  # Only here does the top level win.
         options["original_max_position_embeddings"] = original
     if options["partial_rotary_factor"] not in (None, 1):
-        raise OptionError(f"partial_rotary_factor {options['partial_rotary_factor']!r} is not supported, only 1")
+        raise UnsupportedSettingError(f"partial_rotary_factor {options['partial_rotary_factor']!r}")
     return options
 
 
