@@ -52,6 +52,7 @@ def test_prompts_are_framed_as_on_the_command_line(batch, llm):
         ({"prompt": "a", "temprature": 0}, "did you mean 'temperature'"),
         ({"prompt": "a", "max_new_tokens": 3}, "did you mean 'max_tokens'"),
         ({"prompt": "a", "top_p": 2}, "top_p"),
+        ({"prompt": "a", "system": ["x"]}, "'system' must be text"),
         ({"prompt": "a" * 600}, "context"),
         ({"prompt": [9999]}, "9999"),
         ({"messages": [{"role": "usr", "content": "a"}]}, "usr"),

@@ -52,6 +52,18 @@ def test_a_corpus_serves_every_category(replay, tmp_path):
     assert min(score["tokens_per_step"] for score in scores.values()) > 3
 
 
+def test_an_entrys_prediction_and_salt_apply(replay):
+    def tokens_per_step(*extras, draft="auto"):
+        entries = [{"prompt": "1", "response": TEXT} | extra for extra in extras]
+        return replay("--json", "--draft", draft, entries=entries).objects[0]["all"]["tokens_per_step"]
+
+    assert tokens_per_step({"prediction": TEXT}, draft="prediction") > 5
+    assert tokens_per_step({"cache_salt": "a"}, {"cache_salt": "a"}) > 1.5
+    assert tokens_per_step({"cache_salt": "a"}, {"cache_salt": "b"}) < 1.2
+    replay(entries=[TRACES[0] | {"prediction": [9999]}]).assert_refused("line 1", "prediction holds")
+    replay(entries=[TRACES[0] | {"cache_salt": 5}]).assert_refused("line 1", "cache_salt")
+
+
 def test_conversations(replay):
     question, answer = {"role": "user", "content": TEXT}, {"role": "assistant", "content": TEXT}
     [scores] = replay("--json", entries=[{"messages": [question, answer]}]).objects

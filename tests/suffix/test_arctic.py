@@ -100,3 +100,11 @@ def test_misuse_raises_value_error(call, message):
     with pytest.raises(ValueError, match=message):
         call(cache)
     assert list(cache.active_requests) == ["a"]
+
+
+def test_a_batch_may_be_the_rows_of_an_array():
+    cache, rows = SuffixDecodingCache(), np.array([[1, 2, 3], [4, 5, 6]], np.int32)
+    cache.start_request("a", [1, 2, 3, 7])
+    cache.start_request("b", [4, 5, 6, 8])
+    drafts = cache.speculate_batch(["a", "b"], rows, new_token_ids=rows)
+    assert [draft.token_ids[0] for draft in drafts] == [7, 8]

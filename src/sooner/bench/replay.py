@@ -1,22 +1,16 @@
 """What a retrieval drafter would gain on recorded traffic, without a model."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from sooner.checks import check_integer
+from sooner.data.trace import Trace
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
+from sooner.sampling.params import SamplingParams
 
 DEFAULT_MAX_NODES = 32
-
-
-class Trace(NamedTuple):
-    """One recorded request, as token ids."""
-
-    category: str
-    prompt: Sequence[int]
-    response: Sequence[int]
 
 
 @dataclass(slots=True)
@@ -40,7 +34,7 @@ class ReplayScore:
 
 
 def replay(
-    traces: Iterable[tuple[str, Sequence[int], Sequence[int]]],
+    traces: Iterable[Trace | tuple[str, Sequence[int], Sequence[int]]],
     make_drafter: Callable[[], Drafter],
     vocab_size: int,
     max_nodes: int = DEFAULT_MAX_NODES,
@@ -51,7 +45,7 @@ def replay(
     """
     max_nodes = check_integer("max_nodes", max_nodes, 0)
     categories: dict[str, list[Trace]] = {}
-    for trace in map(Trace._make, traces):
+    for trace in itertools.starmap(Trace, traces):
         categories.setdefault(trace.category, []).append(trace)
 
     scores = {category: ReplayScore() for category in categories}
@@ -66,7 +60,13 @@ def replay(
 def _replay_request(trace: Trace, drafter: Drafter, max_nodes: int, score: ReplayScore) -> None:
     # The drafter is not told how much of the response is left: a live one would not know.
     context = DraftContext(
-        score.requests, list(trace.prompt), len(trace.prompt), max_nodes=max_nodes, max_depth=max_nodes
+        score.requests,
+        list(trace.prompt),
+        len(trace.prompt),
+        SamplingParams(cache_salt=trace.cache_salt),
+        prediction=trace.prediction,
+        max_nodes=max_nodes,
+        max_depth=max_nodes,
     )
     written = 0
     while written < len(trace.response):

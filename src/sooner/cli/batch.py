@@ -117,7 +117,9 @@ def _job(record: Record, params: SamplingParams, framing: Framing) -> Job:
     if record.messages:
         return framing.with_system(record.messages), params
     if "system" in record.options:
-        framing = Framing(is_chat=True, system=str(record.options["system"]))
+        if not isinstance(system := record.options["system"], str):
+            return Reply(error=f"'system' must be text, not {type(system).__name__}")
+        framing = Framing(is_chat=True, system=system)
     return framing.frame(record.prompt or ""), params
 
 

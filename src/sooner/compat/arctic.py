@@ -146,7 +146,7 @@ class SuffixDecodingCache:
         `new_token_ids` are appended first. An `asynchronous` cache indexes them after this returns, so passing them
         here instead of to `add_active_responses` hides that work behind the next forward pass.
         """
-        for tokens in (*contexts, *(new_token_ids or ())):
+        for tokens in (*contexts, *(() if new_token_ids is None else new_token_ids)):
             _check_array(tokens)
         max_nodes = self._max_tree_depth if max_spec_tokens is None else max_spec_tokens
         max_nodes = min(max(max_nodes, 0), _suffix.MAX_NODES)

@@ -5,26 +5,30 @@ from typing import Any
 
 from sooner.data import Record
 from sooner.data.lines import describe
-from sooner.errors import FileError, RequestError
+from sooner.data.trace import Trace
+from sooner.errors import FileError, OptionError, RequestError
+from sooner.sampling.params import SamplingParams
 from sooner.text.tokenizer import Tokenizer
 
 UNCATEGORISED = "all"
+_DRAFTING_OPTIONS = ("prediction", "cache_salt")
 
-_Prompt = str | list[int] | Sequence[Mapping[str, Any]]
+_Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
-def tokenise_traces(
-    path: str, records: Iterable[Record], tokenizer: Tokenizer
-) -> Iterator[tuple[str, list[int], list[int]]]:
-    """Each response's category, prompt and tokens. A bad entry is an error, since skipping it would skew the score."""
+def tokenise_traces(path: str, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Trace]:
+    """One for each response. A bad entry is an error, since skipping it would skew the score."""
     for record in records:
         if record.error:
             raise FileError(record.error)
         try:
+            params = SamplingParams(**{key: record.options[key] for key in _DRAFTING_OPTIONS if key in record.options})
+            category = record.category or UNCATEGORISED
+            prediction = _encode(params.prediction, tokenizer, "prediction") if params.prediction else []
             for prompt, response in _exchanges(record):
                 tokens = tokenizer.encode(response, add_special_tokens=False)
-                yield record.category or UNCATEGORISED, _encode(prompt, tokenizer), tokens
-        except RequestError as error:
+                yield Trace(category, _encode(prompt, tokenizer, "prompt"), tokens, prediction, params.cache_salt)
+        except (OptionError, RequestError) as error:
             raise FileError(f"{describe(path)}, line {record.line}: {error}") from None
 
 
@@ -43,11 +47,11 @@ def _exchanges(record: Record) -> list[tuple[_Prompt, str]]:
     return exchanges
 
 
-def _encode(prompt: _Prompt, tokenizer: Tokenizer) -> list[int]:
+def _encode(prompt: _Prompt, tokenizer: Tokenizer, what: str) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt, add_special_tokens=False)
     if ids := [token for token in prompt if isinstance(token, int)]:
         if max(ids) >= tokenizer.vocab_size:
-            raise RequestError(f"the prompt holds token id {max(ids)}; use ids from 0 to {tokenizer.vocab_size - 1}")
+            raise RequestError(f"the {what} holds token id {max(ids)}; use ids from 0 to {tokenizer.vocab_size - 1}")
         return ids
     return tokenizer.encode_chat([message for message in prompt if isinstance(message, Mapping)])
