@@ -87,3 +87,10 @@ def test_sampling_follows_the_seed_of_torch_and_streams(model):
 def test_what_it_cannot_do_is_refused_by_name(model, options):
     with pytest.raises(OptionError, match=next(iter(options))):
         model.generate(IDS, max_new_tokens=3, custom_generate=Speculative(), **options)
+
+
+def test_guidance_follows_one_prompt(model):
+    options = {"max_new_tokens": 9, "guidance_scale": 1.5}
+    assert torch.equal(model.generate(IDS, custom_generate=Speculative(), **options), model.generate(IDS, **options))
+    with pytest.raises(OptionError, match="guidance_scale"):
+        model.generate(IDS.repeat(2, 1), custom_generate=Speculative(), **options)

@@ -119,3 +119,9 @@ def test_storages():
     assert follower(single, 1, 2, 3) is None
     with pytest.raises(AssertionError, match="at least 2"):
         NGramStorage(1, 10)
+
+
+def test_stop_tokens_may_be_a_tensor(target):
+    tokens = autoregressive_generate([1, 2, 3], target, 8, eos_tokens_id=[])
+    for stops in (torch.tensor(tokens[0]), torch.tensor(tokens[:2])):
+        assert autoregressive_generate([1, 2, 3], target, 8, eos_tokens_id=stops) == tokens[:1]

@@ -102,6 +102,16 @@ def test_min_tokens_is_exact_within_a_run(rig, least):
     assert reply.token_ids.index(EOS_TOKEN_ID) == least == len(reply.token_ids) - 1
 
 
+@pytest.mark.parametrize("place", range(12))
+def test_ids_and_logprobs_end_with_the_text_within_a_run(rig, place):
+    params = SamplingParams(seed=1, logprobs=5, structured_outputs={"choice": ["abcdefghijklmnop"]})
+    [whole] = rig().run([(PROMPT, params)])
+    for stop in ({"stop": whole.text[place]}, {"stop_token_ids": [whole.token_ids[place]]}):
+        [reply] = rig(Oracle([whole]), draft_tokens=16).run([(PROMPT, replace(params, **stop))])
+        assert reply.text == whole.text[:place]
+        assert (reply.token_ids, reply.logprobs) == (whole.token_ids[: place + 1], whole.logprobs[: place + 1])
+
+
 def test_logprobs_are_the_models_own(plain, tiny_folder):
     reply = plain[7]
     text = PROMPT + reply.token_ids

@@ -15,7 +15,7 @@ from support.tiny import save_tiny_model, save_tiny_tokenizer
 
 PROMPT = list(b"a prompt")
 GREEDY = SamplingParams(temperature=0, seed=1, max_tokens=40, ignore_eos=True)
-BRANCHES_BELOW = {"gemma2": 24, "bloom": 0, "mamba": 0}
+BRANCHES_BELOW = {"gemma2": 24, "gpt_neo": 0, "bloom": 0, "mamba": 0, "bamba": 0}
 
 
 def load(model, **options):
@@ -40,7 +40,8 @@ def test_trees_chains_or_plain_decoding_as_the_model_allows(architecture, caplog
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in known]
     assert len(set(replies[0].token_ids)) > 3
     assert llm._engine.model.branches_below == BRANCHES_BELOW.get(architecture, sys.maxsize)
-    assert ("decodes plainly" in caplog.text) == (architecture == "mamba") == (replies[0].stats.accepted_tokens == 0)
+    is_recurrent = architecture in ("mamba", "bamba")
+    assert ("decodes plainly" in caplog.text) == is_recurrent == (replies[0].stats.accepted_tokens == 0)
     assert "rounding can vary" in caplog.text
     assert not llm._engine.model._sequences
 
@@ -69,6 +70,27 @@ def test_prompt_logprobs_and_preemption(architecture):
             expected, abs=1e-4
         )
     assert replies[1].stats.preemptions
+
+
+def test_a_wide_tree_near_the_end_keeps_its_view_through_a_local_layer():
+    module = tiny_module("gpt_neo")
+    known = Reply(token_ids=greedy(module, PROMPT, 14), prompt_token_ids=PROMPT, seed=1)
+    llm = load(module, draft=Adversary([known], nodes=40), draft_tokens=40)
+    assert llm.generate(PROMPT, replace(GREEDY, max_tokens=14))[0].token_ids == known.token_ids
+
+
+def test_the_context_ends_where_longrope_would_change_its_frequencies():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    module = tiny_module("phi3", original_max_position_embeddings=20, rope_parameters=rope)
+    [reply] = load(module, draft=module, draft_tokens=8).generate(PROMPT, GREEDY)
+    assert (reply.token_ids, reply.finish_reason) == (greedy(module, PROMPT, 12), "length")
+
+
+def test_a_model_may_be_resized_between_engines():
+    module = tiny_module("gpt2")
+    load(module)
+    module.resize_token_embeddings(300, mean_resizing=False)
+    assert load(module).generate([299], GREEDY)[0].token_ids == greedy(module, [299], 40)
 
 
 def test_a_model_in_training_runs_without_dropout_and_stays_so():
@@ -116,6 +138,9 @@ def test_tokenizers_of_loaded_models(tmp_path):
     module = tiny_module("gpt2")
     with pytest.raises(RequestError, match="no tokenizer"):
         load(module).generate("text")
+    for options in ({"stop": "a"}, {"structured_outputs": {"regex": "a"}}):
+        with pytest.raises(RequestError, match="no tokenizer"):
+            load(module).generate(PROMPT, replace(GREEDY, **options))
     save_tiny_tokenizer(tmp_path)
     messages = [{"role": "user", "content": "hi"}]
     tokenizers = (tmp_path, transformers.AutoTokenizer.from_pretrained(tmp_path))

@@ -1,5 +1,8 @@
 """Processors, filters and penalties against transformers' own."""
 
+import pickle
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -154,3 +157,19 @@ def test_a_subclass_that_edits_in_place_and_samples_its_own_way(is_greedy):
 def test_bad_options_are_named(options):
     with pytest.raises(OptionError, match=next(iter(options))):
         SamplingParams(**options)
+
+
+def test_an_empty_batch():
+    assert TopKNucleusProcessor(1, 2, 0.5)(torch.zeros(0, 4)).shape == (0, 4)
+
+
+def test_trying_out_a_subclass_gives_it_room_and_leaves_the_global_generators():
+    class Own(TopKProcessor):
+        def sample(self, probs):
+            weights, ids = probs.topk(50)
+            np.random.random()
+            return ids[..., random.choices(range(50), weights[0].tolist())]
+
+    before = random.getstate(), pickle.dumps(np.random.get_state())
+    assert not Own(1, 50).is_greedy
+    assert (random.getstate(), pickle.dumps(np.random.get_state())) == before

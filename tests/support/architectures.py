@@ -12,6 +12,9 @@ SETTINGS = {
     "phi": _DENSE,
     "gemma2": _DENSE | {"head_dim": 8, "num_key_value_heads": 2, "sliding_window": 24},
     "mixtral": _DENSE | {"num_key_value_heads": 2, "num_local_experts": 4},
+    "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 24},
+    "bamba": _DENSE | {"num_key_value_heads": 2, "attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4},
+    "phi3": _DENSE,
     "bloom": {"n_head": 4},
     "mamba": {"state_size": 4},
 }

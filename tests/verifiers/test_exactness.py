@@ -151,3 +151,7 @@ def test_authors_can_check_their_drafters():
         check_drafter(lambda: Uniform(lies=True), tokens=3000)
     with pytest.raises(AssertionError, match="failed"):
         check_drafter(lambda: Uniform(extra=4), tokens=300)
+
+
+def test_options_that_the_check_does_not_model_raise_no_false_alarm():
+    check_verifier(BlockVerifier(), SamplingParams(presence_penalty=1, logit_bias={1: 2}), drafts=["right"], tokens=960)

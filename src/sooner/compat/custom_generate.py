@@ -41,6 +41,8 @@ class Speculative:
         _refuse_unsupported(generation_config, model_kwargs)
         if self._streamer is not None and len(input_ids) > 1:
             raise OptionError("a streamer follows one text; give one prompt")
+        if generation_config.guidance_scale not in (None, 1) and len(input_ids) > 1:
+            raise OptionError("guidance_scale keeps a cache, which follows one text; give one prompt")
         if self._llm is None or model is not self._model:
             self._model, self._llm = model, embed_engine(model, **self._options)
         mask = model_kwargs.get("attention_mask")

@@ -93,7 +93,7 @@ def _generate(
 ) -> Reply:
     if max_gen_len == 0:
         return Reply(finish_reason="length")
-    stops = [eos_tokens_id] if isinstance(eos_tokens_id, int) else eos_tokens_id or ()
+    stops = [] if eos_tokens_id is None else torch.as_tensor(eos_tokens_id).flatten().tolist()
     params = SamplingParams(
         logits_processor=processor,
         max_tokens=max_gen_len,

@@ -42,6 +42,8 @@ class Intake:
         self._check_length(len(prompt))
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", params.logit_bias or ())
+        if (params.stop or params.structured_outputs) and not self.tokenizer.vocab_size:
+            raise RequestError("stop and structured_outputs read the text, but there is no tokenizer; give tokenizer=")
         tokens, structure = list(prompt), StructuredOutputs.from_option(params.structured_outputs)
         grammar = self._grammars.compile(structure, tokens) if structure else None
         prediction = self._prediction(params)

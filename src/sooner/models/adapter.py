@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from sooner.tree import ROOT, DraftTree
 UNSTATED_CONTEXT = 32_768
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len")
-_WINDOW_NAMES = ("sliding_window", "attention_chunk_size", "window_size")
+_WINDOW_NAMES = ("sliding_window", "attention_chunk_size")
 
 
 class _Abilities(NamedTuple):
@@ -30,7 +31,8 @@ class _Abilities(NamedTuple):
     takes_trees: bool
 
 
-_PROBED: "weakref.WeakKeyDictionary[torch.nn.Module, _Abilities]" = weakref.WeakKeyDictionary()
+_PROBED: "weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, _Abilities]]" = weakref.WeakKeyDictionary()
+"""For each state of a model, since its owner may resize or convert it between engines."""
 
 
 @dataclass
@@ -53,14 +55,16 @@ class TransformersModel(Model):
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         self._sequences: dict[int, _Sequence] = {}
         config = module.config.get_text_config(decoder=True)
-        if module not in _PROBED:
-            _PROBED[module] = self._probe()
-        abilities = _PROBED[module]
+        probed = _PROBED.setdefault(module, {})
+        state = (getattr(config, "vocab_size", None), module.dtype, config._attn_implementation)
+        abilities = probed[state] = probed.get(state) or self._probe()
         self.vocab_size, self.can_roll_back = abilities.vocab_size, abilities.can_roll_back
         self.page_bytes = max(abilities.token_bytes, 1) * PAGE_TOKENS
-        self.max_positions = next(_sizes(config, _CONTEXT_NAMES), UNSTATED_CONTEXT)
+        self.max_positions = _context_length(config)
         # A ready-made mask replaces the model's own, and with it any window.
-        self.branches_below = min(_sizes(config, _WINDOW_NAMES), default=sys.maxsize) if abilities.takes_trees else 0
+        # GPT-Neo adds a mask that counts slots, not positions, and so cuts off a wide tree's view of the text.
+        takes_trees = abilities.takes_trees and not hasattr(config, "window_size")
+        self.branches_below = min(_sizes(config, _WINDOW_NAMES), default=sys.maxsize) if takes_trees else 0
 
     def allocate(self, pages: int) -> None:
         """The caches grow as they are needed."""
@@ -113,9 +117,14 @@ class TransformersModel(Model):
         sequence.tokens += segment.tokens
         if not segment.outputs:
             return None
-        rows = []
-        for tokens in [sequence.tokens] if sequence.cache is None else [[token] for token in segment.tokens]:
-            logits, sequence.cache = self._call(tokens, sequence.cache, min(segment.outputs, len(tokens)))
+        rows, end = [], len(sequence.tokens)
+        edges = [0, end] if sequence.cache is None else range(end - len(segment.tokens), end + 1)
+        for start, stop in pairwise(edges):
+            inputs = {}
+            if "position_ids" in self._parameters:  # Some hybrid models do not count them from their cache.
+                inputs["position_ids"] = torch.arange(start, stop, device=self._module.device)[None]
+            tokens, outputs = sequence.tokens[start:stop], min(segment.outputs, stop - start)
+            logits, sequence.cache = self._call(tokens, sequence.cache, outputs, **inputs)
             rows.append(logits)
         return torch.cat([row for row in rows if row is not None])[-segment.outputs :]
 
@@ -176,6 +185,13 @@ class TransformersModel(Model):
         spread, offset = expected.float().std(dim=-1).mean(), expected.float().abs().mean()
         allowed = tolerance * spread + torch.finfo(expected.dtype).eps * offset
         return bool((logits.float() - expected.float()).abs().mean() <= allowed)
+
+
+def _context_length(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this its frequencies change, which spoils all the cached keys.
+        return int(rope["original_max_position_embeddings"])
+    return next(_sizes(config, _CONTEXT_NAMES), UNSTATED_CONTEXT)
 
 
 def _sizes(config: Any, names: Sequence[str]) -> Iterator[int]:

@@ -1,12 +1,18 @@
 """Logits processors: a filter, a temperature and a way to sample, usable alone or as a request's option."""
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from sooner.checks import check_integer, check_number
 from sooner.sampling.sampler import Draw, Sampler
+
+_TRIAL_TOKENS = 4096
+"""Enough for a `sample` that takes a top k of its own."""
 
 
 class LogitsProcessor(ABC):
@@ -39,8 +45,10 @@ class LogitsProcessor(ABC):
         """Whether `sample` takes the likeliest token. A subclass's own `sample` is tried out to see."""
         if type(self).sample in (GreedyProcessor.sample, MultinomialProcessor.sample):
             return type(self).sample is GreedyProcessor.sample
-        with torch.random.fork_rng(devices=[]):
-            return all(self.sample(torch.tensor([[0.49, 0.51]])).item() == 1 for _ in range(40))
+        probs = torch.zeros(1, _TRIAL_TOKENS)
+        probs[0, :2] = torch.tensor([0.49, 0.51])
+        with _restoring_generators():
+            return all(self.sample(probs.clone()).item() == 1 for _ in range(40))
 
     def _process_after(self, logits: torch.Tensor, tokens: Sequence[int], path: Sequence[int]) -> torch.Tensor:
         """What the engine calls, with the text so far and the guesses that follow it."""
@@ -96,6 +104,19 @@ class TopKNucleusProcessor(MultinomialProcessor):
 
 def _keep_likeliest(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
     """The engine's own filter, at temperature 1."""
+    if not logits.numel():
+        return logits
     rows = logits.detach().reshape(-1, logits.shape[-1]).float().contiguous()
     kept = Sampler().filter(rows, [Draw(row, 1.0, min(top_k, rows.shape[1]), top_p) for row in range(len(rows))])
     return logits.masked_fill(torch.from_numpy(kept).isneginf().view(logits.shape).to(logits.device), -torch.inf)
+
+
+@contextmanager
+def _restoring_generators() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

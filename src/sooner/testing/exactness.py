@@ -17,6 +17,7 @@ SAMPLED_TREE_TOKENS = 9
 """Enough for a sampled shape to branch at two depths."""
 _TEXT_LENGTH = 240
 _SPANS = (1, 3)
+_MODELLED_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "logits_processor")
 
 _DRAFTS: dict[str, Callable[[ChainModel], Drafter]] = {
     "wrong": lambda model: RankedGuesser(model, [-1]),
@@ -38,7 +39,7 @@ def check_verifier(
 ) -> dict[str, float]:
     """Check that `verifier` keeps the model's distribution, and return its tokens per step with each kind of draft.
 
-    Of `params`, the temperature, top-k, top-p, min-p and logits processor count.
+    Of `params`, only the temperature, top-k, top-p, min-p and logits processor count.
     """
     model = ChainModel(vocab_size, seed=0)
     speeds = {}
@@ -73,7 +74,8 @@ def _check_distribution(
     tokens: int,
     kind: str,
 ) -> float:
-    params, case = params or SamplingParams(), f"with {kind!r} drafts"
+    params = SamplingParams(**{name: getattr(params or SamplingParams(), name) for name in _MODELLED_OPTIONS})
+    case = f"with {kind!r} drafts"
     jobs = [replace(params, seed=seed, max_tokens=_TEXT_LENGTH) for seed in range(-(-tokens // _TEXT_LENGTH))]
     replies, faults = run_toy(model, [drafter], verifier, nodes, jobs)
     _require(not faults, f"{case}, the drafter failed {faults} times; the logger 'sooner' has the cause")
