@@ -33,7 +33,7 @@ def test_a_pasted_vllm_line(flags):
     result, opened = flags(
         "org/model --served-model-name a b --api-key secret-1 secret-2 --max_model_len 8K --max-num-seqs=16 -tp 1 "
         "--gpu-memory-utilization 0.9 --dtype float32 --trust-remote-code --enable-prefix-caching "
-        "--revision v2 --seed -3 "
+        "--revision v2 --seed -3 -O3 --limit-mm-per-prompt.image 0 -q "
         "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --kv-cache-memory-bytes 2g "
         "--speculative-config.method ngram --speculative-config.num_speculative_tokens 5"
     )
@@ -53,6 +53,7 @@ def test_a_pasted_vllm_line(flags):
     assert (
         flags("--api-key key org/model")[1]["model"]
         == flags("--model org/model --enforce-eager")[1]["model"]
+        == flags("--api-key one two --model org/model")[1]["model"]
         == "org/model"
     )
 
@@ -95,6 +96,7 @@ def test_speculative_config(flags, config, more, drafters, verifier):
     ("line", "phrase"),
     [
         ("--quantization awq", "--weights int8"),
+        ("-q awq", "--weights int8"),
         ("--tensor-parallel-size 4", "one device"),
         ("--enable-lora", "merge the adapter"),
         ("--api-key ''", "key is empty"),

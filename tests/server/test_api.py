@@ -52,7 +52,7 @@ def both_ways(server, **options):
         calls = [(call.index, call.function.model_dump()) for delta in deltas for call in delta.tool_calls or ()]
         assert calls == list(enumerate(call.function.model_dump() for call in message.tool_calls or ()))
         if choice.logprobs:
-            assert [entry for part in parts for entry in part.logprobs.content] == choice.logprobs.content
+            assert [entry for part in parts[1:] for entry in part.logprobs.content] == choice.logprobs.content
     return whole
 
 

@@ -72,10 +72,12 @@ def test_hanging_up_frees_the_request(server, stream):
     server.wait_until_idle()
 
 
-def test_a_client_that_does_not_read_stalls_nobody(server):
-    ended = server.metric("vllm:request_success_total", finished_reason="length")
-    with open_request(server, stream=True, logprobs=20, max_tokens=2500, n=8):
-        wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="length") == ended + 8)
+def test_a_client_that_does_not_read_stalls_nobody_and_keeps_no_place(start):
+    with (
+        start("--max-batch", 8, "--max-queue", 0) as server,
+        open_request(server, stream=True, logprobs=20, max_tokens=2500, n=8),
+    ):
+        wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="length") == 8)
         assert server.chat(max_tokens=5, extra_body={"ignore_eos": True}).usage.completion_tokens == 5
 
 

@@ -3,10 +3,14 @@
 import http.client
 import json
 
+import pydantic
 import pytest
+
+from sooner.server.protocol import ChatRequest, CompletionRequest
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 CHAT = "/v1/chat/completions"
+DOUBLING = "".join(f"A{level + 1}: A{level} A{level}\n" for level in range(16))
 
 
 def nested(depth):
@@ -14,6 +18,11 @@ def nested(depth):
     for _ in range(depth):
         schema = {"type": "array", "items": schema}
     return schema
+
+
+def chained(length):
+    links = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
 
 def assert_refused(answer, status, phrase):
@@ -54,6 +63,13 @@ def assert_refused(answer, status, phrase):
         ({"structured_outputs": {"json": nested(200)}}, "nested more than 128"),
         ({"structured_outputs": {"json": json.dumps(nested(200))}}, "nested more than 128"),
         ({"structured_outputs": {"regex": "a" * 300_000}}, "more than 262,144"),
+        ({"guided_json": chained(7000)}, "too deep or too costly"),
+        ({"guided_grammar": f"start: <|im_start|> <[258]> A16\nA0: /a?/\n{DOUBLING}"}, "too deep or too costly"),
+        ({"guided_regex": "[xy]{3}" + "a?" * 5000}, "4,096 optional parts"),
+        ({"guided_regex": "((a{1000}){1000}){1000}"}, "the grammar failed"),
+        ({"logit_bias": {"1": "x"}}, "logit_bias"),
+        ({"messages": [{"role": "user", "content": [{"text": ""}] * 100_000}]}, "100,000 objects"),
+        ({"note": dict.fromkeys(range(300_000))}, "300,000 keys"),
         ({"guided_choice": ["a"], "logit_bias": {"97": float("-inf")}}, "leave no token"),
     ],
 )
@@ -73,6 +89,7 @@ def test_what_changes_nothing_is_accepted(server):
         (CHAT, b"{", 400, "not valid JSON"),
         (CHAT, b"[]", 400, "must be a JSON object"),
         (CHAT, b"\xff\xfe\x00", 400, "body"),
+        (CHAT, json.dumps(HI).encode("utf-16"), 400, "not UTF-8"),
         (CHAT, b"[" * 1_000_000, 400, "nested"),
         (CHAT, HI | {"model": "gpt-4"}, 404, "no model 'gpt-4'"),
         (CHAT, None, 405, "Method Not Allowed"),
@@ -89,6 +106,19 @@ def test_what_changes_nothing_is_accepted(server):
 )
 def test_other_bad_requests(server, path, body, status, phrase):
     assert_refused(server.fetch(path, body), status, phrase)
+
+
+@pytest.mark.parametrize(("kind", "field"), [(CompletionRequest, "prompt"), (ChatRequest, "documents")])
+def test_a_long_list_of_mistakes_is_not_checked_to_its_end(kind, field):
+    with pytest.raises(pydantic.ValidationError) as refusal:
+        kind.model_validate(HI | {field: [0.5] * 1000})
+    assert refusal.value.error_count() < 10
+
+
+def test_past_arguments_of_any_depth_are_taken(server):
+    for depth in range(960, 1000):
+        call = {"function": {"name": "f", "arguments": "[" * depth + "]" * depth}}
+        assert server.fetch("/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call]}]})[0] == 200
 
 
 @pytest.mark.parametrize("is_declared", [True, False])

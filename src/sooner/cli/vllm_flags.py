@@ -29,6 +29,8 @@ _IGNORED_SWITCHES = {
     **dict.fromkeys(("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-auto-tool-choice"), _ALWAYS_ON),
     **dict.fromkeys(("--enable-prompt-tokens-details", "--enable-reasoning"), _ALWAYS_ON),
     **dict.fromkeys(("--enforce-eager", "--no-enforce-eager", "--disable-custom-all-reduce"), _FOR_GPUS),
+    **dict.fromkeys(("--enable-expert-parallel", "-O0", "-O1", "-O2", "-O3"), _FOR_GPUS),
+    "--language-model-only": _ALWAYS_ON,
     **dict.fromkeys(
         ("--async-scheduling", "--no-async-scheduling", "--disable-log-stats"), "there is no such thing here"
     ),
@@ -43,6 +45,8 @@ _IGNORED = {
     "--swap-space": "preempted requests are computed again",
     "--block-size": "pages hold 16 tokens",
     "--download-dir": "HF_HOME sets the cache",
+    "--limit-mm-per-prompt": "only text is served",
+    "--max-seq-len-to-capture": _FOR_GPUS,
     "--uvicorn-log-level": "see --quiet",
     **dict.fromkeys(("--compilation-config", "--attention-backend", "--distributed-executor-backend"), _FOR_GPUS),
     **dict.fromkeys(("--guided-decoding-backend", "--structured-outputs-config"), "llguidance is used"),
@@ -100,6 +104,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | N
     """The words that are no flag's, and each flag with its value."""
     words: list[str] = []
     flags: list[tuple[str, str | None]] = []
+    names_model = any(argument.partition("=")[0] == "--model" for argument in arguments)
     for argument in arguments:
         flag, value = flags[-1] if flags else ("--help", "")
         if argument.startswith("-") and not (argument[1:].isdigit() and value is None):
@@ -107,9 +112,11 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | N
             group, dot, key = name.partition(".")
             group = group.replace("_", "-")
             flags.append((_RENAMED.get(group, group) + dot + key, given if equals else None))
+        elif flag == "-q" and value is None and (words or names_model):  # vLLM's short form, and not ours
+            flags[-1] = ("--quantization", argument)
         elif value is None and flag not in _SWITCHES and flag not in _IGNORED_SWITCHES:
             flags[-1] = (flag, argument)
-        elif flag in _LISTS and (words or any(name == "--model" for name, _ in flags)):
+        elif flag in _LISTS and (words or names_model):
             flags.append((flag, argument))
         else:
             words.append(argument)

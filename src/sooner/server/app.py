@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import threading
 import time
 from collections.abc import Callable
 from importlib import metadata, resources
@@ -18,6 +19,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from sooner.errors import SoonerError
 from sooner.llm import LLM
+from sooner.server import grammar_trial
 from sooner.server.choices import Choice
 from sooner.server.errors import ApiError, json_response
 from sooner.server.gate import Gate
@@ -47,6 +49,7 @@ class Service:
         self._recorder = recorder
         self._prompter = Prompter(engine, llm.default_params, settings)
         self._metrics = Metrics(engine, self._names[0])
+        threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
         self._runner = EngineRunner(engine, self._metrics)
         self._room = engine.max_batch + settings.max_queue
         self._started = int(time.time())
@@ -112,7 +115,8 @@ class Service:
             raise ApiError("the server's queue is full; try again shortly", 429, code="queue_full")
 
         def make_room() -> None:
-            self._room += count
+            nonlocal count
+            self._room, count = self._room + count, 0
 
         self._room -= count
         try:

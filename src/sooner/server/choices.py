@@ -3,11 +3,11 @@
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from sooner.engine.request import Request
-from sooner.replies import Logprobs, Piece
+from sooner.replies import Logprobs, Piece, Reply
 from sooner.server.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.text.reasoning import ReasoningSplitter
 from sooner.text.tokenizer import Tokenizer
@@ -25,7 +25,8 @@ class Choice(ABC):
         self.asked = asked
         """The prompt, as a recording holds it."""
         self.tokens_sent = self.reasoning_tokens = 0
-        self.is_done = False
+        self.reply: Reply | None = None
+        """Set once the last piece is taken, which can be a moment before the request has it."""
         self._body = body
         self._tokenizer = tokenizer
         self._has_begun = False
@@ -36,7 +37,7 @@ class Choice(ABC):
         if not pieces:
             return None
         reply, written = pieces[-1].reply, [piece for piece in pieces if piece.token_id is not None]
-        self.is_done = reply is not None
+        self.reply = reply
         self.tokens_sent += len(written)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": reply and reply.finish_reason}
         has_news = self._fill(choice, pieces)
@@ -80,11 +81,14 @@ class ChatChoice(Choice):
         asked: Json,
         splitter: ReasoningSplitter | None,
         tool_parser: ToolParser | None,
+        shown_tags: Set[int],
     ) -> None:
+        """With `shown_tags`, the request spells out all special tokens, and the others are dropped here."""
         super().__init__(request, body, tokenizer, asked)
         self._chat = body
         self._splitter = splitter
         self._tool_parser = tool_parser
+        self._shown_tags = shown_tags
         self._calls = 0
 
     def _fill(self, choice: Json, pieces: Sequence[Piece]) -> bool:
@@ -105,8 +109,15 @@ class ChatChoice(Choice):
         return bool(message)
 
     def _parse(self, piece: Piece) -> tuple[str, str, list[ToolCall]]:
-        final = piece.reply is not None
-        thought, text = self._splitter.push(piece, final=final) if self._splitter else ("", piece.text)
+        final, text, token = piece.reply is not None, piece.text, piece.token_id
+        if (
+            self._shown_tags
+            and token is not None
+            and token not in self._shown_tags
+            and self._tokenizer.is_special(token)
+        ):
+            text = text.replace(self._tokenizer.token_bytes(token).decode(errors="replace"), "")
+        thought, text = self._splitter.push(text, final=final) if self._splitter else ("", text)
         self.reasoning_tokens += bool(self._splitter and self._splitter.is_inside)
         text, calls = self._tool_parser.push(text, final=final) if self._tool_parser else (text, [])
         return thought, text, calls

@@ -12,21 +12,24 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sooner.server.errors import ApiError
-from sooner.server.settings import MAX_BODY_BYTES, MAX_NESTING
+from sooner.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING
 
 logger = logging.getLogger("sooner")
 
 OPEN_PATHS = ("/", "/health")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b"[]{}:")
+_STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
 
 
-def check_nesting(text: bytes) -> None:
-    if text.count(b"[") + text.count(b"{") > MAX_NESTING:
-        steps = np.frombuffer(_STRING.sub(b"", text).translate(_STEPS, _NOT_BRACKETS), np.int8)
-        if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-            raise ApiError(f"the JSON is nested more than {MAX_NESTING} deep; flatten it")
+def check_json_shape(text: bytes) -> None:
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING and text.count(b":") <= MAX_KEYS:
+        return
+    steps = _STRING.sub(b"", text).translate(_STEPS, _NOT_MARKS)
+    if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise ApiError(f"the JSON is nested more than {MAX_NESTING} deep; flatten it")
+    if steps.count(1) > MAX_CONTAINERS or steps.count(0) > MAX_KEYS:
+        raise ApiError(f"the JSON has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_KEYS:,} keys; send less")
 
 
 def log_failure(what: str, error: BaseException) -> None:
@@ -92,7 +95,10 @@ async def _read_body(headers: Headers, receive: Receive) -> Message:
         parts.append(message.get("body", b""))
         size += len(parts[-1])
         if not message.get("more_body") and size <= MAX_BODY_BYTES:
-            check_nesting(body := b"".join(parts))
+            body = b"".join(parts)
+            if b"\0" in body[:4]:  # Python's parser would take UTF-16 and UTF-32, which the check cannot read.
+                raise ApiError("the body is not UTF-8; encode it so")
+            check_json_shape(body)
             return {"type": "http.request", "body": body}
     raise ApiError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send less", 413)
 

@@ -1,23 +1,31 @@
 """From a request's body to the engine's requests. This work is slow, and stays off the event loop."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from sooner.engine.engine import Engine
+from sooner.engine.request import Request
+from sooner.sampling.grammar import _source
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.server.choices import ChatChoice, Choice, CompletionChoice
 from sooner.server.errors import ApiError
+from sooner.server.gate import check_json_shape
+from sooner.server.grammar_trial import GrammarTrial
 from sooner.server.protocol import ChatRequest, CompletionRequest, Conversation, Generation, Message, Tool, text_of
 from sooner.server.sampling import check_schema_size, read_params
-from sooner.server.settings import MAX_CHARACTERS_PER_TOKEN, ServerSettings
+from sooner.server.settings import MAX_CHARACTERS_PER_TOKEN, MAX_OPTIONAL_PARTS, ServerSettings
 from sooner.text import reasoning, tool_calls
 from sooner.text.tool_styles import STYLES, detect_style, spell_out_tools
 
 COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
+_OPTIONAL = re.compile(r"(?<!\()\?|\*|\{0*,|[(|:]\||\|\)")
 
 
 def prompts_of(body: CompletionRequest) -> Sequence[Any]:
@@ -27,17 +35,18 @@ def prompts_of(body: CompletionRequest) -> Sequence[Any]:
 
 class Prompter:
     def __init__(self, engine: Engine, defaults: SamplingParams, settings: ServerSettings) -> None:
-        self._prepare = engine.prepare
+        self._engine = engine
         self._tokenizer = tokenizer = engine.tokenizer
         self._max_model_len = engine.max_model_len
         self._defaults = replace(
             defaults if settings.uses_model_defaults else SamplingParams(), **settings.sampling_defaults
         )
         self._settings = settings
+        self._trial = GrammarTrial(engine.model.vocab_size, tokenizer.added_tokens)
         style = (settings.tool_style or detect_style(tokenizer)) if tokenizer.template_mentions("tools") else None
         self._template_takes_tools = style is not None
         self._style = STYLES[style or "hermes"]
-        tags = (tool_calls.OPEN, reasoning.OPEN, reasoning.CLOSE)
+        tags = (tool_calls.OPEN, tool_calls.CLOSE, reasoning.OPEN, reasoning.CLOSE)
         self._tag_ids = {
             tag: ids[0] for tag in tags if len(ids := tokenizer.encode(tag, add_special_tokens=False)) == 1
         }
@@ -57,19 +66,20 @@ class Prompter:
             structure = replace(structure, starts_after=reasoning.CLOSE)
         elif structure:
             is_reasoning = False
-        hides_tags = any(map(self._tokenizer.is_special, self._tag_ids.values()))
+        shown_tags = self._special_tags(has_tools=bool(functions)) if params.skip_special_tokens else set()
         params = replace(
-            params, structured_outputs=structure, skip_special_tokens=params.skip_special_tokens and not hides_tags
+            params, structured_outputs=structure, skip_special_tokens=params.skip_special_tokens and not shown_tags
         )
         names = [function["name"] for function in functions]
         return [
             ChatChoice(
-                self._prepare(tokens, one, stream=True),
+                self._prepare(tokens, one),
                 body,
                 self._tokenizer,
                 {"messages": messages},
                 reasoning.ReasoningSplitter(starts_inside=is_reasoning) if self._settings.splits_reasoning else None,
                 self._style.parser(names) if names else None,
+                shown_tags,
             )
             for one in params.split()
         ]
@@ -85,7 +95,7 @@ class Prompter:
         for prompt in prompts_of(body):
             tokens = self.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
             choices += [
-                CompletionChoice(self._prepare(tokens, one, stream=True), body, self._tokenizer, prompt, only_echoes)
+                CompletionChoice(self._prepare(tokens, one), body, self._tokenizer, prompt, only_echoes)
                 for one in params.split()
             ]
         return choices
@@ -112,6 +122,30 @@ class Prompter:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self._check_size("prompt", text)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _prepare(self, tokens: Sequence[int], params: SamplingParams) -> Request:
+        self._check_cost(StructuredOutputs.from_option(params.structured_outputs))
+        request = self._engine.prepare(tokens, params, stream=True)
+        if grammar := request.policy.grammar:
+            # The first mask is often the costliest, and in the engine the whole batch would wait for it.
+            grammar.at().mask(np.zeros(self._engine.model.vocab_size, np.float32))
+        return request
+
+    def _check_cost(self, structure: StructuredOutputs | None) -> None:
+        try:
+            source = structure and _source(structure)
+        except Exception:  # The engine will say what is wrong with it.
+            return
+        if source and len(_OPTIONAL.findall(source)) > MAX_OPTIONAL_PARTS:
+            raise ApiError(f"the schema or grammar has more than {MAX_OPTIONAL_PARTS:,} optional parts; simplify it")
+        if source and not self._trial.passes(source):
+            raise ApiError("the schema or grammar is too deep or too costly to compile; simplify it")
+
+    def _special_tags(self, *, has_tools: bool) -> set[int]:
+        """The tags that the parsers need, and that would be skipped as special tokens."""
+        tags = [tool_calls.OPEN, tool_calls.CLOSE] if has_tools else []
+        tags += [reasoning.OPEN, reasoning.CLOSE] if self._settings.splits_reasoning else []
+        return {token for tag, token in self._tag_ids.items() if tag in tags and self._tokenizer.is_special(token)}
 
     def _params(self, body: Generation, tenant: str | None, default_tokens: int | None, **more: Any) -> SamplingParams:
         limits = (body.max_completion_tokens, body.max_tokens, default_tokens)
@@ -169,7 +203,10 @@ def _plain_message(message: Message) -> dict[str, Any]:
 
 def _parsed(arguments: Any) -> Any:
     """Templates want the arguments as an object."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        check_json_shape(arguments.encode())
+        return json.loads(arguments or "{}")
+    except (ValueError, ApiError):
         return arguments

@@ -1,4 +1,7 @@
-"""The bodies of requests. Ranges are checked by `SamplingParams`."""
+"""The bodies of requests. Ranges are checked by `SamplingParams`.
+
+Long lists fail fast: an error for each of their items would hold up the event loop.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -91,7 +94,7 @@ class Sampling(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = Field(default=None, max_length=2**18)
+    logit_bias: dict[str, Any] | None = Field(default=None, max_length=2**18)
     seed: StrictInt | None = None
     min_tokens: StrictInt | None = None
     stop_token_ids: Ids | None = Field(default=None, max_length=1024)
@@ -125,7 +128,7 @@ class Conversation(Body):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     reasoning_effort: str | None = None
-    documents: list[dict[str, Any]] | None = None
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
 
 class ChatRequest(Conversation, Generation):
@@ -136,11 +139,11 @@ class ChatRequest(Conversation, Generation):
     include_reasoning: bool = True
 
 
-_Prompts = Annotated[list[str] | list[Ids], Field(max_length=settings.MAX_CHOICES)]
+_SEVERAL = Field(max_length=settings.MAX_CHOICES, fail_fast=True)
 
 
 class CompletionRequest(Generation):
-    prompt: str | Ids | _Prompts
+    prompt: str | Ids | Annotated[list[str], _SEVERAL] | Annotated[list[Ids], _SEVERAL]
     echo: bool = False
     logprobs: StrictInt | None = None
     add_special_tokens: bool = True

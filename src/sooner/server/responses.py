@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from fastapi import Response
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from sooner.server.choices import Choice, Json
@@ -40,8 +41,7 @@ class GenerationResponse(Response):
         self._choices = choices
         self._runner = runner
         self._recorder = recorder
-        self._on_end = on_end
-        self._job = Job([choice.request for choice in choices], streams=body.stream)
+        self._job = Job([choice.request for choice in choices], on_end=on_end, streams=body.stream)
         is_chat = isinstance(body, ChatRequest)
         self._head: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -64,27 +64,37 @@ class GenerationResponse(Response):
             hang_up.cancel()
             answer.cancel()
             self._runner.cancel(self._job)
-            self._on_end()
+            self._job.on_end()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             while self._job.unfinished:
                 await self._await_news()
             self._check()
-            choices = [choice.take(index) for index, choice in enumerate(self._choices)]
-            # vLLM puts these beside a chat's choices.
-            prompt = self._choices[0].prompt_fields() if isinstance(self._asked, ChatRequest) else {}
-            response = json_response({**self._head, "choices": choices, **prompt, **self._closing(with_usage=True)})
+            whole = await run_in_threadpool(self._assemble) if self._has_scores else self._assemble()
+            response = json_response(whole | self._closing(with_usage=True))
         except ApiError as error:
             response = error.response()
         await response(scope, receive, send)
+
+    @property
+    def _has_scores(self) -> bool:
+        """Log-probabilities make a reply a hundred times as large."""
+        params = self._job.requests[0].params
+        return params.logprobs is not None or params.prompt_logprobs is not None
+
+    def _assemble(self) -> Json:
+        choices = [choice.take(index) for index, choice in enumerate(self._choices)]
+        # vLLM puts these beside a chat's choices.
+        prompt = self._choices[0].prompt_fields() if isinstance(self._asked, ChatRequest) else {}
+        return {**self._head, "choices": choices, **prompt}
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         options = self._asked.stream_options
         events: list[Json] = []
         try:
-            while not all(choice.is_done for choice in self._choices):
+            while not all(choice.reply for choice in self._choices):
                 if events:
                     await send({"type": "http.response.body", "body": _encode(events), "more_body": True})
                 events = []
@@ -92,7 +102,8 @@ class GenerationResponse(Response):
                 chunks = [choice.take(index) for index, choice in enumerate(self._choices)]
                 self._check()
                 running = {"usage": usage(self._choices, self._asked.n)} if options.continuous_usage_stats else {}
-                events = [{**self._head, "choices": [chunk], **running} for chunk in chunks if chunk]
+                parts = [part for chunk in chunks if chunk for part in _opened(chunk)]
+                events = [{**self._head, "choices": [part], **running} for part in parts]
             if options.include_usage:
                 events.append({**self._head, "choices": []})
             events[-1] |= self._closing(options.include_usage)
@@ -109,9 +120,9 @@ class GenerationResponse(Response):
         self._check()
 
     def _check(self) -> None:
-        for request in self._job.requests:
-            if request.reply and request.reply.error:
-                raise ApiError(request.reply.error, 400 if request.policy.fault else 500)
+        for choice in self._choices:
+            if (reply := choice.reply or choice.request.reply) and reply.error:
+                raise ApiError(reply.error, 400 if choice.request.policy.fault else 500)
 
     def _closing(self, with_usage: bool) -> Json:
         counts, figures = usage(self._choices, self._asked.n), speculation(self._choices)
@@ -122,9 +133,17 @@ class GenerationResponse(Response):
             *(speed["tokens_per_second"], speed["tokens_per_step"]),
         )
         for choice in self._choices:
-            if self._recorder and choice.tokens_sent and (reply := choice.request.reply):
+            if self._recorder and choice.tokens_sent and (reply := choice.reply):
                 self._recorder.write({"id": self._head["id"], **choice.asked, "response": reply.text})
         return {"usage": counts, "metrics": figures} if with_usage else {"metrics": figures}
+
+
+def _opened(chunk: Json) -> list[Json]:
+    """The role goes ahead of any log-probabilities: OpenAI's client counts twice those that open a later choice."""
+    if not chunk["logprobs"] or "role" not in chunk.get("delta", ()):
+        return [chunk]
+    opening = {"role": chunk["delta"].pop("role"), "content": ""}
+    return [{"index": chunk["index"], "logprobs": None, "finish_reason": None, "delta": opening}, chunk]
 
 
 async def _until_disconnect(receive: Receive) -> None:

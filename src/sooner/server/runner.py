@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sooner.backends.cpu import release_threads
 from sooner.engine.engine import Engine
@@ -22,8 +22,10 @@ SEND_PAUSE, SEND_PAUSE_PER_STREAM, MAX_SEND_PAUSE = 0.03, 0.005, 0.2
 class Job:
     """The engine's requests for one response. Their pieces wait in the requests, so a slow reader holds up nobody."""
 
-    def __init__(self, requests: Sequence[Request], *, streams: bool) -> None:
+    def __init__(self, requests: Sequence[Request], *, on_end: Callable[[], None], streams: bool) -> None:
         self.requests = requests
+        self.on_end = on_end
+        """Called on the loop, perhaps twice, once the engine is done with the requests or their client has left."""
         self.streams = streams
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
@@ -121,6 +123,8 @@ def _wake(jobs: Sequence[Job]) -> None:
     def set_all() -> None:
         for job in jobs:
             job.news.set()
+            if not job.unfinished:
+                job.on_end()
 
     if jobs:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.

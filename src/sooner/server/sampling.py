@@ -8,7 +8,7 @@ from typing import Any
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.server.errors import ApiError
-from sooner.server.gate import check_nesting
+from sooner.server.gate import check_json_shape
 from sooner.server.protocol import Generation, Sampling, text_of
 from sooner.server.settings import MAX_SCHEMA_CHARACTERS
 
@@ -89,7 +89,7 @@ def _read_structure(body: Generation) -> StructuredOutputs | None:
     for param, option in given.items():
         check_schema_size(json.dumps(option), param)
         if isinstance(option.get("json"), str):
-            check_nesting(option["json"].encode(errors="replace"))
+            check_json_shape(option["json"].encode(errors="replace"))
         return StructuredOutputs.from_option(option)
     return None
 

@@ -6,7 +6,12 @@ from typing import Any
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 128
+MAX_CONTAINERS = 100_000
+MAX_KEYS = 300_000
+"""Objects and arrays, and their keys. Nothing else is served while a body is parsed."""
 MAX_SCHEMA_CHARACTERS = 256 * 2**10
+MAX_OPTIONAL_PARTS = 4096
+"""In a grammar's patterns. A row of them costs its square, in the engine, when the answer reaches it."""
 MAX_CHOICES = 128
 """`n` times the number of prompts."""
 MAX_MESSAGES = 10_000

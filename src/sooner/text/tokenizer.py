@@ -90,6 +90,10 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     @property
+    def added_tokens(self) -> list[str]:
+        return [added.content for added in self._added.values()]
+
+    @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
