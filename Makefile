@@ -3,9 +3,10 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 # Without this index, pip on Linux fetches gigabytes of CUDA libraries.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oracles lint
 
 install: .venv/.built
 
@@ -17,20 +18,29 @@ demo: install
 test: install
 	$(BIN)/pytest -q
 
+# Compares the learned drafters with the packages that write their files.
+test-oracles: install build/oracles/.built
+	SOONER_ORACLE_PYTHON=build/oracles/bin/python $(BIN)/pytest -q tests/learned/test_oracles.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/.torch:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-index --no-deps '$(TORCH)' 2>/dev/null \
-		|| $(BIN)/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) '$(TORCH)' \
-		|| $(BIN)/pip install -q --no-deps '$(TORCH)'
-	$(BIN)/pip install -q '$(TORCH)' scikit-build-core nanobind cmake ninja
+.venv/.torch build/oracles/.torch:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-index --no-deps '$(TORCH)' 2>/dev/null \
+		|| $(@D)/bin/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) '$(TORCH)' \
+		|| $(@D)/bin/pip install -q --no-deps '$(TORCH)'
+	touch $@
+
+build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
+	$(@D)/bin/pip install -q '$(TORCH)' -r $(ORACLES)/requirements.txt
+	$(@D)/bin/pip install -q --no-deps -r $(ORACLES)/packages.txt
 	touch $@
 
 .venv/.built: .venv/.torch pyproject.toml $(NATIVE_SOURCES)
+	$(BIN)/pip install -q '$(TORCH)' scikit-build-core nanobind cmake ninja
 	$(BIN)/pip install -q --no-build-isolation --config-settings=build-dir=build/native -e '.[dev]'
 	touch $@
 

@@ -59,15 +59,15 @@ def workload(path: str, count: int, categories: Sequence[str] = ()) -> list[Conv
 
 def share_weights() -> None:
     """Engines that are compared read the same memory, since where weights land changes their speed by a few percent."""
-    load, loaded = decoder._load, {}
+    load, loaded = decoder.load_stack, {}
 
-    def load_once(stack: Any, layout: Any, backend: Any) -> Any:
-        key = (layout.checkpoint.folder, stack.spec, *stack.rows)
+    def load_once(stack: Any, checkpoint: Any, backend: Any) -> Any:
+        key = (checkpoint.folder, stack.spec, *stack.rows)
         if key not in loaded:
-            loaded[key] = load(stack, layout, backend)
+            loaded[key] = load(stack, checkpoint, backend)
         return loaded[key]
 
-    decoder._load = load_once
+    decoder.load_stack = load_once
 
 
 def describe(llm: LLM) -> str:

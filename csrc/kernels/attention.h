@@ -78,7 +78,7 @@ void write_cache(const Attention& op, Worker& worker) {
 }
 
 struct Query {
-  const Row* row;
+  Row row;  // as far as it sees
   const float* vector;
   float* scores;  // by slot at first, then weights by position
   float* sums;
@@ -113,7 +113,7 @@ void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot,
 
 // Turns scores by slot into unnormalised weights by position, and returns their sum.
 inline float weigh(const Query& query) {
-  const Row& row = *query.row;
+  const Row& row = query.row;
   float* scores = query.scores;
   // A slot is never before its position, so this overwrites nothing that is still needed.
   for (int position = larger(row.in_order, query.first_position); position <= row.position; ++position) {
@@ -176,9 +176,9 @@ SOONER_INLINE void for_each_tile(const Query* queries, int count, Body body) {
 // The positions that all queries see in the same slots are read once for all; the rest, query by query.
 template <class Element>
 void sum_values(const HeadCache<Element>& cache, const Query* queries, int count) {
-  Range shared{0, queries[0].row->in_order};
+  Range shared{0, queries[0].row.in_order};
   for (int q = 0; q < count; ++q) {
-    shared = {larger(shared.begin, queries[q].first_position), smaller(shared.end, queries[q].row->in_order)};
+    shared = {larger(shared.begin, queries[q].first_position), smaller(shared.end, queries[q].row.in_order)};
   }
   if (shared.begin >= shared.end) shared = {0, 0};
   const auto in_order = [](int position) { return position; };
@@ -201,7 +201,7 @@ void sum_values(const HeadCache<Element>& cache, const Query* queries, int count
     });
   }
   for (int q = 0; q < count; ++q) {
-    const Row& row = *queries[q].row;
+    const Row& row = queries[q].row;
     add_values<1>(
         cache, queries + q, {larger(shared.end, queries[q].first_position), row.position + 1},
         [&](int position) { return position < row.in_order ? position : row.scattered[position - row.in_order]; });
@@ -216,11 +216,16 @@ void attend(const Attention& op, int head, QueryBlock block) {
   int first_slot = op.rows[block.first / group].slot, last_slot = 0;
   for (int q = 0; q < block.count; ++q) {
     const int index = (block.first + q) / group, column = (head * group + (block.first + q) % group) * head_dim;
-    const Row& row = op.rows[index];
+    Row row = op.rows[index];
     float* scratch = op.scratch + std::ptrdiff_t{q} * (value_width + op.score_stride);
     std::memset(scratch, 0, value_width * sizeof(float));
-    const int first_position = op.window ? larger(row.position + 1 - op.window, 0) : 0;
-    queries[q] = {&row, op.qkv.row(index) + column, scratch + value_width, scratch, first_position};
+    const auto [window, lowest, looks_ahead] = op.reach;
+    const int first_position = larger(window ? row.position + 1 - window : 0, smaller(lowest, row.position));
+    if (looks_ahead) {
+      row.position = row.slot = window ? smaller(row.last_slot, row.slot + window - 1) : row.last_slot;
+      row.in_order = row.position + 1;
+    }
+    queries[q] = {row, op.qkv.row(index) + column, scratch + value_width, scratch, first_position};
     outputs[q] = op.out.row(index) + column;
     first_slot = smaller(first_slot, first_position);
     last_slot = row.slot;

@@ -53,8 +53,8 @@ void Batch::add(const Segment& segment, std::vector<std::size_t>& scattered_offs
     const int in_order = segment.start + ancestor + 1;
     const int position = in_order + int(scattered_.size() - offset) - 1;
     if (node >= tail - segment.outputs) output_rows.push_back(int(rows.size()));
-    rows.push_back({segment.tokens[node - (tail - count)], position, segment.start + node, in_order, nullptr,
-                    segment.pages.data()});
+    rows.push_back({segment.tokens[node - (tail - count)], position, segment.start + node, in_order,
+                    segment.start + tail - 1, nullptr, segment.pages.data()});
     scattered_offsets.push_back(offset);
   }
   segment_rows_.push_back(count);

@@ -57,6 +57,14 @@ struct Linear {
   std::byte* staged;  // room for the input in the form that the product reads
 };
 
+// Copies each row into columns of a wider one.
+struct Placement {
+  Activations in, out;
+  int rows, first_column;
+  const float* norm;  // null, or RMSNorm weights to apply on the way
+  float epsilon;
+};
+
 // Keys and values of one (page, layer, head) lie together: keys as [dimension][slot], so that a vector spans
 // slots, then values as [slot][dimension].
 struct KvLayout {
@@ -83,6 +91,7 @@ struct KvLayout {
 // `position + 1 - in_order` scattered ones: its ancestors in a tree, ending with itself.
 struct Row {
   int token, position, slot, in_order;
+  int last_slot;  // of its segment
   const std::int32_t* scattered;
   const std::int32_t* pages;
 };
@@ -92,9 +101,17 @@ struct QueryBlock {
   int first, count;
 };
 
+// Which positions a row attends to, as backends/base.py describes it.
+struct Reach {
+  int window;  // 0 sees everything
+  int first_position;
+  bool looks_ahead;
+};
+
 struct Attention {
   KvLayout cache;
-  int layer, heads, window;            // a window of 0 sees everything
+  int layer, heads;  // without heads, keys and values are only cached
+  Reach reach;
   const float *query_norm, *key_norm;  // null, or RMSNorm weights for each head
   float epsilon;
   Activations qkv, rotations, out;  // a row of rotations is cosines, then sines
@@ -126,6 +143,7 @@ struct Kernels {
   void (*pack)(const Matrix&, const MatrixPart&, Worker&);
   void (*embed)(const Matrix&, const Row* rows, int count, Activations out, Worker&);
   void (*linear)(const Linear&, Worker&);
+  void (*place)(const Placement&, Worker&);
   void (*attention)(const Attention&, Worker&);
   // The token drawn, or -1 if the logits hold NaN or +inf, or nothing but -inf.
   int (*draw)(const Draw&);

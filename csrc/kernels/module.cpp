@@ -130,19 +130,29 @@ void bind_program(nb::module_& module) {
             self.linear(matrix.for_use_by(self.kernels), in, out, std::move(norm), epsilon, accumulate);
           },
           nb::keep_alive<1, 2>())
-      .def("attention", &Program::attention)
+      .def("place", &Program::place)
+      .def("attention",
+           [](BoundProgram& self, int layer, int qkv, int rotations, int out, std::tuple<int, int, bool> reach,
+              std::vector<float> query_norm, std::vector<float> key_norm, float epsilon) {
+             const auto [window, first_position, looks_ahead] = reach;
+             self.attention(layer, qkv, rotations, out, {window, first_position, looks_ahead}, std::move(query_norm),
+                            std::move(key_norm), epsilon);
+           })
       .def("select_outputs", &Program::select_outputs)
       .def(
           "run",
-          [](BoundProgram& self, std::vector<SegmentFields> fields, int result, Vector<float> memory, int threads) {
+          [](BoundProgram& self, std::vector<SegmentFields> fields,
+             const std::vector<std::pair<int, Vector<float>>>& arrays, int threads) {
+            std::vector<Program::Binding> bindings;
+            for (const auto& [value, array] : arrays) bindings.push_back({value, array.data(), array.size()});
             const nb::gil_scoped_release release;
             std::vector<Segment> segments;
             for (auto& [pages, start, tokens, parents, outputs] : fields) {
               segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs});
             }
-            self.run(segments, result, memory.data(), memory.size(), threads);
+            self.run(segments, bindings, threads);
           },
-          "segments"_a, "result"_a, "memory"_a.noconvert(), "threads"_a);
+          "segments"_a, "bindings"_a.noconvert(), "threads"_a);
 }
 
 // (row, temperature, top_k, top_p, min_p, key)

@@ -82,31 +82,44 @@ void Program::linear(const Matrix& matrix, int in, int out, std::vector<float> n
   });
 }
 
-void Program::attention(int layer, int qkv, int rotations, int out, int window, std::vector<float> query_norm,
+void Program::place(int in, int out, int first_column, std::vector<float> norm, float epsilon) {
+  const int width = checked(in, 0).rows.width;
+  require(checked(out, 0).per_output == values_[in].per_output, "values differ in rows");
+  require(first_column >= 0 && first_column <= values_[out].rows.width - width, "the columns do not fit");
+  require_norm(norm, width);
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    const int rows = row_count(in, pass.batch);
+    kernels_.place({values_[in].rows, values_[out].rows, rows, first_column, data_or_null(norm), epsilon}, worker);
+  });
+}
+
+void Program::attention(int layer, int qkv, int rotations, int out, Reach reach, std::vector<float> query_norm,
                         std::vector<float> key_norm, float epsilon) {
   const KvLayout& cache = store_.layout();
   require(layer >= 0 && layer < cache.layers, "no such layer");
-  require(window >= 0, "a window cannot be negative");
-  checked_per_token(qkv, (heads_ + 2 * cache.heads) * cache.head_dim);
+  require(reach.window >= 0 && reach.first_position >= 0, "a window or first position cannot be negative");
+  reach.window = std::min<int>(reach.window, kMaxDimension);
+  const int heads = out == -1 ? 0 : heads_;
+  checked_per_token(qkv, (heads + 2 * cache.heads) * cache.head_dim);
   checked_per_token(rotations, cache.head_dim);
-  checked_per_token(out, heads_ * cache.head_dim);
+  if (heads) checked_per_token(out, heads * cache.head_dim);
   require_norm(query_norm, cache.head_dim);
   require_norm(key_norm, cache.head_dim);
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
     kernels_.attention({.cache = store_.layout(),
                         .layer = layer,
-                        .heads = heads_,
-                        .window = window,
+                        .heads = heads,
+                        .reach = reach,
                         .query_norm = data_or_null(query_norm),
                         .key_norm = data_or_null(key_norm),
                         .epsilon = epsilon,
                         .qkv = values_[qkv].rows,
                         .rotations = values_[rotations].rows,
-                        .out = values_[out].rows,
+                        .out = heads ? values_[out].rows : Activations{},
                         .rows = pass.batch.rows.data(),
                         .row_count = int(pass.batch.rows.size()),
                         .blocks = pass.blocks.data(),
-                        .block_count = int(pass.blocks.size()),
+                        .block_count = heads ? int(pass.blocks.size()) : 0,
                         .score_stride = pass.score_stride,
                         .scratch = pass.scores + worker.index * pass.scores_per_thread},
                        worker);
@@ -125,15 +138,19 @@ void Program::select_outputs(int in, int out) {
   });
 }
 
-void Program::run(const std::vector<Segment>& segments, int result, float* memory, std::size_t floats, int threads) {
+void Program::run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads) {
   const std::lock_guard lock(running_);
   require_threads(threads);
   const Batch batch(segments, vocabulary_, store_.page_count());
   const auto floats_of = [&](int value) { return std::size_t(row_count(value, batch)) * values_[value].rows.stride(); };
-  checked(result, 0);
-  require(floats >= floats_of(result), "the result array is too small");
+  for (Value& value : values_) value.rows.data = nullptr;
+  for (const auto& [value, memory, floats] : bindings) {
+    checked(value, 0);
+    require(floats >= floats_of(value), "an input or result array is too small");
+    values_[value].rows.data = memory;
+  }
   for (int value = 0; value < int(values_.size()); ++value) {
-    values_[value].rows.data = value == result ? memory : values_[value].memory.reserve<float>(floats_of(value));
+    if (!values_[value].rows.data) values_[value].rows.data = values_[value].memory.reserve<float>(floats_of(value));
   }
 
   const KvLayout& cache = store_.layout();

@@ -20,12 +20,19 @@ class Program {
   void embed(const Matrix& table, int out);
   void rotations(std::vector<float> inverse_frequencies, float scale, int out);
   void linear(const Matrix& matrix, int in, int out, std::vector<float> norm, float epsilon, bool accumulate);
-  void attention(int layer, int qkv, int rotations, int out, int window, std::vector<float> query_norm,
+  void place(int in, int out, int first_column, std::vector<float> norm, float epsilon);
+  // Without `out`, which is then -1, `qkv` holds no queries and is only cached.
+  void attention(int layer, int qkv, int rotations, int out, Reach reach, std::vector<float> query_norm,
                  std::vector<float> key_norm, float epsilon);
   void select_outputs(int in, int out);
 
-  // Writes the value `result` to `memory`, which holds `floats` of them.
-  void run(const std::vector<Segment>& segments, int result, float* memory, std::size_t floats, int threads);
+  // An input or a result: a value that lies in the caller's memory, which holds `floats` of them.
+  struct Binding {
+    int value;
+    float* memory;
+    std::size_t floats;
+  };
+  void run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads);
 
  private:
   // Aligned, uninitialised memory that grows when a batch needs more.

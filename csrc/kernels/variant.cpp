@@ -8,6 +8,17 @@
 
 namespace sooner::SOONER_VARIANT {
 
+static void place(const Placement& op, Worker& worker) {
+  const Range mine = worker.part(op.rows);
+  for (int row = mine.begin; row < mine.end; ++row) {
+    const float* from = op.in.row(row);
+    float* to = op.out.row(row) + op.first_column;
+    const float scale = op.norm ? inverse_rms(from, op.in.width, op.epsilon) : 1.0f;
+    for (int i = 0; i < op.in.width; ++i) to[i] = op.norm ? from[i] * scale * op.norm[i] : from[i];
+  }
+  worker.barrier();
+}
+
 static float read_memory(const float* data, std::size_t count, int streams, int prefetch_bytes) {
   constexpr int kStep = 32;
   const std::size_t length = count / streams / kStep * kStep;
@@ -31,6 +42,7 @@ extern const Kernels kernels{
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .place = place,
     .attention = attention,
     .draw = draw,
     .rank = rank,

@@ -60,17 +60,20 @@ class Program:
     def linear(
         self, matrix: Matrix, source: int, out: int, norm: Sequence[float], epsilon: float, accumulate: bool, /
     ) -> None: ...
+    def place(self, source: int, out: int, first_column: int, norm: Sequence[float], epsilon: float, /) -> None: ...
     def attention(
         self,
         layer: int,
         qkv: int,
         rotations: int,
         out: int,
-        window: int,
+        reach: tuple[int, int, bool],
         query_norm: Sequence[float],
         key_norm: Sequence[float],
         epsilon: float,
         /,
     ) -> None: ...
     def select_outputs(self, source: int, out: int, /) -> None: ...
-    def run(self, segments: Sequence[_Segment], result: int, memory: NDArray[np.float32], threads: int) -> None: ...
+    def run(
+        self, segments: Sequence[_Segment], bindings: Sequence[tuple[int, NDArray[np.float32]]], threads: int
+    ) -> None: ...

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sooner import _kernels
-from sooner.backends.base import Segment
+from sooner.backends.base import Reach, Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import VARIANT_VARIABLE, choose_variant
 from sooner.cache.pages import PAGE_TOKENS
@@ -63,7 +63,7 @@ def test_an_empty_batch_and_a_path_outside_the_cache(model):
         model.forward([])
     for page in (4, -1):
         with pytest.raises(ValueError, match="outside the cache"):
-            model.keep([KeptPath([page], 0, [2])])
+            model.keep([KeptPath([page], Reach(), [2])])
 
 
 def test_bad_matrices():
@@ -104,16 +104,18 @@ def test_bad_programs():
     program = _kernels.Program(choose_variant(), store, 1)
     qkv, narrow = program.add_value(24, False), program.add_value(8, False)
     for message, arguments in {
-        "no such layer": (1, qkv, narrow, narrow, 0, [], []),
-        "no such value": (0, 9, narrow, narrow, 0, [], []),
-        "wrong width": (0, narrow, narrow, narrow, 0, [], []),
-        "window": (0, qkv, narrow, narrow, -1, [], []),
-        "norm": (0, qkv, narrow, narrow, 0, [1.0], []),
+        "no such layer": (1, qkv, narrow, narrow, Reach(), [], []),
+        "no such value": (0, 9, narrow, narrow, Reach(), [], []),
+        "wrong width": (0, narrow, narrow, narrow, Reach(), [], []),
+        "window": (0, qkv, narrow, narrow, Reach(-1), [], []),
+        "norm": (0, qkv, narrow, narrow, Reach(), [1.0], []),
     }.items():
         with pytest.raises(ValueError, match=message):
             program.attention(*arguments, 0.0)
     with pytest.raises(ValueError, match="too small"):
-        program.run([GOOD], qkv, np.zeros(24, np.float32), 1)
+        program.run([GOOD], [(qkv, np.zeros(24, np.float32))], 1)
+    with pytest.raises(ValueError, match="do not fit"):
+        program.place(narrow, qkv, 17, [], 0.0)
 
 
 def test_an_unknown_variant(monkeypatch):

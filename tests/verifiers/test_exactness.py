@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from sooner import Drafter, DraftTree, SamplingParams
-from sooner.drafters.sampled_model import SampledDraftModel, fixed_shape
+from sooner.drafters.draft_model import DraftModel
+from sooner.drafters.growth import fixed_shape
 from sooner.sampling import GreedyProcessor, MultinomialProcessor, NucleusProcessor, TopKNucleusProcessor, TopKProcessor
 from sooner.testing import check_drafter, check_verifier
 from sooner.testing.toy import ChainModel, RankedGuesser, run_toy
@@ -47,7 +48,7 @@ def test_twenty_thousand_samples_with_top_k(verifier):
 
 def test_blocks_and_trees_accept_more_than_rejection_on_a_chain():
     def steps(verifier, branches):
-        drafter = SampledDraftModel(ChainModel(4, seed=3), branches=branches)
+        drafter = DraftModel(ChainModel(4, seed=3), branches=branches, samples=True)
         jobs = [SamplingParams(seed=seed, max_tokens=200) for seed in range(12)]
         return sum(reply.stats.steps for reply in run_toy(ChainModel(4, seed=0), [drafter], verifier, 9, jobs)[0])
 
@@ -146,7 +147,7 @@ class Uniform(Drafter):
 
 def test_authors_can_check_their_drafters():
     assert check_drafter(Uniform, tokens=3000) > 1.1
-    assert check_drafter(lambda: SampledDraftModel(ChainModel(8, seed=0)), tokens=3000) > 1.1
+    assert check_drafter(lambda: DraftModel(ChainModel(8, seed=0), samples=True), tokens=3000) > 1.1
     with pytest.raises(AssertionError, match="biased"):
         check_drafter(lambda: Uniform(lies=True), tokens=3000)
     with pytest.raises(AssertionError, match="failed"):

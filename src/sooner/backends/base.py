@@ -55,6 +55,16 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class Reach(NamedTuple):
+    """Which positions a token attends to."""
+
+    window: int = 0
+    """How many, its own included; 0 for all."""
+    first_position: int = 0
+    looks_ahead: bool = False
+    """Whether it also sees the rest of its segment, which must be a chain, as far as the window goes."""
+
+
 Matrix = Any
 """Whatever `Backend.load_matrix` returns."""
 
@@ -64,7 +74,13 @@ Value = TypeVar("Value")
 class Ops(Protocol[Value]):
     """The operations of one forward pass. A value has a row of activations for each token of the batch."""
 
+    def input(self, width: int) -> Value:
+        """The next of the tensors that the pass is called with."""
+
     def embed(self, table: Matrix) -> Value: ...
+
+    def join(self, parts: Sequence[tuple[Value, Norm | None]]) -> Value:
+        """A copy of the values side by side, each normalised if it has a norm."""
 
     def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> Value:
         """RoPE's cosines and sines at each token's position."""
@@ -75,9 +91,12 @@ class Ops(Protocol[Value]):
         """`residual + linear(x)`, which may overwrite `residual`."""
 
     def attention(
-        self, qkv: Value, rotations: Value, layer: int, window: int | None, qk_norms: tuple[Norm, Norm] | None
+        self, qkv: Value, rotations: Value, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
     ) -> Value:
         """Caches each token's key and value, then attends to the cached tokens and its ancestors. Overwrites `qkv`."""
+
+    def cache(self, kv: Value, rotations: Value, layer: int, key_norm: Norm | None) -> None:
+        """Only caches each token's key and value. Overwrites `kv`."""
 
     def select_outputs(self, x: Value) -> Value:
         """The rows that need logits."""
@@ -97,8 +116,9 @@ class KvStore(ABC):
         """Copy between slots, numbered across pages. A target is never the source of a later pair."""
 
 
-ForwardPass = Callable[[Sequence[Segment]], torch.Tensor]
-"""Returns float32 logits for the segments' outputs, valid until the next call."""
+class ForwardPass(Protocol):
+    def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The model's results in float32, valid until the next call. Each input has a row for each token."""
 
 
 class Backend(ABC):
@@ -113,5 +133,5 @@ class Backend(ABC):
     def kv_store(self, spec: KvSpec) -> KvStore: ...
 
     @abstractmethod
-    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+    def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         """`forward` must make the same calls every time: a back end may record it once."""

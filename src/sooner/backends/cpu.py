@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from sooner import _kernels
-from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Segment
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Reach, Segment
 from sooner.backends.memory import Arena, map_zeros
 from sooner.backends.variants import choose_variant
 
@@ -59,10 +59,12 @@ class CpuBackend(Backend):
     def kv_store(self, spec: KvSpec) -> KvStore:
         return _CpuKvStore(spec, self.threads)
 
-    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+    def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _CpuKvStore)
         program = _kernels.Program(self.variant, store.native, store.spec.heads)
-        return _Replay(program, forward(_Recorder(program, store.spec)), self.threads)
+        recorder = _Recorder(program, store.spec)
+        results = forward(recorder)
+        return _Replay(program, recorder.inputs, results, self.threads)
 
 
 class _CpuKvStore(KvStore):
@@ -92,6 +94,7 @@ class _Recorder:
     def __init__(self, program: _kernels.Program, spec: KvSpec) -> None:
         self._program = program
         self._spec = spec
+        self.inputs: list[_Buffer] = []
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
     def _buffer(self, width: int, *, per_output: bool = False) -> _Buffer:
@@ -100,6 +103,17 @@ class _Recorder:
         # Once the model drops a value, no later operation can read it, so all layers share a few buffers.
         weakref.finalize(buffer, unused.append, buffer.index)
         return buffer
+
+    def input(self, width: int) -> _Buffer:
+        self.inputs.append(_Buffer(self._program.add_value(width, False), width, per_output=False))
+        return self.inputs[-1]
+
+    def join(self, parts: Sequence[tuple[_Buffer, Norm | None]]) -> _Buffer:
+        out, column = self._buffer(sum(x.width for x, _ in parts), per_output=parts[0][0].per_output), 0
+        for x, norm in parts:
+            self._program.place(x.index, out.index, column, *_spell(norm))
+            column += x.width
+        return out
 
     def embed(self, table: _kernels.Matrix) -> _Buffer:
         out = self._buffer(table.inputs)
@@ -113,8 +127,7 @@ class _Recorder:
 
     def linear(self, x: _Buffer, matrix: _kernels.Matrix, norm: Norm | None = None) -> _Buffer:
         out = self._buffer(matrix.outputs, per_output=x.per_output)
-        weight, epsilon = (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
-        self._program.linear(matrix, x.index, out.index, weight, epsilon, False)
+        self._program.linear(matrix, x.index, out.index, *_spell(norm), False)
         return out
 
     def add_linear(self, residual: _Buffer, x: _Buffer, matrix: _kernels.Matrix) -> _Buffer:
@@ -122,15 +135,16 @@ class _Recorder:
         return residual
 
     def attention(
-        self, qkv: _Buffer, rotations: _Buffer, layer: int, window: int | None, qk_norms: tuple[Norm, Norm] | None
+        self, qkv: _Buffer, rotations: _Buffer, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
     ) -> _Buffer:
         out = self._buffer(self._spec.heads * self._spec.head_dim)
         query_norm, key_norm = (norm.weight.tolist() for norm in qk_norms) if qk_norms else ([], [])
         epsilon = qk_norms[0].epsilon if qk_norms else 0.0
-        self._program.attention(
-            layer, qkv.index, rotations.index, out.index, window or 0, query_norm, key_norm, epsilon
-        )
+        self._program.attention(layer, qkv.index, rotations.index, out.index, reach, query_norm, key_norm, epsilon)
         return out
+
+    def cache(self, kv: _Buffer, rotations: _Buffer, layer: int, key_norm: Norm | None) -> None:
+        self._program.attention(layer, kv.index, rotations.index, -1, Reach(), [], *_spell(key_norm))
 
     def select_outputs(self, x: _Buffer) -> _Buffer:
         out = self._buffer(x.width, per_output=True)
@@ -138,24 +152,48 @@ class _Recorder:
         return out
 
 
-class _Replay:
-    def __init__(self, program: _kernels.Program, result: _Buffer, threads: int) -> None:
-        self.program = program
-        self._result = result
-        self._threads = threads
-        self._stride = result.width + -result.width % _kernels.ROW_PADDING
+def _spell(norm: Norm | None) -> tuple[list[float], float]:
+    return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
+
+
+class _SharedRows:
+    """Memory for a value that Python writes or reads."""
+
+    def __init__(self, buffer: _Buffer) -> None:
+        self.buffer = buffer
         self._reserve(1)
 
+    def view(self, rows: int) -> torch.Tensor:
+        if rows not in self._views:
+            if rows > len(self._tensor):
+                self._reserve(2 * rows)
+            self._views[rows] = self._tensor[:rows]
+        return self._views[rows]
+
     def _reserve(self, rows: int) -> None:
-        self._memory: NDArray[np.float32] = map_zeros(4 * rows * self._stride).view(np.float32)
-        self._logits = torch.from_numpy(self._memory).view(rows, self._stride)[:, : self._result.width]
+        width = self.buffer.width
+        stride = width + -width % _kernels.ROW_PADDING
+        self.memory: NDArray[np.float32] = map_zeros(4 * rows * stride).view(np.float32)
+        self._tensor = torch.from_numpy(self.memory).view(rows, stride)[:, :width]
         self._views: dict[int, torch.Tensor] = {}
 
-    def __call__(self, segments: Sequence[Segment]) -> torch.Tensor:
-        rows = sum(segment.outputs for segment in segments)
-        if rows not in self._views:
-            if rows > len(self._logits):
-                self._reserve(2 * rows)
-            self._views[rows] = self._logits[:rows]
-        self.program.run(segments, self._result.index, self._memory, self._threads)
-        return self._views[rows]
+
+class _Replay:
+    def __init__(
+        self, program: _kernels.Program, inputs: Sequence[_Buffer], results: Sequence[_Buffer], threads: int
+    ) -> None:
+        self.program = program
+        self._shared = {buffer.index: _SharedRows(buffer) for buffer in (*inputs, *results)}
+        self._inputs, self._results = ([self._shared[one.index] for one in group] for group in (inputs, results))
+        self._threads = threads
+
+    def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        tokens = outputs = 0
+        for segment in segments:
+            tokens += len(segment.tokens)
+            outputs += segment.outputs
+        for shared, rows in zip(self._inputs, inputs, strict=True):
+            shared.view(tokens).copy_(rows)
+        results = [shared.view(outputs if shared.buffer.per_output else tokens) for shared in self._results]
+        self.program.run(segments, [(index, shared.memory) for index, shared in self._shared.items()], self._threads)
+        return results

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Segment
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Reach, Segment
 from sooner.cache.pages import PAGE_TOKENS, physical_slots
 
 GROUP = 32
@@ -35,9 +35,9 @@ class ReferenceBackend(Backend):
     def kv_store(self, spec: KvSpec) -> KvStore:
         return _ReferenceKvStore(spec, self._device)
 
-    def compile(self, forward: Callable[[Ops[Any]], Any], store: KvStore) -> ForwardPass:
+    def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _ReferenceKvStore)
-        return lambda segments: forward(_EagerOps(segments, store))
+        return lambda segments, *inputs: forward(_EagerOps(segments, inputs, store))
 
 
 def _round_to_int8(x: torch.Tensor, *, short_scales: bool = False) -> torch.Tensor:
@@ -91,11 +91,18 @@ def _view_of(segment: Segment) -> _View:
 
 
 class _EagerOps:
-    def __init__(self, segments: Sequence[Segment], store: _ReferenceKvStore) -> None:
+    def __init__(self, segments: Sequence[Segment], inputs: Sequence[torch.Tensor], store: _ReferenceKvStore) -> None:
+        self._inputs = iter(inputs)
         self._segments = segments
         self._store = store
         self._views = [_view_of(segment) for segment in segments]
         self._row_counts = [len(segment.tokens) for segment in segments]
+
+    def input(self, width: int) -> torch.Tensor:
+        return next(self._inputs).to(self._store.device, torch.float32)
+
+    def join(self, parts: Sequence[tuple[torch.Tensor, Norm | None]]) -> torch.Tensor:
+        return torch.cat([_normalise(x, norm) if norm else x for x, norm in parts], dim=1)
 
     def embed(self, table: _Matrix) -> torch.Tensor:
         return table.weight[[token for segment in self._segments for token in segment.tokens]].float()
@@ -119,27 +126,28 @@ class _EagerOps:
     def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
         return residual + self.linear(x, matrix)
 
-    def attention(
-        self,
-        qkv: torch.Tensor,
-        rotations: torch.Tensor,
-        layer: int,
-        window: int | None,
-        qk_norms: tuple[Norm, Norm] | None,
-    ) -> torch.Tensor:
-        spec, cache = self._store.spec, self._store.slots[:, layer]
-        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
-        if qk_norms:
-            queries, keys = _normalise(queries, qk_norms[0]), _normalise(keys, qk_norms[1])
+    def cache(self, kv: torch.Tensor, rotations: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
+        spec = self._store.spec
+        keys, values = kv.unflatten(1, (-1, spec.head_dim)).chunk(2, dim=1)
+        keys = _rotate(_normalise(keys, key_norm) if key_norm else keys, rotations)
         new_slots = [slot for view in self._views for slot in view.slots[-len(view.visible) :]]
-        cache[new_slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(spec.dtype)
+        self._store.slots[new_slots, layer] = torch.stack([keys, values], dim=1).to(spec.dtype)
+
+    def attention(
+        self, qkv: torch.Tensor, rotations: torch.Tensor, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
+    ) -> torch.Tensor:
+        spec, first = self._store.spec, reach.first_position
+        self.cache(qkv[:, spec.heads * spec.head_dim :], rotations, layer, qk_norms[1] if qk_norms else None)
+        queries = qkv.unflatten(1, (-1, spec.head_dim))[:, : spec.heads]
+        queries = _rotate(_normalise(queries, qk_norms[0]) if qk_norms else queries, rotations)
 
         results = []
-        for view, query in zip(self._views, _rotate(queries, rotations).split(self._row_counts), strict=True):
-            visible = view.visible
-            if window:
-                visible = visible & (view.positions[-len(visible) :, None] - view.positions < window)
-            key, value = cache[view.slots].float().permute(1, 2, 0, 3)
+        for view, query in zip(self._views, queries.split(self._row_counts), strict=True):
+            visible = view.visible | reach.looks_ahead
+            if reach.window:
+                visible &= (view.positions[-len(visible) :, None] - view.positions).abs() < reach.window
+            visible = visible[:, first:]
+            key, value = self._store.slots[view.slots[first:], layer].float().permute(1, 2, 0, 3)
             result = functional.scaled_dot_product_attention(
                 query.transpose(0, 1), key, value, visible.to(query.device), enable_gqa=True
             )

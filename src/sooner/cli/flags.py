@@ -60,7 +60,8 @@ class EngineFlags(TypedDict, total=False):
         list[str],
         _flag(
             "DRAFTER",
-            "auto (the default), none, ngram, suffix, recycle, prediction, a small model, or file.py:Class. "
+            "auto (the default), none, ngram, suffix, recycle, prediction, a small model, "
+            "an EAGLE-3, DFlash or DSpark drafter, or file.py:Class. "
             "Settings follow a colon: ngram:min=3,max=5. Repeatable.",
         ),
     ]

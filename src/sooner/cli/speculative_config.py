@@ -10,7 +10,8 @@ from sooner.options import MAX_DRAFT_TOKENS
 
 logger = logging.getLogger("sooner")
 
-_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model")
+_WITH_WEIGHTS = ("draft_model", "eagle3", "dflash", "dspark")
+_METHODS = ("ngram", "ngram_gpu", "suffix", *_WITH_WEIGHTS)
 _KNOWN = (
     *("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"),
     *("suffix_decoding_max_cached_requests", "suffix_decoding_corpus_tokens", "draft_sample_method"),
@@ -60,11 +61,11 @@ def _drafter(config: dict[str, Any]) -> str:
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model" if model else None)
     if method not in _METHODS:
         raise OptionError(
-            f"--speculative-config's method {method!r} is not available; use ngram, suffix or draft_model"
+            f"--speculative-config's method {method!r} is not available; choose from {', '.join(_METHODS)}"
         )
-    if method == "draft_model":
+    if method in _WITH_WEIGHTS:  # The kind is recognised from the files.
         if not isinstance(model, str):
-            raise OptionError("--speculative-config's draft_model needs a model; add its Hub name or folder")
+            raise OptionError(f"--speculative-config's {method} needs a model; add its Hub name or folder")
         return f"{model}@{config['revision']}" if "revision" in config else model
     if method == "suffix":
         shared = config.get("suffix_decoding_max_cached_requests") != 0

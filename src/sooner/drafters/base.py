@@ -89,6 +89,9 @@ class DraftHost:
     threads: int = 1
     shares_noise: bool = True
     """Whether guesses may be ranked with the target's noise. That would bias any verifier but `match`."""
+    max_batch: int = 64
+    max_nodes: int = 96
+    """The most that any context will allow."""
 
 
 class Drafter(ABC):

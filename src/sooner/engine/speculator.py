@@ -37,8 +37,8 @@ class Speculator:
         With `verbatim` as well, the one drafter's trees are verified as they are.
         """
         limits = [limit for limit in (draft_tokens, max_draft_tokens) if limit is not None]
-        self._max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
-        self.planner = Planner() if draft_tokens is None and self._max_nodes else None
+        self.max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
+        self.planner = Planner() if draft_tokens is None and self.max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
         self._branches_below = branches_below
@@ -50,7 +50,7 @@ class Speculator:
 
     def propose(self, chunks: Sequence[Chunk], scheduler: Scheduler) -> list[DraftTree]:
         """The guesses to verify after each chunk."""
-        if not self._max_nodes:
+        if not self.max_nodes:
             return [_NO_GUESSES] * len(chunks)
         started = self._clock()
         step = _measure(chunks)
@@ -61,7 +61,7 @@ class Speculator:
             room = request.max_length - len(request.tokens) - 1
             if request.is_decoding and request.params.speculate and room > 0:
                 context = request.context
-                context.max_nodes = scheduler.grant(request, self._max_nodes)
+                context.max_nodes = scheduler.grant(request, self.max_nodes)
                 context.max_depth = min(room, context.max_nodes)
                 context.may_branch = len(context.tokens) + context.max_depth < self._branches_below
                 context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
@@ -81,7 +81,7 @@ class Speculator:
         return [by_context.get(request.context, _NO_GUESSES) for request, _ in chunks]
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor) -> None:
-        if not self._max_nodes:
+        if not self.max_nodes:
             return
         seconds = self._clock() - self._forward_started
         self.hybrid.observe([outcome for outcome in outcomes if outcome.context.params.speculate], logits, seconds)

@@ -4,18 +4,19 @@ import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sooner import hardware
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.drafters.base import Drafter, DraftHost
+from sooner.drafters.learned.base import LearnedDrafter
 from sooner.drafters.store import DraftStore
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
 from sooner.loading import budget, corpus
 from sooner.loading.draft_choices import read_draft_option
+from sooner.loading.learned import is_learned
 from sooner.loading.sources import check_tokenizers, inspect_model
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.loading.weights import check_device, explaining_memory, load_models
@@ -55,21 +56,24 @@ def assemble(model: Any, options: Options) -> Assembly:
         budget.check_context(target.config.max_positions, options)
     # Without a tokenizer for the target, there is none to compare a draft model's with.
     stand_in = None if tokenizer.vocab_size else tokenizer
-    drafts = [inspect_model(choice.model, choice.weights, options, stand_in) for choice in choices.models]
-    for draft, choice in zip(drafts, choices.models, strict=True):
+    learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
+    small = [choice for choice in choices.models if choice not in learned]
+    drafts = [inspect_model(choice.model, choice.weights, options, stand_in) for choice in small]
+    for draft in drafts:
         check_tokenizers(target, draft)
+    for choice in choices.models:
         check_shape(choice, verifier)
     check_device(options, [target, *drafts])
     corpora = [(suffix, corpus.read(path, tokenizer)) for suffix, path in choices.corpora]
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
-        runner, (decoder, *draft_decoders) = load_models([target, *drafts], threads, options)
+        runner, (decoder, *draft_decoders), networks = load_models([target, *drafts], learned, threads, options)
         budget.check_context(decoder.max_positions, options)
         drafters = choices.drafters + [
-            make_model_drafter(draft_decoder, Path(draft.name).resolve().name, choice, verifier)
-            for draft, draft_decoder, choice in zip(drafts, draft_decoders, choices.models, strict=True)
+            make_model_drafter(*pair, verifier) for pair in zip(draft_decoders, small, strict=True)
         ]
+        drafters += [make_model_drafter(*pair, verifier) for pair in zip(networks, learned, strict=True)]
         if drafters and not decoder.can_roll_back:
             logger.warning("%s cannot take back a wrong guess, so it decodes plainly, without drafters", target.name)
             drafters, corpora = [], []
@@ -77,15 +81,23 @@ def assemble(model: Any, options: Options) -> Assembly:
         pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, hardware.available_memory(), options)
         pool = PagePool(pages)
         decoder.allocate(pages)
-        has_spare_core = threads < cores and verifier.keeps_text
-        _attach(drafters, DraftHost(decoder.vocab_size, pool, has_spare_core, threads, verifier.keeps_text))
+        speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
+        host = DraftHost(
+            decoder.vocab_size,
+            pool,
+            has_spare_core=threads < cores and verifier.keeps_text,
+            threads=threads,
+            shares_noise=verifier.keeps_text,
+            max_batch=options.max_batch,
+            max_nodes=speculator.max_nodes,
+        )
+        _attach(drafters, host)
 
     if store:
         store.load(drafters)
     for suffix, texts in corpora:
         corpus.preload(suffix, texts)
 
-    speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
     eos_token_ids = target.defaults.eos_token_ids | {token for token in [tokenizer.eos_token_id] if token is not None}
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, eos_token_ids, sampler, max_model_len, seed)
@@ -95,9 +107,17 @@ def assemble(model: Any, options: Options) -> Assembly:
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "
         f"KV pool {pages * PAGE_TOKENS:,} tokens ({pages * page_bytes / budget.GB:.2g} GB); "
-        f"drafters: {', '.join(speculator.hybrid.names) or 'none'}"
+        f"drafters: {', '.join(map(_describe, speculator.hybrid.names, drafters)) or 'none'}"
     )
     return Assembly(engine, target.defaults.sampling, settings, store)
+
+
+def _describe(name: str, drafter: Drafter) -> str:
+    if not isinstance(drafter, LearnedDrafter):
+        return name
+    return (
+        f"{name} ({drafter.config.kind} on hidden states {list(drafter.config.feature_layers)}, {drafter.depth} deep)"
+    )
 
 
 def _attach(drafters: Sequence[Drafter], host: DraftHost) -> None:

@@ -1,13 +1,13 @@
 """Reads the `draft` option: names, settings after a colon, files and objects."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from sooner.checks import check_choice, check_switch
+from sooner.checks import check_choice, check_integer, check_number, check_switch
 from sooner.drafters.base import Drafter
 from sooner.drafters.ngram import NgramDrafter
 from sooner.drafters.prediction import PredictionDrafter
@@ -34,6 +34,9 @@ class ModelChoice:
     weights: str | None = None
     sample: bool | None = None
     tree: bool | None = None
+    layers: Sequence[int] | None = None
+    """For a learned drafter, the target's `hidden_states` that it reads."""
+    rope_theta: float | None = None
 
     def samples(self, by_default: bool) -> bool:
         return by_default if self.sample is None else self.sample
@@ -92,10 +95,14 @@ def _add_named(choices: DraftChoices, text: str) -> None:
     elif (known := name.rpartition(":")[0]) in WEIGHTLESS:
         raise OptionError(f"draft {text!r} has a setting without a value; write {known}:name=value")
     elif "/" in name or os.path.isdir(name):
-        check_settings("a draft model", settings, ["weights", "sample", "tree"])
+        check_settings("a draft model", settings, ["weights", "sample", "tree", "layers", "rope_theta"])
         check_choice("a draft model's weights", settings.get("weights", "auto"), WEIGHTS)
         for switch in ("sample", "tree"):
             check_switch(f"a draft model's {switch}", settings.get(switch, True))
+        if "layers" in settings:
+            listed = settings["layers"] if isinstance(settings["layers"], list) else [settings["layers"]]
+            settings["layers"] = [check_integer("each of a drafter's layers", layer, 0) for layer in listed]
+        check_number("a drafter's rope_theta", settings.get("rope_theta", 10_000), 1, above=True)
         choices.models.append(ModelChoice(name, **settings))
     else:
         remedy = suggest(name, ["auto", "none", *WEIGHTLESS])

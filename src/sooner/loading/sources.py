@@ -11,6 +11,7 @@ import torch
 from sooner.errors import ModelError, OptionError
 from sooner.models.config import DecoderConfig, GenerationDefaults, UnsupportedArchitectureError
 from sooner.models.folder import find_model, model_name
+from sooner.models.learned.files import is_learned_drafter
 from sooner.options import Options
 from sooner.text.tokenizer import Tokenizer
 
@@ -59,6 +60,8 @@ def check_tokenizers(target: Source, draft: Source) -> None:
 
 
 def _native_config(folder: Path, options: Options) -> DecoderConfig | None:
+    if is_learned_drafter(folder):
+        raise ModelError(f"{model_name(folder)} is a drafter, not a language model; give it as the draft of its model")
     reason = "backend=transformers needs that package"
     if options.backend != "transformers":
         try:

@@ -1,16 +1,19 @@
 """Reads the `verifier` option, and fits the drafters to it."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from sooner.drafters.base import Drafter
 from sooner.drafters.draft_model import DraftModel
-from sooner.drafters.sampled_model import SampledDraftModel
 from sooner.engine.speculator import Speculator
 from sooner.errors import ModelError, OptionError, suggest
 from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.learned import make_drafter
 from sooner.loading.plugins import construct, construct_from_file, split_settings
 from sooner.models.base import Model
+from sooner.models.learned.network import Network
 from sooner.verifiers import BlockVerifier, MatchVerifier, RejectionVerifier, SyntheticVerifier, Verifier
 
 VERIFIERS: dict[str, Callable[..., Verifier]] = {
@@ -43,11 +46,16 @@ def check_shape(choice: ModelChoice, verifier: Verifier) -> None:
         )
 
 
-def make_model_drafter(model: Model, name: str, choice: ModelChoice, verifier: Verifier) -> Drafter:
+def make_model_drafter(model: Model | Network, choice: ModelChoice, verifier: Verifier) -> Drafter:
+    is_loaded = not isinstance(choice.model, str | os.PathLike)
+    given = (choice.model.name_or_path or type(choice.model).__name__) if is_loaded else choice.model
+    name, samples = Path(given).resolve().name, choice.samples(verifier.takes_samples)
+    branches = verifier.takes_sampled_trees if choice.tree is None else choice.tree
+    if isinstance(model, Network):
+        return make_drafter(model, name, branches=branches, samples=samples)
     if not model.can_roll_back:
         raise ModelError(f"{name} cannot take back a wrong guess, so it cannot draft; use another draft model, or none")
-    kind = SampledDraftModel if choice.samples(verifier.takes_samples) else DraftModel
-    return kind(model, name, branches=verifier.takes_sampled_trees if choice.tree is None else choice.tree)
+    return DraftModel(model, name, branches=branches, samples=samples)
 
 
 def make_speculator(

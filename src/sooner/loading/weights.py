@@ -16,12 +16,15 @@ from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import ModelError, OptionError, one_line
 from sooner.loading import budget
+from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.learned import load_network, open_layout
 from sooner.loading.sources import Source
 from sooner.models.base import Model
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.decoder import Decoder
 from sooner.models.folder import find_model, weight_files
 from sooner.models.layout import DecoderLayout
+from sooner.models.learned.network import Network
 from sooner.options import Options
 
 logger = logging.getLogger("sooner")
@@ -40,15 +43,18 @@ def check_device(options: Options, sources: Sequence[Source]) -> None:
         ) from None
 
 
-def load_models(sources: Sequence[Source], threads: int, options: Options) -> tuple[str, list[Model]]:
-    """How the first model runs, in words, and all the models."""
+def load_models(
+    sources: Sequence[Source], learned: Sequence[ModelChoice], threads: int, options: Options
+) -> tuple[str, list[Model], list[Network]]:
+    """How the first model runs, in words; all the models; and the networks of the first one's learned drafters."""
     device = "cpu" if options.device == "auto" else options.device
     backend: Backend = ReferenceBackend(device) if options.backend == "reference" else CpuBackend(threads)
-    folders = [
-        None if isinstance(one.given, torch.nn.Module) else find_model(one.given, progress=options.progress)
-        for one in sources
-    ]
     with ExitStack() as stack:
+        learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
+        folders = [
+            None if isinstance(one.given, torch.nn.Module) else find_model(one.given, progress=options.progress)
+            for one in sources
+        ]
         layouts = [
             DecoderLayout(source.config, stack.enter_context(Checkpoint(folder)), source.weights)
             if source.config and folder
@@ -59,7 +65,9 @@ def load_models(sources: Sequence[Source], threads: int, options: Options) -> tu
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]
         names = " with ".join(source.name for source in sources)
-        budget.check_weights_fit(names, sum(sizes), hardware.available_memory(), options)
+        budget.check_weights_fit(
+            names, sum(sizes) + sum(one.bytes for one in learned_layouts), hardware.available_memory(), options
+        )
 
         bar = stack.enter_context(_progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
@@ -71,10 +79,13 @@ def load_models(sources: Sequence[Source], threads: int, options: Options) -> tu
             else:
                 loaded.append(_adapt(source, folder, device, options.threads))
                 bar.advance(task, size)
-    _, dtype, runner = loaded[0]
+        target, dtype, runner = loaded[0]
+        networks = []
+        if isinstance(target, Decoder) and layouts[0]:
+            networks = [load_network(one, target, layouts[0], backend) for one in learned_layouts]
     if not (layouts[0] and backend.batch_invariant):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
-    return f"{str(dtype).removeprefix('torch.')} on {runner}", [model for model, _, _ in loaded]
+    return f"{str(dtype).removeprefix('torch.')} on {runner}", [model for model, _, _ in loaded], networks
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from sooner.errors import ModelError, one_line
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+PICKLED_FILE = "pytorch_model.bin"
 
 _ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (
@@ -37,16 +38,19 @@ class _NoProgress(tqdm):
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def find_model(name: str | os.PathLike[str], *, weights: bool = True, progress: bool = True) -> Path:
+def find_model(
+    name: str | os.PathLike[str], *, weights: bool = True, pickled: bool = False, progress: bool = True
+) -> Path:
     """The folder of a local model, or of the Hub's `name` or `name@revision`, downloading what the cache lacks.
 
     `weights=False` needs only the configuration and tokenizer, so a model can be checked before it is fetched.
+    `pickled` accepts pytorch_model.bin where there are no safetensors, as many drafters are published so.
     """
     text = os.fspath(name)
     folder = Path(os.path.expanduser(text))
     if text and os.path.isdir(folder):
         if weights:
-            weight_files(folder)
+            weight_files(folder, pickled=pickled)
         return folder
     if os.path.isfile(folder):
         raise ModelError(f"{text} is a file; give the folder that holds config.json and the .safetensors weights")
@@ -54,7 +58,9 @@ def find_model(name: str | os.PathLike[str], *, weights: bool = True, progress: 
     if not isinstance(name, str) or not _is_hub_name(repo):
         raise ModelError(f"there is no folder {text!r}; {_nearest_folder(folder) or 'check the path'}")
     try:
-        return _cached(repo, revision or None, weights) or _download(repo, revision or None, weights, progress)
+        return _cached(repo, revision or None, weights, pickled) or _download(
+            repo, revision or None, weights, pickled, progress
+        )
     except ModelError:
         raise
     except Exception as error:  # The Hub's client lets through whatever its transports raise.
@@ -97,13 +103,13 @@ def explain_damage(path: Path, fault: str) -> ModelError:
     return ModelError(f"{path} {fault}; delete {culprit} and download it again")
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, *, pickled: bool = False) -> list[Path]:
     """The safetensors files that make up the model in `folder`, whether or not every shard is there."""
     present = [path.name for path in folder.glob("*") if path.exists()]
-    return [folder / name for name in _choose_weights(str(folder), present, lambda name: folder / name)]
+    return [folder / name for name in _choose_weights(str(folder), present, lambda name: folder / name, pickled)]
 
 
-def _choose_weights(model: str, names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+def _choose_weights(model: str, names: Collection[str], fetch: Callable[[str], Path], pickled: bool) -> list[str]:
     """Follows transformers' naming, which passes over copies such as consolidated.safetensors and original/."""
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
@@ -114,6 +120,8 @@ def _choose_weights(model: str, names: Collection[str], fetch: Callable[[str], P
         if not shards or not all(isinstance(shard, str) and Path(shard).name == shard for shard in shards):
             raise explain_damage(index, "has no weight_map of files in its own folder")
         return sorted(set(shards))
+    if pickled and PICKLED_FILE in names:
+        return [PICKLED_FILE]
     raise ModelError(f"{model} {_explain_format(names)}")
 
 
@@ -146,7 +154,7 @@ def _small_files(names: Collection[str]) -> list[str]:
     return [name for pattern in _SMALL_FILES for name in names if fnmatch(name, pattern)]
 
 
-def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, weights: bool, pickled: bool) -> Path | None:
     """The cached snapshot, if it has every file that is needed."""
     config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
     if not isinstance(config, str):
@@ -157,13 +165,13 @@ def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
     except hub_errors.CachedRepoTreeNotFoundError:  # Files that were fetched singly leave no listing.
         needed = list(_ESSENTIAL_FILES)
     try:
-        needed += [path.name for path in weight_files(folder)] if weights else []
+        needed += [path.name for path in weight_files(folder, pickled=pickled)] if weights else []
     except ModelError:
         return None
     return folder if all((folder / name).exists() for name in needed) else None
 
 
-def _download(repo: str, revision: str | None, weights: bool, progress: bool) -> Path:
+def _download(repo: str, revision: str | None, weights: bool, pickled: bool, progress: bool) -> Path:
     # Asking for the listing fails at once without a network, where a download would retry for half a minute.
     listing = hub.HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     names = [file.rfilename for file in listing.siblings or []]
@@ -178,7 +186,7 @@ def _download(repo: str, revision: str | None, weights: bool, progress: bool) ->
         return Path(hub.hf_hub_download(repo, name, revision=commit, tqdm_class=None if show else _NoProgress))
 
     if weights:
-        shards = _choose_weights(repo, names, fetch)
+        shards = _choose_weights(repo, names, fetch, pickled)
         plans = [hub.hf_hub_download(repo, shard, revision=commit, dry_run=True) for shard in shards]
         _check_space(repo, folder, sum(plan.file_size or 0 for plan in plans if plan.will_download))
         for shard in shards:

@@ -42,7 +42,7 @@ class DecoderLayout:
             self._add_layer(layer)
         if head != embedding:
             self._add("head", {head: config.vocab_size}, config.hidden_size)
-        checkpoint.require(self._shapes())
+        checkpoint.require(tensor_shapes(self.stacks, self.norms))
 
     @property
     def bytes(self) -> int:
@@ -80,11 +80,12 @@ class DecoderLayout:
         outputs = sum(rows.values()) // (1 + gated)
         self.stacks[name] = Stack(MatrixSpec(outputs, inputs, self.dtype, gated), rows, bias)
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (width,) for name, width in self.norms.items()}
-        for stack in self.stacks.values():
-            for name, rows in stack.rows.items():
-                shapes[f"{name}.weight"] = (rows, stack.spec.inputs)
-                if stack.has_bias:
-                    shapes[f"{name}.bias"] = (rows,)
-        return shapes
+
+def tensor_shapes(stacks: dict[str, Stack], norms: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (width,) for name, width in norms.items()}
+    for stack in stacks.values():
+        for name, rows in stack.rows.items():
+            shapes[f"{name}.weight"] = (rows, stack.spec.inputs)
+            if stack.has_bias:
+                shapes[f"{name}.bias"] = (rows,)
+    return shapes

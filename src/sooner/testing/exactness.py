@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sooner.drafters.base import Drafter
-from sooner.drafters.sampled_model import SampledDraftModel
+from sooner.drafters.draft_model import DraftModel
 from sooner.replies import Reply
 from sooner.sampling.params import SamplingParams
 from sooner.testing.distribution import p_value, transition_probs
@@ -23,9 +23,9 @@ _DRAFTS: dict[str, Callable[[ChainModel], Drafter]] = {
     "wrong": lambda model: RankedGuesser(model, [-1]),
     "right": lambda model: RankedGuesser(model, [0]),
     "tree": lambda model: RankedGuesser(model, [1, 0]),
-    "perfect samples": lambda model: SampledDraftModel(model, branches=False),
-    "sampled chain": lambda model: SampledDraftModel(model.misled(), branches=False),
-    "sampled tree": lambda model: SampledDraftModel(ChainModel(model.vocab_size, seed=1)),
+    "perfect samples": lambda model: DraftModel(model, branches=False, samples=True),
+    "sampled chain": lambda model: DraftModel(model.misled(), branches=False, samples=True),
+    "sampled tree": lambda model: DraftModel(ChainModel(model.vocab_size, seed=1), samples=True),
 }
 
 

@@ -1,0 +1,164 @@
+"""`sooner check`: is the text the same on this machine, and do the drafters work?"""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sooner.checks import check_integer
+from sooner.cli import terminal
+from sooner.cli.flags import EngineFlags
+from sooner.cli.model import open_model
+from sooner.data import read_records
+from sooner.errors import FileError
+from sooner.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from sooner.bench.check import Acceptance
+    from sooner.llm import LLM
+    from sooner.loading.draft_choices import ModelChoice
+    from sooner.models.learned.config import LearnedConfig
+
+PROMPTS = (
+    "Explain in a few sentences why the sky is blue.",
+    "Write a Python function that tells whether a number is prime.",
+    "Fix the spelling, and repeat the whole text: The libary opens at nine, and it stays open untill six.",
+    "A train covers 150 km in 2 hours. How far does it go in 5 hours? Work it out step by step.",
+)
+MAX_PROMPTS = 32
+DRAFT_TOKENS = 8
+"""Fixed, so that every drafter runs in every step, whether or not it pays."""
+SHOWN_DEPTHS = 8
+
+
+def check(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    *,
+    input_file: Annotated[
+        str | None, typer.Option("--input", metavar="FILE", help=f"Use the first {MAX_PROMPTS} prompts of this file.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="The length of each answer.")] = 48,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False,
+    engine: EngineFlags,
+) -> None:
+    """Check that speculation leaves the text as it is, and report which guesses pass.
+
+    The exit status is 1 if any text differs. For a learned drafter that does poorly, the usual causes are tried.
+    """
+    check_integer("max_tokens", max_tokens, 3)
+    prompts = PROMPTS if input_file is None else _read_prompts(input_file)
+    engine.setdefault("draft_tokens", DRAFT_TOKENS)
+    with open_model(model, engine, quiet=False) as llm:
+        has_template = llm.tokenizer.has_chat_template
+        is_same, acceptance = _compare(llm, prompts, has_template and not raw, max_tokens)
+        _show_acceptance(llm._engine.speculator.hybrid.names, acceptance)
+        learned = _learned_drafters(llm, engine)
+    del llm  # Trials load the model again.
+    for name, choice, config in learned:
+        _diagnose(model, engine, name, choice, config, prompts, max_tokens, has_template, has_template and not raw)
+    if not is_same:
+        raise typer.Exit(1)
+
+
+def _read_prompts(path: str) -> list[Any]:
+    records = list(itertools.islice(read_records(path), MAX_PROMPTS))
+    if error := next((record.error for record in records if record.error), None):
+        raise FileError(error)
+    return [record.messages or record.prompt for record in records]
+
+
+def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens: int) -> tuple[bool, "Acceptance"]:
+    from sooner.bench.check import Acceptance, first_difference, run_jobs, tokens_per_step
+    from sooner.bench.diagnosis import encode_prompt
+
+    tokens = [encode_prompt(llm.tokenizer, prompt, uses_template) for prompt in prompts]
+    is_same, acceptance = True, Acceptance()
+    for label, temperature in (("greedy", 0.0), ("sampled", 0.8)):
+        params = SamplingParams(temperature=temperature, seed=1, max_tokens=max_tokens, logprobs=2)
+        plain = run_jobs(llm, [(one, replace(params, speculate=False)) for one in tokens], Acceptance(), together=False)
+        for manner, together in (("alone", False), ("batched", True)):
+            replies = run_jobs(
+                llm, [(one, params) for one in tokens], Acceptance() if together else acceptance, together=together
+            )
+            differences = [
+                f"prompt {number}: {where}"
+                for number, where in enumerate(map(first_difference, plain, replies), 1)
+                if where
+            ]
+            same_scores = all(ours.logprobs == theirs.logprobs for ours, theirs in zip(plain, replies, strict=True))
+            verdict = "same text and logprobs" if same_scores else "same text, but the logprobs are rounded otherwise"
+            verdict = f"THE TEXT DIFFERS ({'; '.join(differences)})" if differences else verdict
+            terminal.write(f"{label}, {manner}: {verdict}; {tokens_per_step(replies):.2f} tokens/step\n")
+            is_same &= not differences
+    if not llm._engine.verifier.keeps_text:
+        terminal.write("Only the match verifier promises the same text.\n")
+    return is_same, acceptance
+
+
+def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
+    if not acceptance.offered:
+        return
+    depths = range(1, min(max(depth for _, depth in acceptance.offered), SHOWN_DEPTHS) + 1)
+    rows = [["depth", *map(str, depths)]]
+    for name in names:
+        offered = [acceptance.offered[name, depth] for depth in depths]
+        rows.append(
+            [
+                name,
+                *(
+                    f"{acceptance.rate(name, depth):.0%} of {count}" if count else "-"
+                    for depth, count in enumerate(offered, 1)
+                ),
+            ]
+        )
+    width = max(len(row[0]) for row in rows)
+    lines = ["", "Steps in which a drafter's guess passed, of those in which it had one at that depth:"]
+    lines += [row[0].ljust(width) + "".join(cell.rjust(13) for cell in row[1:]) for row in rows]
+    terminal.write("".join(f"{line}\n" for line in lines))
+
+
+def _learned_drafters(llm: "LLM", engine: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig"]]:
+    from sooner.drafters.learned.base import LearnedDrafter
+    from sooner.loading.draft_choices import read_draft_option
+    from sooner.loading.learned import is_learned
+
+    drafters = [drafter for drafter in llm._engine.speculator.hybrid.drafters if isinstance(drafter, LearnedDrafter)]
+    choices = [choice for choice in read_draft_option(engine.get("draft", "auto")).models if is_learned(choice, False)]
+    return [(drafter.name, choice, drafter.config) for drafter, choice in zip(drafters, choices, strict=True)]
+
+
+def _diagnose(
+    model: str,
+    engine: EngineFlags,
+    name: str,
+    choice: "ModelChoice",
+    config: "LearnedConfig",
+    prompts: Sequence[Any],
+    max_tokens: int,
+    has_template: bool,
+    used_template: bool,
+) -> None:
+    from sooner.bench.diagnosis import CLEAR_GAIN, POOR, first_guess_rate, trials
+
+    terminal.write(f"\nFirst guesses of {name} that pass, alone and greedy:\n")
+    rates: dict[str, float] = {}
+    logging.disable(logging.WARNING)  # Each load would repeat them.
+    try:
+        for trial in trials(config, has_template=has_template, used_template=used_template):
+            if (rate := first_guess_rate(model, engine, choice, trial, prompts, max_tokens)) is not None:
+                rates[trial.change] = rate
+                terminal.write(f"{rate:6.0%}  {trial.change}\n")
+                if len(rates) == 1 and rate >= POOR:
+                    return
+    finally:
+        logging.disable(logging.NOTSET)
+    best = max(rates, key=rates.__getitem__)
+    if rates[best] >= next(iter(rates.values())) + CLEAR_GAIN:
+        terminal.write(f"It does better {best}.\n")
+    else:
+        terminal.write(
+            "None of the usual causes explains that. Was it trained for this very model, and on such text?\n"
+        )

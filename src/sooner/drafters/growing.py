@@ -1,0 +1,122 @@
+"""The base of drafters that have a network: it ranks or samples their logits into trees."""
+
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+from sooner.drafters.base import DraftContext, Drafter, DraftHost
+from sooner.drafters.growth import Growth, fixed_shape
+from sooner.sampling.policy import rank_guesses
+from sooner.sampling.sampler import Logits, Row, on_host
+from sooner.tree import ROOT, DraftTree
+
+logger = logging.getLogger("sooner")
+
+SHARPNESS = 1.25
+"""If the target's logits are the draft's plus Gumbel errors of scale s, a token wins with chance softmax(logit / s)."""
+
+Level = Mapping[Growth, list[int]]
+"""The nodes to expand in one pass. Their rows of logits are in this order."""
+
+
+class GrowingDrafter(Drafter):
+    width = 4
+    """The most children of a node, and the most nodes of one request that a pass expands."""
+
+    def __init__(self, name: str, *, branches: bool, samples: bool) -> None:
+        self.samples = samples
+        self._name = name
+        self._branches = branches
+        self._growths: dict[DraftContext, Growth] = {}
+        self._pass_seconds = 0.0
+        self._has_warned = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def attach(self, host: DraftHost) -> None:
+        self._shares_noise = host.shares_noise
+
+    def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
+        growths = [growth for place, context in enumerate(contexts) if (growth := self._begin(context, place))]
+        self._growths = {growth.context: growth for growth in growths}
+        if growths:
+            (self._grow_sampled if self.samples else self._grow_ranked)(growths)
+        return [self._growths[context].tree if context in self._growths else DraftTree() for context in contexts]
+
+    @abstractmethod
+    def _begin(self, context: DraftContext, place: int) -> Growth | None:
+        """An empty tree for the request at this place in the batch, or None to leave it out."""
+
+    @abstractmethod
+    def _root_logits(self, growths: Sequence[Growth]) -> Logits:
+        """A row for each, over the target's vocabulary or its start."""
+
+    @abstractmethod
+    def _logits_below(self, level: Level) -> Logits: ...
+
+    def _weigh(self, growth: Growth, node: int, probs: list[float]) -> list[float]:
+        """The chances of a node's children, from the network's probabilities for them."""
+        return probs
+
+    def _grow_ranked(self, growths: Sequence[Growth]) -> None:
+        """Each pass expands the likeliest leaves, for as long as that is expected to pay."""
+        self._expand({growth: [ROOT] for growth in growths}, self._root_logits(growths))
+        token_seconds = growths[0].context.token_seconds
+        while True:
+            choices = [(growth, *growth.promising(self.width)) for growth in growths]
+            gain = sum(gain for _, _, gain in choices)
+            if gain <= 0 or gain * token_seconds < self._pass_seconds:
+                return
+            level = {growth: nodes for growth, nodes, _ in choices if nodes}
+            growths, started = list(level), time.perf_counter()
+            self._expand(level, self._logits_below(level))
+            self._pass_seconds += 0.2 * (time.perf_counter() - started - self._pass_seconds)
+
+    def _expand(self, level: Level, logits: Logits) -> None:
+        # With the target's noise, a guess is what the target will draw, not merely its favourite.
+        rows = [(growth, node) for growth, nodes in level.items() for node in nodes]
+        sites = [growth.site(row, node) for row, (growth, node) in enumerate(rows)]
+        ranked = rank_guesses(logits, sites, self.width, SHARPNESS, noisy=self._shares_noise)
+        for (growth, node), site, (tokens, probs) in zip(rows, sites, ranked, strict=True):
+            growth.add_children(node, len(site.path) + 1, tokens, self._weigh(growth, node, probs))
+            if not tokens and not site.policy.fault:
+                self._warn_of_logits()
+
+    def _grow_sampled(self, growths: Sequence[Growth]) -> None:
+        shapes = {
+            growth: fixed_shape(growth.context.max_nodes, growth.max_depth, growth.branches) for growth in growths
+        }
+        logits = self._root_logits(growths)
+        level: dict[Growth, dict[int, tuple[int, ...]]] = {growth: {ROOT: ()} for growth in growths}
+        while True:
+            rows = iter(on_host(logits))
+            below: dict[Growth, dict[int, tuple[int, ...]]] = {}
+            for growth, places in level.items():
+                for node, place in places.items():
+                    for order, child in enumerate(self._draw(growth, node, next(rows), shapes[growth][place])):
+                        if (*place, order) in shapes[growth]:
+                            below.setdefault(growth, {})[child] = (*place, order)
+            if not (level := below):
+                return
+            logits = self._logits_below({growth: list(places) for growth, places in level.items()})
+
+    def _draw(self, growth: Growth, node: int, logits: Row, count: int) -> list[int]:
+        policy, _, path = site = growth.site(0, node)
+        if policy.temperature == 0:  # There is nothing to draw, so the likeliest tokens are guessed.
+            [(tokens, chances)] = rank_guesses(logits[None], [site], count, 1.0, noisy=False)
+            above = 1.0 if node == ROOT else growth.tree.probs[node]
+            children = [growth.tree.add(token, node, above * p) for token, p in zip(tokens, chances, strict=True)]
+        else:
+            probs = policy.probs(logits, path, is_draft=True)
+            children = [] if probs is None else growth.context.sample_children(growth.tree, node, probs, count)
+        if not children and not policy.fault:
+            self._warn_of_logits()
+        return children
+
+    def _warn_of_logits(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s gave logits that are not finite; those guesses are skipped", self.name)

@@ -1,0 +1,83 @@
+"""One request's tree while a network grows it."""
+
+import functools
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sooner.backends.base import Segment
+from sooner.drafters.base import DraftContext
+from sooner.sampling.policy import Site
+from sooner.tree import ROOT, DraftTree
+
+FIRST_CHILD = 0.75
+"""A typical best child's share of its parent's chance, by which expanding a node is judged."""
+DRAW_CHANCES = (0.72, 0.12, 0.05)
+"""How often a small model's first, second and third draws are the ones accepted."""
+
+
+class Growth:
+    def __init__(
+        self, context: DraftContext, max_depth: int, *, branches: bool, pages: Sequence[int], slots: int
+    ) -> None:
+        """Up to `slots` nodes can run through the network, with their KV in `pages` after the request's tokens."""
+        self.context = context
+        self.start = len(context.tokens)
+        self.max_depth = min(context.max_depth, max_depth)
+        self.branches = branches and context.may_branch
+        self.pages = pages
+        self.tree = DraftTree()
+        self.fed = DraftTree()
+        """The nodes that ran through the network, in the order of their slots."""
+        self.states: dict[int, Any] = {}
+        """Whatever the drafter keeps about a node."""
+        self._room = slots
+        self._slots = {ROOT: ROOT}
+        self._leaves: list[tuple[float, int]] = []
+
+    def site(self, row: int, node: int) -> Site:
+        assert self.context.policy is not None
+        return Site(self.context.policy, row, self.tree.spell(node))
+
+    def add_children(self, node: int, depth: int, tokens: Sequence[int], probs: Sequence[float]) -> None:
+        above = 1.0 if node == ROOT else self.tree.probs[node]
+        for token, prob in zip(tokens[: None if self.branches else 1], probs, strict=False):
+            if prob > 0 and above * prob >= self.context.min_prob:
+                child = self.tree.add(token, node, above * prob)
+                if depth < self.max_depth:
+                    heapq.heappush(self._leaves, (-above * prob, child))
+
+    def promising(self, beam: int) -> tuple[list[int], float]:
+        """The leaves whose children could be verified, and the tokens that those are expected to add."""
+        floor = 2 * self.context.min_prob
+        if len(self.tree) >= self.context.max_nodes:
+            floor = max(floor, heapq.nlargest(self.context.max_nodes, self.tree.probs)[-1])
+        nodes: list[int] = []
+        gain = 0.0
+        while self._leaves and len(nodes) < min(beam, self._room) and -self._leaves[0][0] * FIRST_CHILD > floor:
+            negated, node = heapq.heappop(self._leaves)
+            nodes.append(node)
+            gain += -negated * FIRST_CHILD - floor
+        self._room -= len(nodes)
+        return nodes, gain
+
+    def feed(self, nodes: list[int]) -> Segment:
+        for node in nodes:
+            self._slots[node] = self.fed.add(self.tree.tokens[node], self._slots[self.tree.parents[node]], 0.0)
+        return Segment(self.pages, self.start, self.fed.tokens[-len(nodes) :], self.fed.parents, len(nodes))
+
+
+@functools.lru_cache(maxsize=256)
+def fixed_shape(max_nodes: int, max_depth: int, branches: bool) -> Mapping[tuple[int, ...], int]:
+    """The number of children under each path of draw orders. It is settled before any token is drawn."""
+    children: dict[tuple[int, ...], int] = {}
+    frontier: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
+    for _ in range(max_nodes + 1):
+        if not frontier:
+            break
+        negated, place = heapq.heappop(frontier)
+        if place:
+            children[place[:-1]] = place[-1] + 1
+        for order, chance in enumerate(DRAW_CHANCES[: None if branches else 1] if len(place) < max_depth else ()):
+            heapq.heappush(frontier, (negated * chance, (*place, order)))
+    return children

@@ -1,0 +1,96 @@
+"""DFlash and DSpark."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from sooner.drafters.base import DraftContext
+from sooner.drafters.growing import SHARPNESS, Level
+from sooner.drafters.growth import Growth
+from sooner.drafters.learned.base import LearnedDrafter, chain
+from sooner.drafters.learned.ddtree import best_paths
+from sooner.models.learned.block import BlockNetwork
+from sooner.sampling.sampler import Row
+from sooner.tree import ROOT
+
+MAX_SIBLINGS = 128
+"""As many as the native ranking gives. Any further token has less than that share of its parent's chance."""
+
+
+class BlockDrafter(LearnedDrafter):
+    """One pass gives logits for each slot of a block.
+
+    DFlash's slots are independent, and make a DDTree. DSpark corrects a slot's logits by the token before it, so its
+    tree grows node by node, each from its own parent, without running the backbone again.
+    """
+
+    width = 8
+
+    def __init__(self, network: BlockNetwork, name: str, *, branches: bool = True, samples: bool = False) -> None:
+        super().__init__(network, name, branches=branches, samples=samples)
+        self._network = network
+        self.depth = network.depth
+
+    def _guess_slots(self, max_nodes: int) -> int:
+        return self.config.block_size
+
+    def _begin(self, context: DraftContext, place: int) -> Growth:
+        pages, slots = self._pages(context, place), 2 * context.max_nodes
+        return Growth(context, self.depth, branches=self._branches, pages=pages, slots=slots)
+
+    def _absorb(self, ranges: Sequence[tuple[DraftContext, int, int]]) -> None:
+        if segments := [chain(context, start, end) for context, start, end in ranges if start < end]:
+            self._network.cache_context(segments, *self._features.read(self.config.feature_layers, segments, shift=0))
+
+    def _guess_blocks(self, growths: Sequence[Growth]) -> None:
+        self._absorb([(one.context, self._progress.first_missing(one.context), one.start - 1) for one in growths])
+        places = [(growth.pages, growth.start - 1, growth.context.tokens[-1]) for growth in growths]
+        self._logits, self._states = self._network.guess(places)
+        for place, growth in enumerate(growths):
+            self._progress.advance(growth.context, growth.start - 1)
+            growth.states[ROOT] = place * self.depth
+
+    def _grow_ranked(self, growths: Sequence[Growth]) -> None:
+        if self._network.is_conditional:
+            super()._grow_ranked(growths)
+            return
+        self._guess_blocks(growths)
+        logits = self._network.widen(self._logits)
+        for growth in growths:
+            context, (policy, first, _) = growth.context, growth.site(growth.states[ROOT], ROOT)
+            siblings = (
+                min(context.max_nodes, int(1 / max(context.min_prob, 1 / MAX_SIBLINGS)) or 1) if growth.branches else 1
+            )
+            draws = [policy.draw(first + depth, depth, noisy=self._shares_noise) for depth in range(growth.max_depth)]
+            ranked = list(
+                itertools.takewhile(lambda row: row[0], policy.sampler.rank(logits, draws, siblings, SHARPNESS))
+            )
+            if len(ranked) < len(draws):
+                self._warn_of_logits()
+            growth.tree = best_paths(ranked, context.max_nodes, context.min_prob)
+
+    def _root_logits(self, growths: Sequence[Growth]) -> Row:
+        self._guess_blocks(growths)
+        return self._logits_below({growth: [ROOT] for growth in growths})
+
+    def _logits_below(self, level: Level) -> Row:
+        rows, previous = zip(
+            *(_slot_after(growth, node) for growth, nodes in level.items() for node in nodes), strict=True
+        )
+        index = torch.tensor(rows)
+        return self._network.widen(self._logits[index] + self._network.markov_bias(self._states[index], previous))
+
+    def _weigh(self, growth: Growth, node: int, probs: list[float]) -> list[float]:
+        row, previous = _slot_after(growth, node)
+        if not probs or (confidence := self._network.confidence(self._states[row], previous)) is None:
+            return probs
+        # The others share what the confidence head leaves, and none overtakes the first.
+        share = (1 - confidence) / max(1 - probs[0], 1e-6)
+        return [confidence, *(min(prob * share, confidence) for prob in probs[1:])]
+
+
+def _slot_after(growth: Growth, node: int) -> tuple[int, int]:
+    """The row of the block that predicts a node's children, and the node's token."""
+    path = growth.tree.spell(node)
+    return growth.states[ROOT] + len(path), (path or growth.context.tokens)[-1]

@@ -1,0 +1,104 @@
+"""The network of DFlash and DSpark, which guesses a whole block in one pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sooner.backends.base import Backend, ForwardPass, MatrixSpec, Ops, Segment, Value
+from sooner.cache.pages import pages_for
+from sooner.errors import ModelError
+from sooner.models.decoder import run_layer
+from sooner.models.learned.layout import LearnedLayout
+from sooner.models.learned.network import Network
+from sooner.sampling.sampler import Row, on_host
+
+
+class BlockNetwork(Network):
+    """The cache holds keys and values of the target's features alone. A block is the newest token, then masks."""
+
+    def _compile(self, layout: LearnedLayout, backend: Backend) -> None:
+        config, settings = self.config, self.config.settings
+        self._mask: Any = settings.get("mask_token_id")
+        if type(self._mask) is not int or not 0 <= self._mask < self.vocab_size:
+            raise ModelError(f"drafter {layout.name} has the mask_token_id {self._mask!r}; set one of the model's ids")
+        self.depth = config.block_size - (not config.samples_from_anchor)
+        if (scale := settings.get("input_embedding_scale", 1)) != 1:
+            spec = MatrixSpec(config.hidden_size, config.hidden_size, torch.float32)
+            self._matrices["scale"] = backend.load_matrix(spec, [scale * torch.eye(config.hidden_size)], None)
+        self.cache_context = backend.compile(self._cache_context, self.kv)
+        self._block = backend.compile(self._run, self.kv)
+
+        tensors = {name: layout.checkpoint.read(name, shape) for name, shape in layout.tensors.items()}
+        self._previous = tensors.get("markov_head.markov_w1.weight")
+        self._confidence = [tensors[name].float().numpy().ravel() for name in tensors if name.startswith("confidence")]
+        self._products: dict[str, ForwardPass] = {
+            name: self._product(layout, backend, name) for name in ("markov", "gate") if name in layout.stacks
+        }
+        self.is_conditional = bool(self._products or self._confidence)
+        """Whether a slot's guesses depend on the token before it."""
+
+    def guess(self, places: Sequence[tuple[Sequence[int], int, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Logits and normed states, `depth` rows for each (pages, position of the newest token, that token)."""
+        size = self.config.block_size
+        logits, states = self._block(
+            [
+                Segment(pages, start, [token, *[self._mask] * (size - 1)], range(-1, size - 1), self.depth)
+                for pages, start, token in places
+            ]
+        )
+        if multiplier := self.config.settings.get("output_multiplier"):
+            logits *= multiplier
+        if (cap := self.config.settings.get("final_logit_softcapping", 0)) > 0:
+            logits = torch.stack([(row / cap).tanh() * cap for row in logits])  # By row, to round alike in any batch.
+        return logits, states
+
+    def markov_bias(self, states: torch.Tensor, previous: Sequence[int]) -> torch.Tensor | float:
+        if self._previous is None:
+            return 0.0
+        embedded = self._previous[list(previous)].float()
+        if "gate" in self._products:
+            gates = self._multiply("gate", torch.cat([states.cpu(), embedded], dim=1))
+            embedded *= torch.from_numpy(np.stack([_sigmoid(row) for row in on_host(gates)]))
+        return self._multiply("markov", embedded)
+
+    def confidence(self, state: torch.Tensor, previous: int) -> float | None:
+        """The chance that the slot's first guess passes, if the guesses before it did."""
+        if not self._confidence:
+            return None
+        weight, bias = self._confidence
+        inputs = on_host(state)
+        if self._previous is not None and len(weight) > len(inputs):
+            inputs = np.concatenate([inputs, self._previous[previous].float().numpy()])
+        return float(_sigmoid((weight * inputs).sum() + bias)[0])
+
+    def _cache_context(self, ops: Ops[Value]) -> list[Value]:
+        fused, rotations = self._fuse_features(ops), self._rotations(ops)
+        for layer, prefix in enumerate(self.config.prefixes):
+            kv = ops.linear(fused, self._matrices[f"{layer}.kv"], self._norms["hidden_norm"])
+            ops.cache(kv, rotations, layer, self._norms[f"{prefix}.self_attn.k_norm"])
+        return []
+
+    def _run(self, ops: Ops[Value]) -> list[Value]:
+        matrices, norms = self._matrices, self._norms
+        x, rotations = ops.embed(matrices["embedding"]), self._rotations(ops)
+        if "scale" in matrices:
+            x = ops.linear(x, matrices["scale"])
+        for layer, (prefix, reach) in enumerate(zip(self.config.prefixes, self.config.reaches, strict=True)):
+            x = run_layer(ops, matrices, norms, prefix, layer, x, rotations, reach)
+        states = ops.join([(ops.select_outputs(x), norms["norm"])])
+        return [ops.linear(states, matrices["head"]), states]
+
+    def _product(self, layout: LearnedLayout, backend: Backend, name: str) -> ForwardPass:
+        width = layout.stacks[name].spec.inputs
+        return backend.compile(lambda ops: [ops.linear(ops.input(width), self._matrices[name])], self.kv)
+
+    def _multiply(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        # The segment only counts the rows: nothing is cached.
+        segment = Segment([0] * pages_for(len(rows)), 0, [0] * len(rows), [-1] * len(rows), 0)
+        return self._products[name]([segment], rows)[0]
+
+
+def _sigmoid(x: Row) -> Row:
+    return (np.tanh(x / 2) / 2 + 0.5).astype(np.float32)

@@ -1,0 +1,216 @@
+"""What a learned drafter's files say, in whichever layout."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from sooner.backends.base import Reach
+from sooner.checks import check_integer, check_number
+from sooner.errors import ModelError, OptionError
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.config import DecoderConfig, refuse_quantised
+from sooner.models.folder import model_name, read_json
+from sooner.models.rope import Rope, UnsupportedSettingError
+
+Json = Mapping[str, Any]
+Kind = Literal["EAGLE-3", "DFlash", "DSpark"]
+
+MAX_BLOCK = 256
+_DFLASH_KEYS = (
+    *("mask_token_id", "target_layer_ids", "block_size", "num_target_layers", "causal", "is_causal"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping", "sample_from_anchor"),
+)
+_OTHER_VARIANTS = ("dflash2", "lilicorr", "dspine", "xpress", "dfly", "peagle", "medusa")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedConfig:
+    kind: Kind
+    settings: Json
+    """Its keys from every level of config.json, the innermost winning."""
+    prefixes: tuple[str, ...]
+    """Of each layer's tensors. They are counted from the tensors, since configurations get that wrong."""
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: Rope
+    rope_theta: float
+    feature_layers: tuple[int, ...]
+    """Indices into transformers' `hidden_states`."""
+    assumptions: tuple[str, ...]
+    reaches: tuple[Reach, ...]
+    block_size: int
+    """0 for EAGLE-3."""
+    samples_from_anchor: bool
+    """Whether a block's slots predict the next token, and not their own."""
+
+    @classmethod
+    def read(
+        cls, checkpoint: Checkpoint, target: DecoderConfig, layers: Sequence[int] | None, rope_theta: float | None
+    ) -> Self:
+        """`layers` and `rope_theta` override the files."""
+        stored = read_json(checkpoint.folder / "config.json")
+        refuse_quantised(checkpoint.folder, stored)
+        try:
+            return cls._parse(stored, checkpoint, target, layers, rope_theta)
+        except UnsupportedSettingError as error:
+            raise ModelError(
+                f"drafter {model_name(checkpoint.folder)} has {error}, which is not supported; use another"
+            ) from None
+        except OptionError as error:
+            remedy = "" if "; " in str(error) else "; correct its config.json, or use another drafter"
+            raise ModelError(f"drafter {model_name(checkpoint.folder)}: {error}{remedy}") from None
+
+    @classmethod
+    def _parse(
+        cls,
+        stored: Json,
+        checkpoint: Checkpoint,
+        target: DecoderConfig,
+        layers: Sequence[int] | None,
+        theta: float | None,
+    ) -> Self:
+        kind = _kind(stored, checkpoint)
+        settings = _flatten(stored)
+
+        def size(name: str, default: int | None = None, at_most: int | None = None) -> int:
+            return check_integer(name, settings.get(name, default), 1, at_most)
+
+        if settings.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise UnsupportedSettingError(f"activation {settings['hidden_act']!r}")
+        _check_target(settings, target)
+        numbers = {int(found[1]) for name in checkpoint.names if (found := re.match(r"layers\.(\d+)\.", name))}
+        prefixes = tuple(f"layers.{number}" for number in range(len(numbers))) or ("midlayer",)
+        hidden_size, heads = size("hidden_size"), size("num_attention_heads", at_most=4096)
+        kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden_size // heads, 4096)
+        if heads % kv_heads or head_dim % 2:
+            raise OptionError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+
+        assumptions: list[str] = []
+        scaling = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+        theta = theta or scaling.get("rope_theta") or settings.get("rope_theta")
+        if theta is None:
+            assumptions.append(f"rope_theta={(theta := 10_000)}")
+        scaled = {**settings, "rope_scaling": scaling | {"rope_theta": theta}}
+        if layers is None:
+            layers, is_assumed = _feature_layers(stored, kind, len(prefixes), target.num_layers)
+            assumptions += [f"layers=[{','.join(map(str, layers))}]"] * is_assumed
+        if not all(0 <= layer <= target.num_layers for layer in layers):
+            raise OptionError(
+                f"it reads the hidden states {list(layers)}, but the model has {target.num_layers} layers; "
+                "use a drafter made for this model, or set layers=[...]"
+            )
+        from_anchor = settings.get("sample_from_anchor", kind == "DSpark" or "markov_rank" in settings)
+        if kind == "DSpark" and "speculators_model_type" in stored and "sample_from_anchor" not in stored:
+            assumptions.append("that every slot predicts the next token (sample_from_anchor in config.json)")
+        return cls(
+            kind=kind,
+            settings=settings,
+            prefixes=prefixes,
+            hidden_size=hidden_size,
+            intermediate_size=size("intermediate_size"),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
+            norm_eps=check_number("rms_norm_eps", settings.get("rms_norm_eps", 1e-6), 0, above=True),
+            rope=Rope.from_config(scaled, head_dim, size("max_position_embeddings", target.max_positions)),
+            rope_theta=theta,
+            feature_layers=tuple(layers),
+            assumptions=tuple(assumptions),
+            reaches=_reaches(settings, kind, len(prefixes)),
+            block_size=0
+            if kind == "EAGLE-3"
+            else check_integer("block_size", settings.get("block_size"), 2 - bool(from_anchor), MAX_BLOCK),
+            samples_from_anchor=bool(from_anchor),
+        )
+
+    def flag(self, name: str) -> bool:
+        # In SpecForge's files `norm_output` is about the head, whose input is always normalised.
+        return bool(self.settings.get(name)) and (name != "norm_output" or "speculators_model_type" in self.settings)
+
+
+def _kind(stored: Json, checkpoint: Checkpoint) -> Kind:
+    declared = stored.get("speculators_model_type")
+    classes = str(stored.get("architectures")).lower()
+    other = declared if declared not in (None, "eagle3", "dflash", "dspark") else None
+    other = other or next((name for name in _OTHER_VARIANTS if name in classes), None)
+    if stored.get("markov_rank") and stored.get("markov_head_type", "vanilla") not in ("vanilla", "gated"):
+        other = f"DSpark with the {stored['markov_head_type']} head"
+    if other is None and "hidden_norm.weight" in checkpoint:
+        return "DSpark" if stored.get("markov_rank") else "DFlash"
+    if other is None and any(f"{prefix}.hidden_norm.weight" in checkpoint for prefix in ("midlayer", "layers.0")):
+        return "EAGLE-3"
+    if other is None and (declared or "draft_vocab_size" in stored or "block_size" in _flatten(stored)):
+        raise OptionError("it lacks the tensor hidden_norm.weight; download it again")
+    raise OptionError(f"{other or 'EAGLE-1 or EAGLE-2'} is not supported; use an EAGLE-3, DFlash or DSpark drafter")
+
+
+def _flatten(stored: Json) -> Json:
+    levels = [
+        stored,
+        *(stored.get(name) or {} for name in ("transformer_layer_config", "eagle_config", "dflash_config")),
+    ]
+    if not all(isinstance(level, dict) for level in levels):
+        raise OptionError("a nested configuration is not an object")
+    for key in levels[-1]:
+        if key not in _DFLASH_KEYS:
+            raise OptionError(
+                f"dflash_config.{key} belongs to a variant that is not supported; use a plain DFlash drafter"
+            )
+    return {key: value for level in levels for key, value in level.items() if value is not None}
+
+
+def _check_target(settings: Json, target: DecoderConfig) -> None:
+    for name, what, actual in (
+        ("target_hidden_size", "hidden size", target.hidden_size),
+        ("num_target_layers", "layer count", target.num_layers),
+        ("vocab_size", "vocabulary", target.vocab_size),
+    ):
+        if settings.get(name, actual) != actual:
+            raise OptionError(
+                f"it was made for a model with a {what} of {settings[name]}, not {actual}; "
+                "use a drafter made for this model"
+            )
+
+
+def _feature_layers(stored: Json, kind: Kind, draft_layers: int, count: int) -> tuple[list[int], bool]:
+    """In the numbering of `hidden_states`, and whether they are a guess."""
+
+    def listed(level: Json | None, key: str) -> list[int]:
+        ids = (level or {}).get(key) or []
+        return [check_integer(f"each of {key}", one, -1) for one in (ids if isinstance(ids, list) else [ids])]
+
+    usual = [2, count // 2, count - 3]
+    if ids := listed(stored, "eagle_aux_hidden_state_layer_ids") or listed(stored, "aux_hidden_state_layer_ids"):
+        return ids, False
+    if ids := listed(stored.get("dflash_config"), "target_layer_ids") or listed(stored, "target_layer_ids"):
+        return [one + 1 for one in ids], False
+    if ids := listed(stored.get("eagle_config"), "eagle_aux_hidden_state_layer_ids"):
+        # This key is written in both numberings.
+        return (ids, True) if ids == usual else ([one + 1 for one in ids], [one + 1 for one in ids] != usual)
+    if kind == "EAGLE-3":
+        return usual, True
+    if draft_layers == 1:
+        return [count // 2 + 1], True
+    return [round(1 + place * (count - 4) / (draft_layers - 1)) + 1 for place in range(draft_layers)], True
+
+
+def _reaches(settings: Json, kind: Kind, count: int) -> tuple[Reach, ...]:
+    types = settings.get("layer_types") or []
+    if not isinstance(types, list) or not set(map(str, types)) <= {"full_attention", "sliding_attention"}:
+        raise OptionError(f"layer_types {types!r} are not supported, only full_attention and sliding_attention")
+    causal = settings.get("causal", settings.get("is_causal"))
+    reaches = []
+    for layer in range(count):
+        slides = types[layer : layer + 1] == ["sliding_attention"]
+        window = check_integer("sliding_window", settings.get("sliding_window"), 1, 2**30) if slides else 0
+        is_causal = (slides and not settings.get("sliding_window_non_causal")) if causal is None else causal
+        # EAGLE's row for token t lies in slot t, so slot 0 stays empty.
+        reaches.append(
+            Reach(window, first_position=1) if kind == "EAGLE-3" else Reach(window, looks_ahead=not is_causal)
+        )
+    return tuple(reaches)

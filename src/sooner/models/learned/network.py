@@ -1,0 +1,53 @@
+"""What the learned drafters' networks share: weights, a KV store and the way to the target's vocabulary."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from sooner.backends.base import Backend, Matrix, Norm, Ops, Value
+from sooner.models.decoder import Decoder, load_stack
+from sooner.models.layout import DecoderLayout, Stack
+from sooner.models.learned.layout import LearnedLayout
+from sooner.sampling.sampler import Row, on_host
+
+
+class Network(ABC):
+    def __init__(self, layout: LearnedLayout, target: Decoder, target_layout: DecoderLayout, backend: Backend) -> None:
+        self.config = config = layout.config
+        checkpoint = layout.checkpoint
+        self.vocab_size = target.vocab_size
+        self.kv = backend.kv_store(layout.kv)
+        self.features = target.share_features(config.feature_layers)
+        self._feature_width = layout.target.hidden_size
+        self._target_ids = None if (ids := layout.target_ids()) is None else ids.numpy()
+        self._norms = {
+            name: Norm(checkpoint.read(f"{name}.weight", (width,)).float(), config.norm_eps)
+            for name, width in layout.norms.items()
+        }
+        self._matrices: dict[str, Matrix] = {"embedding": target.embedding}
+        self._matrices |= {name: load_stack(stack, checkpoint, backend) for name, stack in layout.stacks.items()}
+        if "head" not in self._matrices:  # A copy, since in int8 it takes half the time of the target's own.
+            rows = target_layout.stacks.get("head", target_layout.stacks["embedding"]).rows
+            self._matrices["head"] = load_stack(Stack(layout.head, rows, False), target_layout.checkpoint, backend)
+        self._compile(layout, backend)
+
+    def widen(self, logits: torch.Tensor) -> Row:
+        """Over the target's vocabulary."""
+        if self._target_ids is None:
+            return on_host(logits)
+        wide = np.full((len(logits), self.vocab_size), -np.inf, np.float32)
+        for row, narrow in zip(wide, on_host(logits), strict=True):
+            row[self._target_ids] = narrow
+        return wide
+
+    @abstractmethod
+    def _compile(self, layout: LearnedLayout, backend: Backend) -> None: ...
+
+    def _fuse_features(self, ops: Ops[Value]) -> Value:
+        count = len(self.config.feature_layers)
+        parts = [(ops.input(self._feature_width), self._norms.get(f"fc_norm.{part}")) for part in range(count)]
+        return ops.linear(ops.join(parts), self._matrices["fc"], self._norms.get("input_norm"))
+
+    def _rotations(self, ops: Ops[Value]) -> Value:
+        return ops.rotations(self.config.rope.inverse_frequencies, self.config.rope.scale)

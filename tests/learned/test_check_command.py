@@ -1,0 +1,94 @@
+"""`sooner check`."""
+
+import pytest
+import torch
+import transformers
+
+from sooner import SamplingParams
+from sooner.cli.check import PROMPTS
+from sooner.cli.main import execute
+from support.learned import load, random_tensors, save_drafter
+from support.tiny import VOCAB_SIZE
+
+TOKENS = 14
+
+
+@pytest.fixture
+def check(target, capsys):
+    def invoke(*arguments):
+        status = execute(
+            [
+                "check",
+                str(target),
+                "--threads",
+                "1",
+                "--kv-cache-gb",
+                "0.01",
+                "--max-tokens",
+                str(TOKENS),
+                *map(str, arguments),
+            ]
+        )
+        return status, capsys.readouterr().out
+
+    return invoke
+
+
+@pytest.fixture(scope="module")
+def fitted(target, tmp_path_factory):
+    """An EAGLE-3 that is only `fc`, fitted from the hidden states 3, 5 and 6 to the answers by least squares."""
+    replies = load(target).chat(
+        [[{"role": "user", "content": prompt}] for prompt in PROMPTS], SamplingParams(temperature=0, max_tokens=TOKENS)
+    )
+    model, head = (
+        transformers.AutoModelForCausalLM.from_pretrained(target),
+        torch.randn(VOCAB_SIZE, 64, generator=torch.Generator().manual_seed(0)),
+    )
+    inputs, outputs = [], []
+    for reply in replies:
+        states = model(
+            torch.tensor([reply.prompt_token_ids + reply.token_ids]), output_hidden_states=True
+        ).hidden_states
+        inputs.append(torch.cat([states[layer][0, len(reply.prompt_token_ids) - 1 : -2] for layer in (3, 5, 6)], dim=1))
+        outputs.append(head[reply.token_ids[1:]])
+    tensors = {
+        name: 0 * tensor for name, tensor in random_tensors("eagle").items() if "o_proj" in name or "down_proj" in name
+    }
+    tensors |= {"fc.weight": (torch.cat(inputs).pinverse() @ torch.cat(outputs)).T.detach().contiguous()}
+    tensors |= {"norm.weight": torch.ones(64), "lm_head.weight": head, "d2t": None, "t2d": None}
+    return save_drafter(tmp_path_factory.mktemp("drafters") / "fitted", "eagle", tensors, draft_vocab_size=VOCAB_SIZE)
+
+
+def test_the_text_is_the_same_and_acceptance_is_shown(check, target):
+    status, out = check("--draft", "none", "--draft", f"{target}:weights=auto,tree=false", "--draft-tokens", 3)
+    assert (status, out.count("same text and logprobs")) == (0, 4)
+    assert out.splitlines()[-1].split()[1::3] == ["100%"] * 3
+
+
+def test_it_fails_when_the_text_differs(check, target):
+    status, out = check("--draft", target, "--verifier", "rejection")
+    assert (status, "greedy, batched: same text" in out, "sampled, alone: THE TEXT DIFFERS (prompt" in out) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_it_finds_layer_ids_that_are_off_by_one(check, fitted):
+    assert "It does better with the setting layers=[3,5,6]." in check("--draft", f"{fitted}:layers=[4,6,7]")[1]
+    status, out = check("--draft", f"{fitted}:layers=[3,5,6]")
+    assert (status, out.splitlines()[-1]) == (0, "  100%  as it is")
+
+
+def test_it_finds_a_missing_chat_template(check, fitted):
+    out = check("--draft", f"{fitted}:layers=[3,5,6]", "--raw")[1]
+    assert "rope_theta=1000000" in out
+    assert "It does better with the model's chat template." in out
+
+
+def test_it_says_when_nothing_helps(check, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one\ntwo\nthree\n")
+    assert (
+        "None of the usual causes"
+        in check("--draft", save_drafter(tmp_path / "random", "dflash"), "--input", prompts)[1]
+    )
