@@ -92,7 +92,7 @@ class GrammarCompiler:
         """The grammar of what will be appended to `tokens`."""
         vocabulary = self._indexed_vocabulary()
         try:
-            matcher = LLMatcher(vocabulary, _source(structure), log_level=0)
+            matcher = LLMatcher(vocabulary, grammar_source(structure), log_level=0)
             awaited = vocabulary.tokenize_str(structure.starts_after or "", parse_special=True)
         except Exception as error:  # The converter from GBNF raises plain exceptions.
             raise RequestError(f"the grammar cannot be read ({one_line(error)[:300]}); correct it") from None
@@ -116,7 +116,7 @@ class GrammarCompiler:
             return self._vocabulary
 
 
-def _source(structure: StructuredOutputs) -> str:
+def grammar_source(structure: StructuredOutputs) -> str:
     if structure.regex is not None:
         return LLMatcher.grammar_from_regex(structure.regex)
     if structure.choice is not None:

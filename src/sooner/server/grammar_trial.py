@@ -26,8 +26,11 @@ class GrammarTrial:
         self._turns = threading.Semaphore(2)
         self.passes = lru_cache(maxsize=256)(self._passes)
 
-    def _passes(self, source: str) -> bool:
-        """A grammar that is merely wrong passes, and is explained when it is compiled."""
+    def _passes(self, source: str, cache_salt: str | None) -> bool:
+        """A grammar that is merely wrong passes, and is explained when it is compiled.
+
+        Verdicts are remembered by salt, or a quick one would tell that another tenant uses the same schema.
+        """
         with self._turns:
             trial = subprocess.run(
                 [sys.executable, "-P", __file__],

@@ -10,7 +10,7 @@ import numpy as np
 
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
-from sooner.sampling.grammar import _source
+from sooner.sampling.grammar import grammar_source
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.server.choices import ChatChoice, Choice, CompletionChoice
@@ -124,21 +124,21 @@ class Prompter:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _prepare(self, tokens: Sequence[int], params: SamplingParams) -> Request:
-        self._check_cost(StructuredOutputs.from_option(params.structured_outputs))
+        self._check_cost(StructuredOutputs.from_option(params.structured_outputs), params.cache_salt)
         request = self._engine.prepare(tokens, params, stream=True)
         if grammar := request.policy.grammar:
             # The first mask is often the costliest, and in the engine the whole batch would wait for it.
             grammar.at().mask(np.zeros(self._engine.model.vocab_size, np.float32))
         return request
 
-    def _check_cost(self, structure: StructuredOutputs | None) -> None:
+    def _check_cost(self, structure: StructuredOutputs | None, salt: str | None) -> None:
         try:
-            source = structure and _source(structure)
+            source = structure and grammar_source(structure)
         except Exception:  # The engine will say what is wrong with it.
             return
         if source and len(_OPTIONAL.findall(source)) > MAX_OPTIONAL_PARTS:
             raise ApiError(f"the schema or grammar has more than {MAX_OPTIONAL_PARTS:,} optional parts; simplify it")
-        if source and not self._trial.passes(source):
+        if source and not self._trial.passes(source, salt):
             raise ApiError("the schema or grammar is too deep or too costly to compile; simplify it")
 
     def _special_tags(self, *, has_tools: bool) -> set[int]:
