@@ -49,8 +49,10 @@ def fitted(target, tmp_path_factory):
         states = model(
             torch.tensor([reply.prompt_token_ids + reply.token_ids]), output_hidden_states=True
         ).hidden_states
-        inputs.append(torch.cat([states[layer][0, len(reply.prompt_token_ids) - 1 : -2] for layer in (3, 5, 6)], dim=1))
-        outputs.append(head[reply.token_ids[1:]])
+        # Neighbouring layers are so alike that they would do as well, unless they are fitted to nothing.
+        for layers, weight in (((3, 5, 6), 1), ((4, 6, 7), 0)):
+            inputs.append(torch.cat([states[one][0, len(reply.prompt_token_ids) - 1 : -2] for one in layers], dim=1))
+            outputs.append(weight * head[reply.token_ids[1:]])
     tensors = {
         name: 0 * tensor for name, tensor in random_tensors("eagle").items() if "o_proj" in name or "down_proj" in name
     }
