@@ -73,6 +73,35 @@ def test_deepspecs_dflash_predicts_from_the_anchor(target, tmp_path):
     assert (drafter.config.kind, drafter.depth) == ("DFlash", 5)
 
 
+def test_an_eagle_without_a_head_uses_the_models(target, tmp_path, caplog):
+    stored = safetensors.torch.load_file(target / "model.safetensors")
+    head = stored.get("lm_head.weight", stored["model.embed_tokens.weight"])
+    with_head, without = (
+        save_drafter(tmp_path / name, "eagle", {"lm_head.weight": own, "d2t": None, "t2d": None}, draft_vocab_size=None)
+        for name, own in (("with", head), ("without", None))
+    )
+    assert drafts(target, without) == drafts(target, with_head)
+    assert caplog.text.count("that it shares the model's lm_head") == 1
+
+
+def test_norm_output_means_the_same_in_a_flat_configuration(target, tmp_path):
+    plain = drafts(target, save_drafter(tmp_path / "plain", "eagle"))
+    flat = drafts(target, save_drafter(tmp_path / "flat", "eagle", norm_output=True))
+    nested = {"speculators_model_type": "eagle3", "transformer_layer_config": GEOMETRY}
+    assert flat == drafts(target, save_drafter(tmp_path / "nested", "eagle", norm_output=True, **nested)) != plain
+
+
+def test_the_layouts_of_dspark_agree(target, tmp_path):
+    keys = ("mask_token_id", "target_layer_ids", "markov_rank", "markov_head_type", "confidence_head_with_markov")
+    nested = {key: KINDS["dspark"][key] for key in keys}
+    nested |= {"projector_type": "dspark", "attention_mode": "gqa", "confidence_head_alpha": 1.0, "unset": None}
+    specforge = dict.fromkeys(keys) | {"dflash_config": nested, "enable_confidence_head": None}
+    counted = {"num_target_layers": 3, "target_num_hidden_layers": 8}
+    expected = drafts(target, save_drafter(tmp_path / "deepspec", "dspark"))
+    for name, settings in (("specforge", specforge), ("counted", counted)):
+        assert drafts(target, save_drafter(tmp_path / name, "dspark", **settings)) == expected
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_missing_tensor_is_named(target, tmp_path, kind):
     for name in random_tensors(kind).keys() - {"t2d", "embed_tokens.weight", *["lm_head.weight"] * (kind == "dspark")}:
@@ -96,6 +125,14 @@ def test_every_missing_tensor_is_named(target, tmp_path, kind):
         ),
         ("eagle", {}, {"speculators_model_type": "peagle"}, "peagle is not supported"),
         ("eagle", {}, {"hidden_act": "gelu"}, "activation 'gelu'"),
+        ("eagle", {}, {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=false"),
+        ("eagle", {}, {"rope_scaling": "yarn"}, "RoPE parameters must be an object"),
+        ("eagle", {}, {"draft_vocab_size": "130"}, "draft_vocab_size must be"),
+        ("dspark", {}, {"markov_rank": "12"}, "markov_rank must be"),
+        ("dspark", {}, {"target_num_hidden_layers": 36}, "layer count of 36, not 8"),
+        ("dspark", {}, {"dflash_config": {"attention_mode": "mla"}}, "attention_mode='mla'"),
+        ("dspark", {}, {"dflash_config": {"markov_head_type": "rnn"}}, "rnn head is not supported"),
+        ("dflash", {}, {"dflash_config": {"projector_type": "domino"}}, "projector_type='domino'"),
         ("dflash", {}, {"num_target_layers": 36}, "layer count of 36, not 8"),
         ("dflash", {"layers.0.attention_conv.weight": torch.zeros(1)}, {}, "layers.0.attention_conv.weight"),
         ("dflash", {}, {"dflash_config": {"conv_kernel_size": 2}}, "dflash_config.conv_kernel_size"),

@@ -20,8 +20,12 @@ MAX_BLOCK = 256
 _DFLASH_KEYS = (
     *("mask_token_id", "target_layer_ids", "block_size", "num_target_layers", "causal", "is_causal"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping", "sample_from_anchor"),
+    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+    "confidence_head_alpha",
 )
-_OTHER_VARIANTS = ("dflash2", "lilicorr", "dspine", "xpress", "dfly", "peagle", "medusa")
+_DFLASH_VALUES = (("projector_type", "dspark"), ("attention_mode", "gqa"), ("attention_mode", "mha"))
+"""With other values, these keys name other variants."""
+_OTHER_VARIANTS = ("dflash2", "lilicorr", "dspine", "xpress", "dfly", "domino", "peagle", "medusa")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,8 @@ class LearnedConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    draft_vocab_size: int
+    markov_rank: int
     norm_eps: float
     rope: Rope
     rope_theta: float
@@ -74,14 +80,17 @@ class LearnedConfig:
         layers: Sequence[int] | None,
         theta: float | None,
     ) -> Self:
-        kind = _kind(stored, checkpoint)
         settings = _flatten(stored)
+        kind = _kind(settings, checkpoint)
 
         def size(name: str, default: int | None = None, at_most: int | None = None) -> int:
             return check_integer(name, settings.get(name, default), 1, at_most)
 
         if settings.get("hidden_act", "silu") not in ("silu", "swish"):
             raise UnsupportedSettingError(f"activation {settings['hidden_act']!r}")
+        for key, value in (stored.get("dflash_config") or {}).items():
+            if value is not None and key not in _DFLASH_KEYS and (key, value) not in _DFLASH_VALUES:
+                raise UnsupportedSettingError(f"dflash_config.{key}={value!r}")
         _check_target(settings, target)
         numbers = {int(found[1]) for name in checkpoint.names if (found := re.match(r"layers\.(\d+)\.", name))}
         prefixes = tuple(f"layers.{number}" for number in range(len(numbers))) or ("midlayer",)
@@ -91,7 +100,9 @@ class LearnedConfig:
             raise OptionError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
 
         assumptions: list[str] = []
-        scaling = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+        scaling = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        if not isinstance(scaling, dict):
+            raise OptionError(f"the RoPE parameters must be an object, not {scaling!r}")
         theta = theta or scaling.get("rope_theta") or settings.get("rope_theta")
         if theta is None:
             assumptions.append(f"rope_theta={(theta := 10_000)}")
@@ -104,9 +115,13 @@ class LearnedConfig:
                 f"it reads the hidden states {list(layers)}, but the model has {target.num_layers} layers; "
                 "use a drafter made for this model, or set layers=[...]"
             )
-        from_anchor = settings.get("sample_from_anchor", kind == "DSpark" or "markov_rank" in settings)
+        is_dspark_style = "markov_rank" in settings or settings.get("projector_type") == "dspark"
+        from_anchor = settings.get("sample_from_anchor", is_dspark_style)
         if kind == "DSpark" and "speculators_model_type" in stored and "sample_from_anchor" not in stored:
             assumptions.append("that every slot predicts the next token (sample_from_anchor in config.json)")
+        draft_vocab_size = size("draft_vocab_size", target.vocab_size, target.vocab_size)
+        if kind == "EAGLE-3" and "lm_head.weight" not in checkpoint and draft_vocab_size == target.vocab_size:
+            assumptions.append("that it shares the model's lm_head")
         return cls(
             kind=kind,
             settings=settings,
@@ -116,6 +131,8 @@ class LearnedConfig:
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_dim=head_dim,
+            draft_vocab_size=draft_vocab_size,
+            markov_rank=size("markov_rank") if kind == "DSpark" else 0,
             norm_eps=check_number("rms_norm_eps", settings.get("rms_norm_eps", 1e-6), 0, above=True),
             rope=Rope.from_config(scaled, head_dim, size("max_position_embeddings", target.max_positions)),
             rope_theta=theta,
@@ -129,22 +146,23 @@ class LearnedConfig:
         )
 
     def flag(self, name: str) -> bool:
-        # In SpecForge's files `norm_output` is about the head, whose input is always normalised.
-        return bool(self.settings.get(name)) and (name != "norm_output" or "speculators_model_type" in self.settings)
+        return bool(self.settings.get(name))
 
 
-def _kind(stored: Json, checkpoint: Checkpoint) -> Kind:
-    declared = stored.get("speculators_model_type")
-    classes = str(stored.get("architectures")).lower()
+def _kind(settings: Json, checkpoint: Checkpoint) -> Kind:
+    declared = settings.get("speculators_model_type")
+    classes = str(settings.get("architectures")).lower()
     other = declared if declared not in (None, "eagle3", "dflash", "dspark") else None
     other = other or next((name for name in _OTHER_VARIANTS if name in classes), None)
-    if stored.get("markov_rank") and stored.get("markov_head_type", "vanilla") not in ("vanilla", "gated"):
-        other = f"DSpark with the {stored['markov_head_type']} head"
+    if settings.get("markov_rank") and settings.get("markov_head_type", "vanilla") not in ("vanilla", "gated"):
+        other = f"DSpark with the {settings['markov_head_type']} head"
     if other is None and "hidden_norm.weight" in checkpoint:
-        return "DSpark" if stored.get("markov_rank") else "DFlash"
+        return "DSpark" if settings.get("markov_rank") else "DFlash"
     if other is None and any(f"{prefix}.hidden_norm.weight" in checkpoint for prefix in ("midlayer", "layers.0")):
+        if settings.get("use_aux_hidden_state") is False:
+            raise UnsupportedSettingError("use_aux_hidden_state=false")
         return "EAGLE-3"
-    if other is None and (declared or "draft_vocab_size" in stored or "block_size" in _flatten(stored)):
+    if other is None and (declared or "draft_vocab_size" in settings or "block_size" in settings):
         raise OptionError("it lacks the tensor hidden_norm.weight; download it again")
     raise OptionError(f"{other or 'EAGLE-1 or EAGLE-2'} is not supported; use an EAGLE-3, DFlash or DSpark drafter")
 
@@ -156,18 +174,16 @@ def _flatten(stored: Json) -> Json:
     ]
     if not all(isinstance(level, dict) for level in levels):
         raise OptionError("a nested configuration is not an object")
-    for key in levels[-1]:
-        if key not in _DFLASH_KEYS:
-            raise OptionError(
-                f"dflash_config.{key} belongs to a variant that is not supported; use a plain DFlash drafter"
-            )
-    return {key: value for level in levels for key, value in level.items() if value is not None}
+    settings = {key: value for level in levels for key, value in level.items() if value is not None}
+    return settings | {"architectures": stored.get("architectures")}  # A nested one names only the layers' family.
 
 
 def _check_target(settings: Json, target: DecoderConfig) -> None:
+    # Where both keys are written, num_target_layers counts only the layers that are read.
+    layer_count = "target_num_hidden_layers" if "target_num_hidden_layers" in settings else "num_target_layers"
     for name, what, actual in (
         ("target_hidden_size", "hidden size", target.hidden_size),
-        ("num_target_layers", "layer count", target.num_layers),
+        (layer_count, "layer count", target.num_layers),
         ("vocab_size", "vocabulary", target.vocab_size),
     ):
         if settings.get(name, actual) != actual:

@@ -73,26 +73,26 @@ class LearnedLayout:
 
     def _add_vocabulary(self) -> None:
         config, full = self.config, self.target.vocab_size
-        self.vocab_size = config.settings.get("draft_vocab_size", full)
+        self.vocab_size = config.draft_vocab_size
         self.head = MatrixSpec(self.vocab_size, config.hidden_size, self.dtype)
         if "embed_tokens.weight" in self.checkpoint:
             if (rows := self.checkpoint.shape("embed_tokens.weight")[0]) != full:
                 raise self._misfit(f"has a vocabulary of {rows}, and the model of {full}")
             self._add("embedding", {"embed_tokens": full}, config.hidden_size)
-        if "lm_head.weight" in self.checkpoint or self.vocab_size != full or config.kind == "EAGLE-3":
+        if "lm_head.weight" in self.checkpoint or self.vocab_size != full:
             self._add("head", {"lm_head": self.vocab_size}, config.hidden_size)
         if not self.stacks.keys() >= {"embedding", "head"} and config.hidden_size != self.target.hidden_size:
             raise self._misfit(f"has a hidden size of {config.hidden_size}, and the model of {self.target.hidden_size}")
 
     def _add_heads(self) -> None:
         config = self.config
-        rank = config.settings.get("markov_rank", 0)
+        rank = config.markov_rank
         if rank:
             self.tensors["markov_head.markov_w1.weight"] = (self.target.vocab_size, rank)
             self._add("markov", {"markov_head.markov_w2": self.vocab_size}, rank)
         if rank and config.settings.get("markov_head_type") == "gated":
             self._add("gate", {"markov_head.gate_proj": rank}, config.hidden_size + rank, bias=True)
-        if config.flag("enable_confidence_head"):
+        if config.settings.get("enable_confidence_head", config.flag("confidence_head_alpha")):
             width = config.hidden_size + rank * config.flag("confidence_head_with_markov")
             self.tensors |= {"confidence_head.proj.weight": (1, width), "confidence_head.proj.bias": (1,)}
 
