@@ -84,11 +84,15 @@ def test_an_eagle_without_a_head_uses_the_models(target, tmp_path, caplog):
     assert caplog.text.count("that it shares the model's lm_head") == 1
 
 
-def test_norm_output_means_the_same_in_a_flat_configuration(target, tmp_path):
+def test_norm_output_has_two_meanings(target, tmp_path, caplog):
     plain = drafts(target, save_drafter(tmp_path / "plain", "eagle"))
-    flat = drafts(target, save_drafter(tmp_path / "flat", "eagle", norm_output=True))
-    nested = {"speculators_model_type": "eagle3", "transformer_layer_config": GEOMETRY}
-    assert flat == drafts(target, save_drafter(tmp_path / "nested", "eagle", norm_output=True, **nested)) != plain
+    assert drafts(target, save_drafter(tmp_path / "specforge", "eagle", norm_output=True)) == plain
+    assert "SpecForge's meaning" in caplog.text
+    norms = {f"fc_norm.{part}.weight": torch.ones(64) for part in range(3)}
+    raw, normed = (
+        drafts(target, save_drafter(tmp_path, "eagle", norms, fc_norm=True, norm_output=on)) for on in (False, True)
+    )
+    assert raw != normed
 
 
 def test_the_layouts_of_dspark_agree(target, tmp_path):

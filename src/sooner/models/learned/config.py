@@ -115,6 +115,10 @@ class LearnedConfig:
                 f"it reads the hidden states {list(layers)}, but the model has {target.num_layers} layers; "
                 "use a drafter made for this model, or set layers=[...]"
             )
+        if prefixes == ("midlayer",) and settings.get("norm_output") and not settings.get("fc_norm"):
+            # SpecForge 0.2 means the norm before the head by it. EAGLE-3.1 heads set fc_norm too.
+            settings = {**settings, "norm_output": False}
+            assumptions.append("that norm_output has SpecForge's meaning, and deeper levels start from the raw state")
         is_dspark_style = "markov_rank" in settings or settings.get("projector_type") == "dspark"
         from_anchor = settings.get("sample_from_anchor", is_dspark_style)
         if kind == "DSpark" and "speculators_model_type" in stored and "sample_from_anchor" not in stored:
