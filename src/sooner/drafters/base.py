@@ -32,7 +32,9 @@ class DraftContext:
     prediction: Sequence[int] = ()
     """The tokens of `params.prediction`."""
     pages: list[int] = field(default_factory=list)
-    """The request's KV pages. While drafting, they have room for `max_nodes` slots after `tokens`."""
+    """The request's KV pages."""
+    free_slots: int = 0
+    """The room in them after `tokens`, for guesses. It is at least `max_nodes`."""
     max_nodes: int = 0
     """The most nodes that this step can verify; more are pruned."""
     max_depth: int = 0

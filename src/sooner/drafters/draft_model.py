@@ -61,7 +61,7 @@ class DraftModel(GrowingDrafter):
             return None
         branches = self._branches and len(context.tokens) + context.max_depth < self._model.branches_below
         max_depth = self._model.max_positions - len(context.tokens) + 1
-        return Growth(context, max_depth, branches=branches, pages=context.pages, slots=context.max_nodes)
+        return Growth(context, max_depth, branches=branches, pages=context.pages, slots=context.free_slots)
 
     def _root_logits(self, growths: Sequence[Growth]) -> torch.Tensor:
         missing = self._progress.first_missing

@@ -38,6 +38,8 @@ class Speculator:
         """
         limits = [limit for limit in (draft_tokens, max_draft_tokens) if limit is not None]
         self.max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
+        # To find the best few nodes, a draft model has to try more.
+        self._slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
         self.planner = Planner() if draft_tokens is None and self.max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
@@ -61,7 +63,8 @@ class Speculator:
             room = request.max_length - len(request.tokens) - 1
             if request.is_decoding and request.params.speculate and room > 0:
                 context = request.context
-                context.max_nodes = scheduler.grant(request, self.max_nodes)
+                context.free_slots = scheduler.grant(request, self._slots)
+                context.max_nodes = min(context.free_slots, self.max_nodes)
                 context.max_depth = min(room, context.max_nodes)
                 context.may_branch = len(context.tokens) + context.max_depth < self._branches_below
                 context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
