@@ -55,8 +55,8 @@ def test_one_product_is_tight_in_every_format(variant, dtype, gated):
         matrix = backend.load_matrix(MatrixSpec(75, 300, dtype, gated), weight.split(25), bias)
         store = backend.kv_store(KvSpec(1, 1, 1, 2, torch.float32))
         store.allocate(3)
-        forward = backend.compile(lambda ops: ops.linear(ops.select_outputs(ops.embed(inputs)), matrix), store)
-        return forward([chain(range(3), list(range(40)))])
+        forward = backend.compile(lambda ops: [ops.linear(ops.select_outputs(ops.embed(inputs)), matrix)], store)
+        return forward([chain(range(3), list(range(40)))])[0]
 
     assert relative_error(product(CpuBackend(1)), product(ReferenceBackend())) < 1e-5
 

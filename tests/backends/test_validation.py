@@ -63,7 +63,7 @@ def test_an_empty_batch_and_a_path_outside_the_cache(model):
         model.forward([])
     for page in (4, -1):
         with pytest.raises(ValueError, match="outside the cache"):
-            model.keep([KeptPath([page], Reach(), [2])])
+            model.keep([KeptPath([page], 0, [2])])
 
 
 def test_bad_matrices():
