@@ -157,3 +157,9 @@ def test_a_drafter_that_is_seldom_wanted_does_not_catch_up_on_long_prompts():
     job = {"concurrency": 1, "tokens": 200, "waves": 24, "prompt_length": 200}
     costly = Guesser(0.7, name="costly", seconds=0.02, catch_up_seconds=0.005)
     assert Simulation(cpu, [Copier(0), costly]).run(**job) > 0.96 * Simulation(cpu, [Copier(0)]).run(**job)
+
+
+def test_the_first_tree_is_small_until_a_small_step_has_been_timed():
+    simulation = Simulation(gpu, [Guesser(0.99)])
+    simulation.run(1, 100, prompt_length=50)
+    assert simulation.model.rows[1] <= 4 < 16 < simulation.model.rows[2]

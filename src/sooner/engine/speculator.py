@@ -14,6 +14,8 @@ from sooner.engine.step_cost import Load
 from sooner.tree import DraftTree
 
 DEFAULT_MAX_NODES = 96
+FIRST_STEP_NODES = 3
+"""A prompt's pass says little about small steps, so the planner must see one before it may choose a large one."""
 PROB_MARGIN = 0.75
 """Drafters are asked for guesses somewhat below the price, since calibration may raise them."""
 
@@ -47,6 +49,7 @@ class Speculator:
         self.prices = FREE
         """Those of the latest step."""
         self._clock = clock
+        self._most_nodes = min(self.max_nodes, FIRST_STEP_NODES) if self.planner else self.max_nodes
         self._load = Load(0, 0, 0)
         self._forward_started = 0.0
 
@@ -64,7 +67,7 @@ class Speculator:
             if request.is_decoding and request.params.speculate and room > 0:
                 context = request.context
                 context.free_slots = scheduler.grant(request, self._slots)
-                context.max_nodes = min(context.free_slots, self.max_nodes)
+                context.max_nodes = min(context.free_slots, self._most_nodes)
                 context.max_depth = min(room, context.max_nodes)
                 context.may_branch = len(context.tokens) + context.max_depth < self._branches_below
                 context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
@@ -79,6 +82,8 @@ class Speculator:
         by_context = dict(zip(contexts, trees, strict=True))
         self.hybrid.credit(by_context, *prices)
         self.prices = prices
+        if contexts:
+            self._most_nodes = self.max_nodes
         self._load = step.load.plus(sum(map(len, trees)), step.context)
         self._forward_started = self._clock()
         return [by_context.get(request.context, _NO_GUESSES) for request, _ in chunks]
