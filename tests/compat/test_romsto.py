@@ -125,3 +125,10 @@ def test_stop_tokens_may_be_a_tensor(target):
     tokens = autoregressive_generate([1, 2, 3], target, 8, eos_tokens_id=[])
     for stops in (torch.tensor(tokens[0]), torch.tensor(tokens[:2])):
         assert autoregressive_generate([1, 2, 3], target, 8, eos_tokens_id=stops) == tokens[:1]
+
+
+def test_a_model_gets_the_notice_on_rounding_once(caplog):
+    model = tiny_module("gpt2")
+    for _ in range(2):
+        autoregressive_generate(PROMPT, model, max_gen_len=1)
+    assert caplog.text.count("rounding can vary") == 1

@@ -78,7 +78,8 @@ def test_it_fails_when_the_text_differs(check, target):
 
 def test_it_finds_layer_ids_that_are_off_by_one(check, fitted):
     assert "It does better with the setting layers=[3,5,6]." in check("--draft", f"{fitted}:layers=[4,6,7]")[1]
-    status, out = check("--draft", f"{fitted}:layers=[3,5,6]")
+    assert "No alternative does clearly better." in check("--draft", f"{fitted}:layers=[3,5,6]")[1]
+    status, out = check("--draft", f"{fitted}:layers=[3,5,6],rope_theta=10000")
     assert (status, out.splitlines()[-1]) == (0, "  100%  as it is")
 
 

@@ -151,13 +151,15 @@ def _diagnose(
             if (rate := first_guess_rate(model, engine, choice, trial, prompts, max_tokens)) is not None:
                 rates[trial.change] = rate
                 terminal.write(f"{rate:6.0%}  {trial.change}\n")
-                if len(rates) == 1 and rate >= POOR:
+                if len(rates) == 1 and rate >= POOR and not config.assumptions:
                     return
     finally:
         logging.disable(logging.NOTSET)
     best = max(rates, key=rates.__getitem__)
     if rates[best] >= next(iter(rates.values())) + CLEAR_GAIN:
         terminal.write(f"It does better {best}.\n")
+    elif rates[best] >= POOR:
+        terminal.write("No alternative does clearly better.\n")
     else:
         terminal.write(
             "None of the usual causes explains that. Was it trained for this very model, and on such text?\n"

@@ -1,6 +1,7 @@
 """Reads the weights of the target and its draft models onto a back end."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -28,6 +29,8 @@ from sooner.models.learned.network import Network
 from sooner.options import Options
 
 logger = logging.getLogger("sooner")
+
+_USED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 def check_device(options: Options, sources: Sequence[Source]) -> None:
@@ -83,7 +86,7 @@ def load_models(
         networks = []
         if isinstance(target, Decoder) and layouts[0]:
             networks = [load_network(one, target, layouts[0], backend) for one in learned_layouts]
-    if not (layouts[0] and backend.batch_invariant):
+    if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
     return f"{str(dtype).removeprefix('torch.')} on {runner}", [model for model, _, _ in loaded], networks
 
@@ -104,6 +107,15 @@ def _adapt(source: Source, folder: Path | None, device: str, threads: int | None
         torch.set_num_threads(threads)
     module = load_pretrained(folder, source.weights, device) if folder else source.given
     return TransformersModel(module), module.dtype, f"transformers ({module.device})"
+
+
+def _is_first_use(given: object) -> bool:
+    """The compat functions make an engine around the same loaded model for every call."""
+    if not isinstance(given, torch.nn.Module):
+        return True
+    is_new = given not in _USED
+    _USED.add(given)
+    return is_new
 
 
 def _stored_bytes(folder: Path | None) -> int:
