@@ -170,10 +170,11 @@ def test_required_and_named_calls_are_enforced(server, seed):
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
 
 
-def test_calls_in_llamas_style(start):
+def test_calls_in_llamas_style(start, tmp_path):
     template = "{{ tools | tojson }}ipython{% for m in messages %}{{ m.tool_calls | default([]) | tojson }}{% endfor %}"
-    with start("--chat-template", template) as server:
+    with start("--chat-template", template, "--record", record := tmp_path / "record") as server:
         message = both_ways(server, tools=[WEATHER], tool_choice="required", seed=1).choices[0].message
+        assert json.loads(record.read_text().splitlines()[0])["tools"] == [WEATHER]
         arguments = json.loads(message.tool_calls[0].function.arguments)
         assert arguments["city"] in ("Paris", "Zürich")
         history = {"messages": [*HI, message.model_dump()], "tools": [WEATHER]}

@@ -1,7 +1,8 @@
 """Tries the usual causes of a learned drafter's poor acceptance."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sooner.bench.check import Acceptance, run_jobs
@@ -22,52 +23,74 @@ CHATML = (
 )
 
 
-class Trial(NamedTuple):
+class _Trial(NamedTuple):
     change: str
     """What to do, in the user's terms."""
-    settings: Mapping[str, Any] = {}
+    settings: Mapping[str, Any]
     """Of the drafter."""
-    uses_template: bool = False
+    uses_template: bool
 
 
-def trials(config: LearnedConfig, *, has_template: bool, used_template: bool) -> Iterator[Trial]:
-    """The first changes nothing."""
-    yield Trial("as it is", uses_template=used_template)
-    for shift in (-1, 1):
-        layers = [layer + shift for layer in config.feature_layers]
-        yield Trial(f"with the setting layers=[{','.join(map(str, layers))}]", {"layers": layers}, used_template)
-    for base in ROPE_BASES:
-        if base != config.rope_theta:
-            yield Trial(f"with the setting rope_theta={base}", {"rope_theta": base}, used_template)
-    if not used_template:
-        change = "with the model's chat template" if has_template else "with a ChatML template (--chat-template)"
-        yield Trial(change, uses_template=True)
+@dataclass(frozen=True)
+class Diagnosis:
+    """Each trial loads the model again, with one drafter alone, and decodes greedily."""
 
+    model: str
+    options: Mapping[str, Any]
+    prompts: Sequence[Any]
+    max_tokens: int
+    has_template: bool
+    uses_template: bool
 
-def first_guess_rate(
-    model: str, options: Mapping[str, Any], choice: ModelChoice, trial: Trial, prompts: Sequence[Any], max_tokens: int
-) -> float | None:
-    """Of the drafter alone, decoding greedily. None if the trial's settings do not fit the model."""
-    alone = {
-        "draft": ["none", replace(choice, **trial.settings)],
-        "draft_tokens": 1,
-        "verifier": "match",
-        "draft_store": None,
-    }
-    try:
-        llm = LLM(model, **{**options, **alone, "progress": False})
-    except ModelError:
-        return None
-    with llm:
-        tokenizer = llm.tokenizer if llm.tokenizer.has_chat_template else llm.tokenizer.with_template(CHATML)
-        params, acceptance = SamplingParams(temperature=0, max_tokens=max_tokens), Acceptance()
-        run_jobs(
-            llm,
-            [(encode_prompt(tokenizer, prompt, trial.uses_template), params) for prompt in prompts],
-            acceptance,
-            together=True,
-        )
-        return acceptance.rate(llm._engine.speculator.hybrid.names[0])
+    def report(self, choice: ModelChoice, config: LearnedConfig) -> Iterator[str]:
+        """A line for each trial as it ends, then the conclusion."""
+        rates: dict[str, float] = {}
+        for trial in self._trials(config):
+            if (rate := self._first_guess_rate(choice, trial)) is not None:
+                rates[trial.change] = rate
+                yield f"{rate:6.0%}  {trial.change}"
+                if len(rates) == 1 and rate >= POOR and not config.assumptions:
+                    return
+        best = max(rates, key=rates.__getitem__)
+        if rates[best] >= next(iter(rates.values())) + CLEAR_GAIN:
+            yield f"It does better {best}."
+        elif rates[best] >= POOR:
+            yield "No alternative does clearly better."
+        else:
+            yield "None of the usual causes explains that. Was it trained for this very model, and on such text?"
+
+    def _trials(self, config: LearnedConfig) -> Iterator[_Trial]:
+        yield _Trial("as it is", {}, self.uses_template)
+        for shift in (-1, 1):
+            layers = [layer + shift for layer in config.feature_layers]
+            yield _Trial(
+                f"with the setting layers=[{','.join(map(str, layers))}]", {"layers": layers}, self.uses_template
+            )
+        for base in ROPE_BASES:
+            if base != config.rope_theta:
+                yield _Trial(f"with the setting rope_theta={base}", {"rope_theta": base}, self.uses_template)
+        if not self.uses_template:
+            template = "the model's chat template" if self.has_template else "a ChatML template (--chat-template)"
+            yield _Trial(f"with {template}", {}, uses_template=True)
+
+    def _first_guess_rate(self, choice: ModelChoice, trial: _Trial) -> float | None:
+        """None if the trial's settings do not fit the model."""
+        alone = {"draft": ["none", replace(choice, **trial.settings)], "draft_tokens": 1, "verifier": "match"}
+        logging.disable(logging.WARNING)  # Each load would repeat them.
+        try:
+            llm = LLM(self.model, **{**self.options, **alone, "progress": False})
+        except ModelError:
+            if not trial.settings:
+                raise
+            return None
+        finally:
+            logging.disable(logging.NOTSET)
+        with llm:
+            tokenizer = llm.tokenizer if self.has_template else llm.tokenizer.with_template(CHATML)
+            params, acceptance = SamplingParams(temperature=0, max_tokens=self.max_tokens), Acceptance()
+            jobs = [(encode_prompt(tokenizer, prompt, trial.uses_template), params) for prompt in self.prompts]
+            run_jobs(llm, jobs, acceptance, together=True)
+            return acceptance.rate(llm._engine.speculator.hybrid.names[0])
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Any, uses_template: bool) -> list[int]:

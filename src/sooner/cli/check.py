@@ -1,7 +1,6 @@
 """`sooner check`: is the text the same on this machine, and do the drafters work?"""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -51,14 +50,19 @@ def check(
     check_integer("max_tokens", max_tokens, 3)
     prompts = PROMPTS if input_file is None else _read_prompts(input_file)
     engine.setdefault("draft_tokens", DRAFT_TOKENS)
+    engine.pop("draft_store", None)  # These answers are not worth keeping, and each run starts cold anyway.
     with open_model(model, engine, quiet=False) as llm:
         has_template = llm.tokenizer.has_chat_template
         is_same, acceptance = _compare(llm, prompts, has_template and not raw, max_tokens)
         _show_acceptance(llm._engine.speculator.hybrid.names, acceptance)
         learned = _learned_drafters(llm, engine)
-    del llm  # Trials load the model again.
+    from sooner.bench.diagnosis import Diagnosis
+
+    diagnosis = Diagnosis(model, engine, prompts, max_tokens, has_template, has_template and not raw)
     for name, choice, config in learned:
-        _diagnose(model, engine, name, choice, config, prompts, max_tokens, has_template, has_template and not raw)
+        terminal.write(f"\nFirst guesses of {name} that pass, alone and greedy:\n")
+        for line in diagnosis.report(choice, config):
+            terminal.write(f"{line}\n")
     if not is_same:
         raise typer.Exit(1)
 
@@ -128,39 +132,3 @@ def _learned_drafters(llm: "LLM", engine: EngineFlags) -> list[tuple[str, "Model
     drafters = [drafter for drafter in llm._engine.speculator.hybrid.drafters if isinstance(drafter, LearnedDrafter)]
     choices = [choice for choice in read_draft_option(engine.get("draft", "auto")).models if is_learned(choice, False)]
     return [(drafter.name, choice, drafter.config) for drafter, choice in zip(drafters, choices, strict=True)]
-
-
-def _diagnose(
-    model: str,
-    engine: EngineFlags,
-    name: str,
-    choice: "ModelChoice",
-    config: "LearnedConfig",
-    prompts: Sequence[Any],
-    max_tokens: int,
-    has_template: bool,
-    used_template: bool,
-) -> None:
-    from sooner.bench.diagnosis import CLEAR_GAIN, POOR, first_guess_rate, trials
-
-    terminal.write(f"\nFirst guesses of {name} that pass, alone and greedy:\n")
-    rates: dict[str, float] = {}
-    logging.disable(logging.WARNING)  # Each load would repeat them.
-    try:
-        for trial in trials(config, has_template=has_template, used_template=used_template):
-            if (rate := first_guess_rate(model, engine, choice, trial, prompts, max_tokens)) is not None:
-                rates[trial.change] = rate
-                terminal.write(f"{rate:6.0%}  {trial.change}\n")
-                if len(rates) == 1 and rate >= POOR and not config.assumptions:
-                    return
-    finally:
-        logging.disable(logging.NOTSET)
-    best = max(rates, key=rates.__getitem__)
-    if rates[best] >= next(iter(rates.values())) + CLEAR_GAIN:
-        terminal.write(f"It does better {best}.\n")
-    elif rates[best] >= POOR:
-        terminal.write("No alternative does clearly better.\n")
-    else:
-        terminal.write(
-            "None of the usual causes explains that. Was it trained for this very model, and on such text?\n"
-        )

@@ -76,7 +76,7 @@ class Prompter:
                 self._prepare(tokens, one),
                 body,
                 self._tokenizer,
-                {"messages": messages},
+                {"messages": messages} | self._tools_beside(body),
                 reasoning.ReasoningSplitter(starts_inside=is_reasoning) if self._settings.splits_reasoning else None,
                 self._style.parser(names) if names else None,
                 shown_tags,
@@ -140,6 +140,11 @@ class Prompter:
             raise ApiError(f"the schema or grammar has more than {MAX_OPTIONAL_PARTS:,} optional parts; simplify it")
         if source and not self._trial.passes(source, salt):
             raise ApiError("the schema or grammar is too deep or too costly to compile; simplify it")
+
+    def _tools_beside(self, body: ChatRequest) -> dict[str, Any]:
+        """The tools, for a recording, unless they are spelled out in the messages."""
+        are_separate = body.tools and self._template_takes_tools
+        return {"tools": [tool.model_dump(exclude_none=True) for tool in body.tools]} if are_separate else {}
 
     def _special_tags(self, *, has_tools: bool) -> set[int]:
         """The tags that the parsers need, and that would be skipped as special tokens."""
