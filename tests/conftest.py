@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import settings
@@ -10,6 +12,9 @@ settings.load_profile("seeded")
 
 # Test models are too small to gain from PyTorch's threads, which crawl on a busy machine.
 torch.set_num_threads(1)
+
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit and respect.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=variant_names())

@@ -144,7 +144,8 @@ def test_health_fails_with_the_engine(start, tmp_path, error):
     )
     with start("--verifier", f"{faulty}:Faulty") as server:
         statuses = [server.fetch("/v1/completions", {"prompt": "a", "seed": 13})[0] for _ in range(3)]
-        assert statuses == ([500] * 3 if error == "RuntimeError" else [500, 503, 503])
+        # The request that ends the engine's thread may learn of either first.
+        assert statuses in ([[500] * 3] if error == "RuntimeError" else [[500, 503, 503], [503] * 3])
         assert server.fetch("/health")[0] == 503
         recovered = 200 if error == "RuntimeError" else 503
         assert (server.fetch("/v1/completions", {"prompt": "a"})[0], server.fetch("/health")[0]) == (
