@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
 from sooner.models.folder import find_model
+from support.tiny import save_tiny_model
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 settings.load_profile("seeded")
@@ -27,3 +28,10 @@ def variant(request, monkeypatch):
 @pytest.fixture(scope="session")
 def smollm_folder():
     return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny_model(folder)
+    return folder

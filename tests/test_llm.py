@@ -16,13 +16,6 @@ PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 HI = [{"role": "user", "content": "Hi"}]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_tiny_model(folder)
-    return folder
-
-
 @pytest.fixture
 def llm(model):
     with LLM(model, threads=1, max_batch=4) as llm:

@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -40,6 +41,12 @@ class Stats:
     def tokens_per_second(self) -> float:
         """After the first token."""
         return (self.output_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+def tokens_per_step(stats: Sequence[Stats]) -> float:
+    """Over several requests."""
+    steps = sum(one.steps for one in stats)
+    return sum(one.output_tokens - 1 for one in stats) / steps if steps else 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ import pytest
 
 from sooner import LLM
 from sooner.cli.main import execute
-from support.tiny import save_tiny_model
 
 
 class Result(NamedTuple):
@@ -28,13 +27,6 @@ class Result(NamedTuple):
         assert "; " in line or " must be " in line, "it names the remedy"
         for phrase in phrases:
             assert phrase in line
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_tiny_model(folder)
-    return folder
 
 
 @pytest.fixture

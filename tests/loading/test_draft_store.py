@@ -8,14 +8,6 @@ import safetensors.numpy
 
 from sooner import LLM, FileError, SamplingParams
 from sooner.drafters import store as store_module
-from support.tiny import save_tiny_model
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_tiny_model(folder)
-    return folder
 
 
 @pytest.fixture

@@ -21,6 +21,10 @@ class Segment(NamedTuple):
     outputs: int
     """How many of the last tokens need logits."""
 
+    @classmethod
+    def chain(cls, pages: Sequence[int], start: int, tokens: Sequence[int], outputs: int) -> "Segment":
+        return cls(pages, start, tokens, range(-1, len(tokens) - 1), outputs)
+
 
 @dataclass(frozen=True)
 class MatrixSpec:

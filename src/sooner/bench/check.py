@@ -61,8 +61,3 @@ def first_difference(plain: Reply, other: Reply) -> str | None:
             first, second, *_ = sorted((score.logprob for score in ours[1].values()), reverse=True)
             return f"token {place + 1} differs, where the two likeliest are {first - second:.2g} apart"
     return None
-
-
-def tokens_per_step(replies: Sequence[Reply]) -> float:
-    steps = sum(reply.stats.steps for reply in replies)
-    return sum(reply.stats.output_tokens - 1 for reply in replies) / steps if steps else 1.0

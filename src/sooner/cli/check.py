@@ -13,6 +13,7 @@ from sooner.cli.flags import EngineFlags
 from sooner.cli.model import open_model
 from sooner.data import read_records
 from sooner.errors import FileError
+from sooner.replies import tokens_per_step
 from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _read_prompts(path: str) -> list[Any]:
 
 
 def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens: int) -> tuple[bool, "Acceptance"]:
-    from sooner.bench.check import Acceptance, first_difference, run_jobs, tokens_per_step
+    from sooner.bench.check import Acceptance, first_difference, run_jobs
     from sooner.bench.diagnosis import encode_prompt
 
     tokens = [encode_prompt(llm.tokenizer, prompt, uses_template) for prompt in prompts]
@@ -95,7 +96,8 @@ def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens
             same_scores = all(ours.logprobs == theirs.logprobs for ours, theirs in zip(plain, replies, strict=True))
             verdict = "same text and logprobs" if same_scores else "same text, but the logprobs are rounded otherwise"
             verdict = f"THE TEXT DIFFERS ({'; '.join(differences)})" if differences else verdict
-            terminal.write(f"{label}, {manner}: {verdict}; {tokens_per_step(replies):.2f} tokens/step\n")
+            per_step = tokens_per_step([reply.stats for reply in replies])
+            terminal.write(f"{label}, {manner}: {verdict}; {per_step:.2f} tokens/step\n")
             is_same &= not differences
     if not llm._engine.verifier.keeps_text:
         terminal.write("Only the match verifier promises the same text.\n")

@@ -77,7 +77,7 @@ class DraftModel(GrowingDrafter):
     def _chain(self, context: DraftContext, start: int, end: int, outputs: int) -> Segment:
         # The target's matrices may be padded further than this model's; any stand-in will do for such a token.
         tokens = [token if token < self._vocab_size else 0 for token in context.tokens[start:end]]
-        return Segment(context.pages, start, tokens, range(-1, len(tokens) - 1), outputs)
+        return Segment.chain(context.pages, start, tokens, outputs)
 
     def _fits(self, context: DraftContext) -> bool:
         return len(context.tokens) < self._model.max_positions

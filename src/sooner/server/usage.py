@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from sooner.replies import tokens_per_step
 from sooner.server.choices import Choice, Json
 
 
@@ -29,7 +30,7 @@ def speculation(choices: Sequence[Choice]) -> Json:
     stats = [choice.request.stats for choice in choices]
     histogram = [sum(counts) for counts in zip_longest(*(one.acceptance_histogram for one in stats), fillvalue=0)]
     drafted, accepted = sum(one.drafted_tokens for one in stats), sum(one.accepted_tokens for one in stats)
-    steps, seconds = sum(one.steps for one in stats), max(one.decode_seconds for one in stats)
+    seconds = max(one.decode_seconds for one in stats)
     decoded = sum(one.output_tokens - 1 for one in stats)
     return {
         "speculative_decoding": {
@@ -42,7 +43,7 @@ def speculation(choices: Sequence[Choice]) -> Json:
             "accepted_by": {
                 name: sum(one.accepted_by.get(name, 0) for one in stats) for one in stats for name in one.drafted_by
             },
-            "tokens_per_step": decoded / steps if steps else 1.0,
+            "tokens_per_step": tokens_per_step(stats),
             "tokens_per_second": decoded / seconds if seconds else 0.0,
         }
     }

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sooner.drafters.base import Drafter
 from sooner.drafters.draft_model import DraftModel
-from sooner.replies import Reply
+from sooner.replies import tokens_per_step
 from sooner.sampling.params import SamplingParams
 from sooner.testing.distribution import p_value, transition_probs
 from sooner.testing.toy import ChainModel, RankedGuesser, run_toy
@@ -62,7 +62,7 @@ def check_drafter(make_drafter: Callable[[], Drafter], *, vocab_size: int = 8, t
     _require([one.token_ids for one in replies] == [one.token_ids for one in plain], "the drafter changed the text")
     if drafter.samples:
         _check_distribution(model, make_drafter(), RejectionVerifier(), DRAFT_TOKENS, None, tokens, drafter.name)
-    return _tokens_per_step(replies)
+    return tokens_per_step([reply.stats for reply in replies])
 
 
 def _check_distribution(
@@ -85,11 +85,7 @@ def _check_distribution(
     for span in _SPANS:
         chance = p_value(texts, transition_probs(model.table, params), span)
         _require(chance > SIGNIFICANCE, f"{case}, runs of {span} tokens are biased (p = {chance:.1e})")
-    return _tokens_per_step(replies)
-
-
-def _tokens_per_step(replies: Sequence[Reply]) -> float:
-    return sum(reply.stats.output_tokens - 1 for reply in replies) / sum(reply.stats.steps for reply in replies)
+    return tokens_per_step([reply.stats for reply in replies])
 
 
 def _require(condition: object, message: str) -> None:

@@ -65,4 +65,4 @@ class LearnedDrafter(GrowingDrafter):
 
 
 def chain(context: DraftContext, start: int, end: int, outputs: int = 0) -> Segment:
-    return Segment(context.pages, start, context.tokens[start:end], range(-1, end - start - 1), outputs)
+    return Segment.chain(context.pages, start, context.tokens[start:end], outputs)

@@ -44,7 +44,7 @@ class BlockNetwork(Network):
         size = self.config.block_size
         logits, states = self._block(
             [
-                Segment(pages, start, [token, *[self._mask] * (size - 1)], range(-1, size - 1), self.depth)
+                Segment.chain(pages, start, [token, *[self._mask] * (size - 1)], self.depth)
                 for pages, start, token in places
             ]
         )
