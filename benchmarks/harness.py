@@ -1,7 +1,6 @@
-"""What the benchmarks share: workloads, engines on common weights, and statistics for a noisy machine."""
+"""What the benchmarks share: workloads, contests, servers, and statistics for a noisy machine."""
 
 import json
-import platform
 import random
 import shutil
 import statistics
@@ -9,18 +8,21 @@ import subprocess
 import sys
 import threading
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from sooner import LLM
-from sooner.data import read_records
-from sooner.models import decoder
+from sooner import LLM, SamplingParams, hardware
+from sooner.bench.contest import Contest
+from sooner.bench.figures import Result, Speedup, summarise
+from sooner.bench.workload import Task, make_tasks
+from sooner.data import Record, read_records
+from sooner.data.prompts import Framing
 
 Conversation = list[dict[str, Any]]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHAT_CATEGORIES = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
@@ -57,24 +59,31 @@ def workload(path: str, count: int, categories: Sequence[str] = ()) -> list[Conv
     return random.Random(0).sample([found[index * len(found) // count] for index in range(count)], count)
 
 
-def share_weights() -> None:
-    """Engines that are compared read the same memory, since where weights land changes their speed by a few percent."""
-    load, loaded = decoder.load_stack, {}
-
-    def load_once(stack: Any, checkpoint: Any, backend: Any) -> Any:
-        key = (checkpoint.folder, stack.spec, *stack.rows)
-        if key not in loaded:
-            loaded[key] = load(stack, checkpoint, backend)
-        return loaded[key]
-
-    decoder.load_stack = load_once
-
-
 def describe(llm: LLM) -> str:
-    cpu_info = Path("/proc/cpuinfo")
-    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}; {llm.settings.partition(';')[0]}"
+    return f"{hardware.processor_name()}; {llm.settings.partition(';')[0]}"
+
+
+def tasks(conversations: Sequence[Conversation], params: SamplingParams, category: str | None = None) -> list[Task]:
+    records = [Record(line=line, category=category, messages=one) for line, one in enumerate(conversations, 1)]
+    return make_tasks(records, Framing(is_chat=True), params)
+
+
+def run(contest: Contest) -> list[Result]:
+    contest.run()
+    results = summarise(contest.arms, contest.finished)
+    print(f"{hardware.processor_name()}; {results[0].settings.partition(';')[0]}")
+    if different := [result.arm.name for result in results if result.overall.different_texts]:
+        raise SystemExit(f"the text differs with {', '.join(different)}")
+    return results
+
+
+def spell(speedup: Speedup) -> str:
+    return f"{speedup.overall:.2f}" + f" [{speedup.low:.2f}, {speedup.high:.2f}]" * (speedup.low < speedup.high)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def median_with_interval(values: Sequence[float]) -> str:
@@ -82,17 +91,6 @@ def median_with_interval(values: Sequence[float]) -> str:
     generator = random.Random(0)
     medians = sorted(statistics.median(generator.choices(values, k=len(values))) for _ in range(2000))
     return f"{statistics.median(values):.3f} [{medians[50]:.3f}, {medians[-51]:.3f}]"
-
-
-def parse_arm(text: str) -> dict[str, Any]:
-    """`draft=none draft=ngram draft_tokens=8` as keywords of LLM."""
-    options: dict[str, Any] = {}
-    for key, _, value in (word.partition("=") for word in text.split()):
-        if key == "draft":
-            options.setdefault(key, []).append(value)
-        else:
-            options[key] = json.loads(value) if value[:1].isdigit() else value
-    return options
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sys
 import harness
 
 from sooner import LLM, SamplingParams
+from sooner.bench.arms import parse_config
 from sooner.loading import budget
 
 
@@ -18,7 +19,7 @@ def main() -> None:
 
     sizes = []
     budget.check_weights_fit = lambda name, weight_bytes, *rest: sizes.append(weight_bytes)
-    llm = LLM(arguments.model, progress=False, **harness.parse_arm(arguments.arm))
+    llm = LLM(arguments.model, progress=False, **parse_config(arguments.arm))
     text = " ".join(story[0]["content"] for story in harness.stories(24))
     llm.chat([{"role": "user", "content": f"Copy this text: {text}"}], SamplingParams(temperature=0, max_tokens=100))
 

@@ -1,10 +1,17 @@
-"""Perplexity in each weight format, on the same windows of text: a workload's prompts, end to end."""
+"""Perplexity in each weight format, on the same windows of text: a workload's prompts, end to end.
+
+As in llama-perplexity, the second half of each window is scored.
+"""
 
 import argparse
 import math
+import re
+import tempfile
+from collections.abc import Iterator
 
 import harness
 import torch
+from llama_cpp_peer import LlamaCpp
 from torch.nn import functional
 
 from sooner import LLM
@@ -14,27 +21,47 @@ from sooner.cache.pages import pages_for
 WINDOW = 512
 
 
+def ours(model: str, weights: str, text: str, windows: int) -> float:
+    with LLM(model, draft="none", weights=weights, progress=False) as llm:
+        tokens, loss = llm.tokenizer.encode(text), 0.0
+        for start in range(0, windows * WINDOW, WINDOW):
+            window, scored = tokens[start : start + WINDOW], WINDOW // 2 - 1
+            logits = llm._engine.model.forward([Segment.chain(range(pages_for(WINDOW)), 0, window[:-1], scored)])
+            loss += functional.cross_entropy(logits, torch.tensor(window[-scored:])).item()
+    return math.exp(loss / windows)
+
+
+def theirs(peer: LlamaCpp, weights: str, text: str, windows: int) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        output = peer.run("llama-perplexity", weights, "-f", file.name, "-c", WINDOW, "-b", WINDOW, "--chunks", windows)
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])
+
+
+def report(engine: str, formats: list[str], perplexities: Iterator[float]) -> None:
+    first = None
+    for weights, perplexity in zip(formats, perplexities, strict=True):
+        first = first or perplexity
+        print(f"{engine}, {weights}: {perplexity:.4f} ({perplexity / first - 1:+.2%})", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("workload")
     parser.add_argument("--categories", nargs="*", default=["summarization", "rag"])
     parser.add_argument("--windows", type=int, default=8)
-    parser.add_argument("--weights", nargs="+", default=["auto", "int8"])
+    parser.add_argument("--weights", nargs="+", default=["auto", "int8", "int4"])
+    parser.add_argument("--llama-cpp", type=LlamaCpp, metavar="DIR", help="measure that instead; " + LlamaCpp.LAYOUT)
     arguments = parser.parse_args()
 
     conversations = harness.workload(arguments.workload, 2 * arguments.windows, arguments.categories)
     text = "\n\n".join(conversation[-1]["content"] for conversation in conversations)
-    perplexities = []
-    for weights in arguments.weights:
-        with LLM(arguments.model, draft="none", weights=weights, progress=False) as llm:
-            tokens, loss = llm.tokenizer.encode(text), 0.0
-            for start in range(0, arguments.windows * WINDOW, WINDOW):
-                window = tokens[start : start + WINDOW + 1]
-                segment = Segment(range(pages_for(WINDOW)), 0, window[:-1], range(-1, WINDOW - 1), WINDOW)
-                loss += functional.cross_entropy(llm._engine.model.forward([segment]), torch.tensor(window[1:])).item()
-            perplexities.append(math.exp(loss / arguments.windows))
-            print(f"{harness.describe(llm)}: {perplexities[-1]:.4f} ({perplexities[-1] / perplexities[0] - 1:+.2%})")
+    engine, measure, subject = (
+        ("llama.cpp", theirs, arguments.llama_cpp) if arguments.llama_cpp else ("Sooner", ours, arguments.model)
+    )
+    report(engine, arguments.weights, (measure(subject, one, text, arguments.windows) for one in arguments.weights))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from sooner import LLM
 from sooner.backends.base import Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
-from sooner.cache.pages import pages_for
+from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.hardware import physical_cores
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.config import DecoderConfig
@@ -57,8 +57,9 @@ def main() -> None:
     def forward(start: int, rows: int, outputs: int) -> None:
         model.forward([Segment(pages, start, range(100, 100 + rows), range(-1, rows - 1), outputs)])
 
-    for start in range(0, arguments.context, 128):
-        forward(start, min(128, arguments.context - start), 0)
+    forward(0, PAGE_TOKENS, 0)  # Copies of these keys and values cost as much to attend to as any others.
+    later = range(PAGE_TOKENS, arguments.context)
+    model._kv.move([slot % PAGE_TOKENS for slot in later], later)
     memory = map_zeros(READ_BYTES).view(np.float32)
     memory[:] = 1
     jobs = {pattern: partial(choose_variant().read, memory, *pattern, physical_cores()) for pattern in READ_PATTERNS}

@@ -22,7 +22,6 @@ def main() -> None:
     parser.add_argument("--tree", type=int, default=8)
     arguments = parser.parse_args()
 
-    harness.share_weights()
     conversations = harness.workload(arguments.workload, arguments.count, arguments.categories)
     generator = random.Random(0)
     print("| Verifier | Guesses | T = 0 | T = 0.7 | T = 1 |\n|---|---|---|---|---|")

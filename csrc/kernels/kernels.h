@@ -21,7 +21,9 @@ constexpr int kMaxRanked = 128;
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
 
-enum class Format { float32, bfloat16, float16, int8 };
+enum class Format { float32, bfloat16, float16, int8, int4 };
+
+constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
 
 // Weights packed into panels of output columns, in the layout of one variant.
 struct Matrix {

@@ -22,7 +22,7 @@ void move_slot(const KvLayout& cache, int layer, int head, int source, int targe
 
 KvStore::KvStore(Format format, int layers, int heads, int head_dim)
     : layout_{format, layers, heads, head_dim, nullptr} {
-  require(format != Format::int8, "the KV cache needs a floating-point format");
+  require(!is_quantised(format), "the KV cache needs a floating-point format");
   for (const int size : {layers, heads, head_dim}) require(size > 0 && size <= 4096, "a KV dimension is out of range");
   require(head_dim % 2 == 0, "RoPE needs an even head size");
 }

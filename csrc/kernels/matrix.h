@@ -1,7 +1,7 @@
 // Packing checkpoint tensors into panels, and reading embedding rows back out of them.
 #pragma once
 
-#include "int8_format.h"
+#include "integer_formats.h"
 
 namespace sooner::SOONER_VARIANT {
 
@@ -12,6 +12,7 @@ SOONER_INLINE void with_format(Format format, Body body) {
     case Format::float16: return body(PlainFormat<Float16>{});
     case Format::bfloat16: return body(Bfloat16Format{});
     case Format::int8: return body(Int8Format{});
+    case Format::int4: return body(Int4Format{});
   }
 }
 

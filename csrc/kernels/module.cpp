@@ -78,7 +78,7 @@ void bind_matrix(nb::module_& module) {
             const Matrix& matrix = self.for_use_by(self.kernels);
             const std::size_t element_bytes = format == Format::float32 ? 4 : 2;
             require_threads(threads);
-            require(format != Format::int8, "the rows must be floating-point");
+            require(!is_quantised(format), "the rows must be floating-point");
             require(rows.shape(1) == matrix.inputs * element_bytes, "the rows have the wrong width");
             require(first_output >= 0 && first_output + rows.shape(0) <= std::size_t(matrix.outputs),
                     "the rows do not fit");
@@ -258,7 +258,8 @@ NB_MODULE(_kernels, module) {
       .value("float32", Format::float32)
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   bind_variant(module);
   bind_matrix(module);
   bind_program(module);

@@ -161,15 +161,22 @@ SOONER_INLINE Floats load_some(const float* from, int count, float fill) {
   return value;
 }
 
-// Folds the lanes in a fixed order.
-template <int Distance = kLanes / 2, class Combine>
-SOONER_INLINE float fold(Floats value, Combine combine) {
+// Each lane trades places with the one whose index differs in the bit Distance.
+template <int Distance>
+SOONER_INLINE Floats swapped(Floats value) {
 #if defined(__clang__)
   Floats partner;
   for (int lane = 0; lane < kLanes; ++lane) partner[lane] = value[lane ^ Distance];
+  return partner;
 #else
-  const Floats partner = __builtin_shuffle(value, lane_indices() ^ Distance);
+  return __builtin_shuffle(value, lane_indices() ^ Distance);
 #endif
+}
+
+// Folds the lanes in a fixed order.
+template <int Distance = kLanes / 2, class Combine>
+SOONER_INLINE float fold(Floats value, Combine combine) {
+  const Floats partner = swapped<Distance>(value);
   if constexpr (Distance == 1) return combine(value, partner)[0];
   else return fold<Distance / 2>(combine(value, partner), combine);
 }

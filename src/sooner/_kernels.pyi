@@ -18,6 +18,7 @@ class Format(enum.Enum):
     bfloat16 = 1
     float16 = 2
     int8 = 3
+    int4 = 4
 
 class Variant:
     @property

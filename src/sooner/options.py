@@ -7,7 +7,8 @@ from typing import Any, Self
 from sooner.checks import check_choice, check_integer, check_number, check_seed
 from sooner.errors import OptionError, suggest
 
-WEIGHTS = ("auto", "float32", "int8")
+QUANTISED = ("int8", "int4")
+WEIGHTS = ("auto", "float32", *QUANTISED)
 MAX_DRAFT_TOKENS = 512
 MAX_THREADS = 1024
 

@@ -8,6 +8,7 @@ FORMATS = {
     "bfloat16": (torch.bfloat16, "auto"),
     "float16": (torch.float16, "auto"),
     "int8": (torch.bfloat16, "int8"),
+    "int4": (torch.bfloat16, "int4"),
 }
 SHAPES = {
     # No size fills a vector, panel or group; the MLP is wider than a chunk of groups; one layer has a window.

@@ -12,7 +12,7 @@ from sooner.models.base import KeptPath
 from support.decoders import chain, load_decoder, path_to, random_parents, random_tokens, relative_error
 
 # Rounding activations makes a tiny difference flip whole steps, so only float32 is tight through several layers.
-TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 0.1, "int8": 0.1}
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 0.1, "int8": 0.1, "int4": 0.1}
 
 
 def speculate(model):
@@ -43,7 +43,7 @@ def test_trees_windows_and_kept_paths(checkpoint, variant):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4], ids=str)
 def test_one_product_is_tight_in_every_format(variant, dtype, gated):
     generator = torch.Generator().manual_seed(0)
     table = torch.randn(40, 300, generator=generator).bfloat16().float()  # so that no kernel rounds the inputs
@@ -59,6 +59,25 @@ def test_one_product_is_tight_in_every_format(variant, dtype, gated):
         return forward([chain(range(3), list(range(40)))])[0]
 
     assert relative_error(product(CpuBackend(1)), product(ReferenceBackend())) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_the_largest_integer_products_do_not_overflow(variant, dtype):
+    signs = torch.randint(2, (30, 64), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    rows = torch.cat([torch.ones(1, 64), -torch.ones(1, 64), torch.eye(64)[:4], signs])
+    weight = rows.clone()
+    weight[:, ::32] *= (
+        -1.125 if dtype == torch.int4 else 1
+    )  # An int4 grid reaches further on the side of its largest weight.
+
+    def product(backend):
+        matrix = backend.load_matrix(MatrixSpec(36, 64, dtype), [weight], None)
+        store = backend.kv_store(KvSpec(1, 1, 1, 2, torch.float32))
+        store.allocate(3)
+        forward = backend.compile(lambda ops: [ops.linear(ops.input(64), matrix)], store)
+        return forward([chain(range(3), [0] * 36)], rows)[0]
+
+    assert relative_error(product(CpuBackend(1)), rows @ weight.T) < 0.05
 
 
 def test_the_environment_forces_the_variant(variant):

@@ -15,7 +15,7 @@ from support.engines import Adversary, Rig
 
 DRAFTERS = ["ngram", "suffix", "recycle", "prediction", "auto", "model", "adversary"]
 SUBJECTS = [("smollm", weights, variant_names()[0]) for weights in ("auto", "int8")] + [
-    ("tiny", weights, variant) for variant in variant_names() for weights in ("auto", "int8", "float32")
+    ("tiny", weights, variant) for variant in variant_names() for weights in ("auto", "int8", "int4", "float32")
 ]
 
 

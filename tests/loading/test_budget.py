@@ -47,7 +47,7 @@ def test_weights_need_working_room():
     with pytest.raises(ModelError, match="use weights=int8"):
         check_weights_fit("m", GB, GB + WORKING_BYTES - 1, Options())
     with pytest.raises(ModelError, match="use a smaller model"):
-        check_weights_fit("m", GB, GB, Options(weights="int8"))
+        check_weights_fit("m", GB, GB, Options(weights="int4"))
 
 
 def test_the_context_cannot_exceed_the_models():

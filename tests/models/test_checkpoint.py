@@ -33,6 +33,19 @@ def test_reads_what_transformers_saved(tmp_path, architecture, dtype, shard):
             assert torch.equal(stored, tensor)
 
 
+def test_a_matrix_comes_in_runs_of_rows(weights, monkeypatch):
+    monkeypatch.setattr("sooner.models.checkpoint.RUN_BYTES", 100)
+    matrix = torch.randn(2000, 3).bfloat16()
+    save_file({"before": torch.ones(5), "matrix": matrix}, weights, metadata={"format": "pt"})
+    with Checkpoint(weights.parent) as checkpoint:
+        runs = [run.clone() for run in checkpoint.read_runs("matrix", (2000, 3))]
+        weights.write_bytes(b"")
+        with pytest.raises(ModelError, match="cannot read matrix"):
+            list(checkpoint.read_runs("matrix", (2000, 3)))
+    assert len(runs) > 1
+    assert torch.equal(torch.cat(runs), matrix)
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_the_file_is_never_mapped(weights):
     with Checkpoint(weights.parent) as checkpoint:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from sooner.backends.quantise import BITS, GROUP
+
 
 class Segment(NamedTuple):
     """One request's part of a batch. A prompt chunk, a chain and a tree are all tokens with parents."""
@@ -33,13 +35,13 @@ class MatrixSpec:
     outputs: int
     inputs: int
     dtype: torch.dtype
-    """How it is kept; torch.int8 stands for groups of 32 with a scale each."""
+    """How it is kept; torch.int8 and torch.int4 stand for groups of 32 with a scale each."""
     gated: bool = False
     """Whether it holds a gate's rows, then as many up rows, and yields silu(gate) * up."""
 
     @property
     def bytes(self) -> int:
-        bytes_per_weight = 1 + 2 / 32 if self.dtype == torch.int8 else self.dtype.itemsize
+        bytes_per_weight = BITS[self.dtype] / 8 + 2 / GROUP if self.dtype in BITS else self.dtype.itemsize
         return int(self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight)
 
 
@@ -128,10 +130,12 @@ class ForwardPass(Protocol):
 class Backend(ABC):
     description: str
     batch_invariant: bool
+    loaded: dict[Any, Matrix] | None = None
+    """If set, the matrices that need not be loaded again, under keys that begin with their spec."""
 
     @abstractmethod
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> Matrix:
-        """Takes the matrix as consecutive runs of rows, so that only one need be in memory."""
+        """Takes the matrix as consecutive runs of rows, each valid until the next is taken."""
 
     @abstractmethod
     def kv_store(self, spec: KvSpec) -> KvStore: ...

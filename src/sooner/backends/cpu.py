@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from sooner import _kernels
 from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Reach, Segment
 from sooner.backends.memory import Arena, map_zeros
+from sooner.backends.quantise import INT4
 from sooner.backends.variants import choose_variant
 
 _OMP_PAUSE_SOFT = 1
@@ -22,6 +23,7 @@ _FORMATS = {
     torch.bfloat16: _kernels.Format.bfloat16,
     torch.float16: _kernels.Format.float16,
     torch.int8: _kernels.Format.int8,
+    INT4: _kernels.Format.int4,
 }
 
 

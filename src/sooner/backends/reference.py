@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional
 
 from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Reach, Segment
+from sooner.backends.quantise import BITS, round_inputs, round_weights
 from sooner.cache.pages import PAGE_TOKENS, physical_slots
-
-GROUP = 32
 
 
 class _Matrix(NamedTuple):
@@ -26,10 +25,8 @@ class ReferenceBackend(Backend):
         self._device = torch.device(device)
 
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> _Matrix:
-        weight = torch.cat([part.to(self._device) for part in parts])
-        weight = (
-            _round_to_int8(weight.float(), short_scales=True) if spec.dtype == torch.int8 else weight.to(spec.dtype)
-        )
+        weight = torch.cat([part.to(self._device, copy=True) for part in parts])
+        weight = round_weights(weight, spec.dtype) if spec.dtype in BITS else weight.to(spec.dtype)
         return _Matrix(spec, weight, None if bias is None else bias.to(self._device, torch.float32))
 
     def kv_store(self, spec: KvSpec) -> KvStore:
@@ -38,16 +35,6 @@ class ReferenceBackend(Backend):
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _ReferenceKvStore)
         return lambda segments, *inputs: forward(_EagerOps(segments, inputs, store))
-
-
-def _round_to_int8(x: torch.Tensor, *, short_scales: bool = False) -> torch.Tensor:
-    """`x` as the int8 kernels see it. Weights have their scales rounded up to bfloat16."""
-    groups = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    scales = groups.abs().amax(dim=2, keepdim=True) / 127
-    if short_scales:
-        scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-    rounded: torch.Tensor = (groups * scales.clamp(min=1e-30).reciprocal()).round() * scales
-    return rounded.flatten(1)[:, : x.shape[1]]
 
 
 def _normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -115,8 +102,8 @@ class _EagerOps:
     def linear(self, x: torch.Tensor, matrix: _Matrix, norm: Norm | None = None) -> torch.Tensor:
         if norm:
             x = _normalise(x, norm)
-        if matrix.spec.dtype == torch.int8:
-            x = _round_to_int8(x)
+        if matrix.spec.dtype in BITS:
+            x = round_inputs(x, matrix.spec.dtype)
         y = functional.linear(x, matrix.weight.float(), matrix.bias)
         if matrix.spec.gated:
             gate, up = y.chunk(2, dim=1)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sooner.bench.check import Acceptance, run_jobs
+from sooner.data.prompts import Framing, encode
 from sooner.errors import ModelError
 from sooner.llm import LLM
 from sooner.loading.draft_choices import ModelChoice
 from sooner.models.learned.config import LearnedConfig
 from sooner.sampling.params import SamplingParams
-from sooner.text.tokenizer import Tokenizer
 
 POOR = 0.6
 """The share of first guesses that pass. Neighbouring layers are alike, so even wrong ids can reach a half."""
@@ -88,15 +88,6 @@ class Diagnosis:
         with llm:
             tokenizer = llm.tokenizer if self.has_template else llm.tokenizer.with_template(CHATML)
             params, acceptance = SamplingParams(temperature=0, max_tokens=self.max_tokens), Acceptance()
-            jobs = [(encode_prompt(tokenizer, prompt, trial.uses_template), params) for prompt in self.prompts]
+            jobs = [(encode(tokenizer, Framing(trial.uses_template).frame(prompt)), params) for prompt in self.prompts]
             run_jobs(llm, jobs, acceptance, together=True)
             return acceptance.rate(llm._engine.speculator.hybrid.names[0])
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: Any, uses_template: bool) -> list[int]:
-    """Text, token ids or messages."""
-    if isinstance(prompt, str):
-        return (
-            tokenizer.encode_chat([{"role": "user", "content": prompt}]) if uses_template else tokenizer.encode(prompt)
-        )
-    return tokenizer.encode_chat(prompt) if isinstance(prompt[0], Mapping) else list(prompt)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
 import json
 import logging
@@ -12,28 +11,21 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
 from sooner.cli import terminal
 from sooner.cli.answers import describe_speed
-from sooner.cli.prompts import Framing
 from sooner.data import Record, read_records
 from sooner.data.lines import describe
+from sooner.data.prompts import Framing, own_params
 from sooner.errors import FileError, OptionError
 from sooner.replies import Reply, Stats
 from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from sooner.llm import LLM, Job
 
 logger = logging.getLogger("sooner")
-
-_SAMPLING_KEYS = [field.name for field in fields(SamplingParams)]
-_MISSPELLING_SIMILARITY = 0.8
-"""Takes in "topp" and "max_new_tokens", and leaves out "step" and "topic"."""
 
 
 class Batch:
@@ -51,7 +43,8 @@ class Batch:
     ) -> bool:
         """Whether every entry succeeded."""
         tally = _Tally()
-        bar = self._progress_bar(progress)
+        bar = terminal.progress_bar(progress)
+        bar.add_task("Answering", total=None if bar.disable else self._count_entries())
         with bar, closing(llm.generate_each(self._jobs(params, framing))) as replies:
             for reply in replies:
                 record = self._unanswered.popleft()
@@ -83,22 +76,6 @@ class Batch:
         except FileError as error:  # The entries before the damage are still answered.
             self._read_error = error
 
-    def _progress_bar(self, is_wanted: bool) -> Progress:
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-        is_shown = is_wanted and sys.stderr.isatty()
-        bar = Progress(
-            *("Answering", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=2,
-            disable=not is_shown,
-        )
-        bar.add_task("", total=self._count_entries() if is_shown else None)
-        return bar
-
     def _count_entries(self) -> int | None:
         """None for a pipe, which can be read only once."""
         try:
@@ -111,26 +88,9 @@ def _job(record: Record, params: SamplingParams, framing: Framing) -> Job:
     if record.error:
         return Reply(error=record.error)
     try:
-        params = _override(params, record)
+        return framing.frame_record(record), own_params(record, params)
     except OptionError as error:
         return Reply(error=str(error))
-    if record.messages:
-        return framing.with_system(record.messages), params
-    if "system" in record.options:
-        if not isinstance(system := record.options["system"], str):
-            return Reply(error=f"'system' must be text, not {type(system).__name__}")
-        framing = Framing(is_chat=True, system=system)
-    return framing.frame(record.prompt or ""), params
-
-
-def _override(params: SamplingParams, record: Record) -> SamplingParams:
-    """A near miss is passed on with the options, to be refused by name. Other keys are the file's own notes."""
-    options = {
-        key: value
-        for key, value in record.options.items()
-        if difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=_MISSPELLING_SIMILARITY)
-    }
-    return replace(params, **options) if options else params
 
 
 def _write_result(record: Record, reply: Reply, as_json: bool) -> None:

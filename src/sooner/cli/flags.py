@@ -14,6 +14,12 @@ import typer
 from sooner.errors import OptionError, one_line
 from sooner.options import WEIGHTS, Options
 
+_JSON_FLAGS = ("logit_bias", "structured_outputs")
+
+
+def option(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
+
 
 def _flag(metavar: str, description: str) -> Any:
     return typer.Option(metavar=metavar, help=description, show_default=False)
@@ -107,8 +113,14 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def parse_json(option: str, text: str) -> dict[str, Any]:
-    flag = f"--{option.replace('_', '-')}"
+def read_sampling_flags(flags: SamplingFlags) -> dict[str, Any]:
+    """As keywords of `SamplingParams`."""
+    given: dict[str, Any] = dict(flags)
+    return given | {name: parse_json(name, given[name]) for name in _JSON_FLAGS if name in given}
+
+
+def parse_json(name: str, text: str) -> dict[str, Any]:
+    flag = f"--{name.replace('_', '-')}"
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from sooner.cli import signals, terminal, vllm_flags
+from sooner.cli.bench import bench
 from sooner.cli.check import check
 from sooner.cli.flags import expand_flag_groups
 from sooner.cli.replay import replay
@@ -20,7 +21,7 @@ from sooner.errors import OptionError, SoonerError
 FAILED, MISUSED = 1, 2
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (run, serve, check, replay):
+for command in (run, serve, bench, check, replay):
     app.command()(expand_flag_groups(command))
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -59,17 +58,8 @@ def _as_json(scores: Mapping[str, scoring.ReplayScore]) -> str:
 
 
 def _as_table(scores: Mapping[str, scoring.ReplayScore]) -> str:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    headings = (Column(title, justify="right") for title in ("requests", "tokens", "tokens/step", "drafted/step"))
-    table = Table(Column("category", overflow="fold"), *headings, box=None, pad_edge=False)
-    for category, score in scores.items():
-        counts = f"{score.requests:,}", f"{score.tokens:,}"
-        rates = f"{score.tokens_per_step:.2f}", f"{score.drafted_per_step:.1f}"
-        table.add_row(Text(terminal.neutralise(category, sys.stdout)), *counts, *rates)
-    console = Console()
-    with console.capture() as capture:
-        console.print(table)
-    return capture.get()
+    rows = [
+        [category, f"{one.requests:,}", f"{one.tokens:,}", f"{one.tokens_per_step:.2f}", f"{one.drafted_per_step:.1f}"]
+        for category, one in scores.items()
+    ]
+    return terminal.table(["category", "requests", "tokens", "tokens/step", "drafted/step"], rows)

@@ -3,7 +3,7 @@
 import os
 import sys
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,14 +11,12 @@ from sooner.cli import terminal
 from sooner.cli.answers import AnswerPrinter
 from sooner.cli.batch import Batch
 from sooner.cli.chat import GREETING, chat
-from sooner.cli.flags import EngineFlags, SamplingFlags, parse_json
+from sooner.cli.flags import EngineFlags, SamplingFlags, read_sampling_flags
 from sooner.cli.model import open_model
-from sooner.cli.prompts import Framing
 from sooner.data.lines import STANDARD_INPUT, describe, read_lines, undecoded
+from sooner.data.prompts import Framing
 from sooner.errors import FileError, OptionError
 from sooner.sampling.params import SamplingParams
-
-_JSON_FLAGS = ("logit_bias", "structured_outputs")
 
 
 def run(
@@ -47,8 +45,7 @@ def run(
     _refuse_both("PROMPT", prompt is not None, "--input", input_file is not None)
     _refuse_both("--raw", raw, "--system", system is not None)
     _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
-    overrides: dict[str, Any] = dict(sampling)
-    overrides |= {name: parse_json(name, overrides[name]) for name in _JSON_FLAGS if name in overrides}
+    overrides = read_sampling_flags(sampling)
     if prediction_file is not None:
         overrides["prediction"] = _read_text(prediction_file)
     if "seed" in engine and input_file is None:  # In a batch, one seed for all would give equal prompts equal answers.

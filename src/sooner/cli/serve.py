@@ -10,7 +10,7 @@ import typer
 
 from sooner.checks import check_choice, check_integer
 from sooner.cli import signals, terminal
-from sooner.cli.flags import EngineFlags, parse_json
+from sooner.cli.flags import EngineFlags, option, parse_json
 from sooner.cli.model import open_model
 from sooner.cli.speculative_config import apply_speculative_config
 from sooner.errors import OptionError
@@ -27,37 +27,33 @@ SERVING_CHUNK_SIZE = 64
 _THINK_TAG_PARSERS = ("auto", "deepseek_r1", "qwen3")
 
 
-def _option(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description)
-
-
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
     *,
-    host: Annotated[str, _option("ADDRESS", "0.0.0.0 opens it to other machines.")] = "127.0.0.1",
-    port: Annotated[int, _option("N", "0 takes a free one.")] = 8000,
+    host: Annotated[str, option("ADDRESS", "0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes a free one.")] = 8000,
     api_key: Annotated[
-        list[str] | None, _option("KEY", f"Require a key. Repeatable; or set {KEY_VARIABLES[0]}.")
+        list[str] | None, option("KEY", f"Require a key. Repeatable; or set {KEY_VARIABLES[0]}.")
     ] = None,
     served_model_name: Annotated[
-        list[str] | None, _option("NAME", "Its name in the API; '*' takes any. Repeatable.")
+        list[str] | None, option("NAME", "Its name in the API; '*' takes any. Repeatable.")
     ] = None,
     allowed_origins: Annotated[
-        list[str] | None, _option("ORIGIN", "Let this site's pages call it (CORS). Repeatable.")
+        list[str] | None, option("ORIGIN", "Let this site's pages call it (CORS). Repeatable.")
     ] = None,
-    record: Annotated[str | None, _option("FILE", "Append prompts and answers to a JSON Lines file.")] = None,
-    max_queue: Annotated[int, _option("N", "Requests that may wait; more get status 429.")] = ServerSettings.max_queue,
-    drain_seconds: Annotated[int, _option("N", "How long requests may go on after SIGTERM.")] = 30,
-    tool_call_parser: Annotated[str, _option("STYLE", "auto, hermes or llama3_json.")] = "auto",
-    reasoning_parser: Annotated[str, _option("STYLE", "auto splits <think> text off; none does not.")] = "auto",
-    default_chat_template_kwargs: Annotated[str, _option("JSON", "Variables for the chat template.")] = "{}",
+    record: Annotated[str | None, option("FILE", "Append prompts and answers to a JSON Lines file.")] = None,
+    max_queue: Annotated[int, option("N", "Requests that may wait; more get status 429.")] = ServerSettings.max_queue,
+    drain_seconds: Annotated[int, option("N", "How long requests may go on after SIGTERM.")] = 30,
+    tool_call_parser: Annotated[str, option("STYLE", "auto, hermes or llama3_json.")] = "auto",
+    reasoning_parser: Annotated[str, option("STYLE", "auto splits <think> text off; none does not.")] = "auto",
+    default_chat_template_kwargs: Annotated[str, option("JSON", "Variables for the chat template.")] = "{}",
     generation_config: Annotated[
-        str, _option("SOURCE", "auto takes the model's sampling defaults; none does not.")
+        str, option("SOURCE", "auto takes the model's sampling defaults; none does not.")
     ] = "auto",
-    override_generation_config: Annotated[str, _option("JSON", "Sampling defaults of your own.")] = "{}",
-    speculative_config: Annotated[str | None, _option("JSON", "vLLM's way of naming a drafter.")] = None,
-    ssl_certfile: Annotated[str | None, _option("FILE", "Serve HTTPS with this certificate.")] = None,
-    ssl_keyfile: Annotated[str | None, _option("FILE", "Its private key.")] = None,
+    override_generation_config: Annotated[str, option("JSON", "Sampling defaults of your own.")] = "{}",
+    speculative_config: Annotated[str | None, option("JSON", "vLLM's way of naming a drafter.")] = None,
+    ssl_certfile: Annotated[str | None, option("FILE", "Serve HTTPS with this certificate.")] = None,
+    ssl_keyfile: Annotated[str | None, option("FILE", "Its private key.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No line for each request.")] = False,
     engine: EngineFlags,
 ) -> None:

@@ -2,11 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from sooner.errors import FileError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _CONTROLS = [code for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"]
 _HARMLESS = {code: f"\\x{code:02x}" for code in _CONTROLS} | {ord("\r"): ""}
@@ -45,6 +48,36 @@ def report_error(problem: str | Exception) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """Aligned columns: `labels` of text, then figures. No cell is ever cut or wrapped."""
+    from rich.cells import cell_len
+
+    cells = [[neutralise(" ".join(cell.split()), sys.stdout) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def pad(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return cell + padding if column < labels else padding + cell
+
+    return "".join("  ".join(pad(*pair) for pair in enumerate(row)).rstrip() + "\n" for row in cells)
+
+
+def progress_bar(is_wanted: bool) -> "Progress":
+    """On stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    return Progress(
+        *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        disable=not (is_wanted and sys.stderr.isatty()),
+    )
 
 
 class _Warnings(logging.Handler):

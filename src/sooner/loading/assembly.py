@@ -17,6 +17,7 @@ from sooner.errors import OptionError, SoonerError, one_line
 from sooner.loading import budget, corpus
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.learned import is_learned
+from sooner.loading.sharing import Sharing
 from sooner.loading.sources import check_tokenizers, inspect_model
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.loading.weights import check_device, explaining_memory, load_models
@@ -43,7 +44,8 @@ class Assembly:
             self.engine.speculator.close()
 
 
-def assemble(model: Any, options: Options) -> Assembly:
+def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> Assembly:
+    sharing = sharing or Sharing()
     verifier = read_verifier_option(options.verifier)
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
     cores = hardware.physical_cores()
@@ -68,7 +70,9 @@ def assemble(model: Any, options: Options) -> Assembly:
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
-        runner, (decoder, *draft_decoders), networks = load_models([target, *drafts], learned, threads, options)
+        runner, (decoder, *draft_decoders), networks = load_models(
+            [target, *drafts], learned, threads, options, sharing
+        )
         budget.check_context(decoder.max_positions, options)
         drafters = choices.drafters + [
             make_model_drafter(*pair, verifier) for pair in zip(draft_decoders, small, strict=True)
@@ -78,7 +82,8 @@ def assemble(model: Any, options: Options) -> Assembly:
             logger.warning("%s cannot take back a wrong guess, so it decodes plainly, without drafters", target.name)
             drafters, corpora = [], []
         page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
-        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, hardware.available_memory(), options)
+        available = hardware.available_memory()
+        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, available, options, sharing.engines)
         pool = PagePool(pages)
         decoder.allocate(pages)
         speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)

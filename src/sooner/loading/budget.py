@@ -14,7 +14,7 @@ MAX_PAGES = 2**20
 
 def check_weights_fit(name: str, weight_bytes: int, available: int, options: Options) -> None:
     if weight_bytes + WORKING_BYTES > available:
-        remedy = "a smaller model" if options.weights == "int8" else "weights=int8 or a smaller model"
+        remedy = {"int4": "", "int8": "weights=int4 or "}.get(options.weights, "weights=int8 or ") + "a smaller model"
         raise ModelError(
             f"{name} needs {(weight_bytes + WORKING_BYTES) / GB:.1f} GB of memory, "
             f"and {available / GB:.1f} GB is free; free some, or use {remedy}"
@@ -26,12 +26,12 @@ def check_context(max_positions: int, options: Options) -> None:
         raise OptionError(f"max_model_len is {options.max_model_len:,}, beyond the model's {max_positions:,}; lower it")
 
 
-def size_pool(page_bytes: int, max_positions: int, available: int, options: Options) -> tuple[int, int]:
+def size_pool(page_bytes: int, max_positions: int, available: int, options: Options, pools: int = 1) -> tuple[int, int]:
     """The number of pages, and the longest request: one that fits the pool alone."""
     room = max(available - WORKING_BYTES, 0)
     wanted = options.max_model_len or max_positions
     if options.kv_cache_gb is None:
-        budget = max(KV_SHARE * room, min(room, pages_for(options.max_model_len or 0) * page_bytes))
+        budget = max(KV_SHARE * room / pools, min(room, pages_for(options.max_model_len or 0) * page_bytes))
     elif (budget := options.kv_cache_gb * GB) > room:
         raise OptionError(f"kv_cache_gb is {options.kv_cache_gb:g}, and {room / GB:.1f} GB is free; lower it")
     useful = MAX_PAGES if options.kv_cache_gb else options.max_batch * pages_for(wanted + MAX_DRAFT_TOKENS)

@@ -12,7 +12,7 @@ from sooner.errors import ModelError, OptionError
 from sooner.models.config import DecoderConfig, GenerationDefaults, UnsupportedArchitectureError
 from sooner.models.folder import find_model, model_name
 from sooner.models.learned.files import is_learned_drafter
-from sooner.options import Options
+from sooner.options import QUANTISED, Options
 from sooner.text.tokenizer import Tokenizer
 
 
@@ -38,8 +38,10 @@ def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: 
         )
     folder = find_model(given, weights=False, progress=options.progress)
     config = _native_config(folder, options)
-    if config is None and weights == "int8":
-        raise OptionError(f"weights=int8 needs the native decoder, which does not run {model_name(folder)}; drop it")
+    if config is None and weights in QUANTISED:
+        raise OptionError(
+            f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
+        )
     return Source(
         given,
         model_name(folder),

@@ -19,6 +19,7 @@ from sooner.errors import ModelError, OptionError, one_line
 from sooner.loading import budget
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import load_network, open_layout
+from sooner.loading.sharing import Sharing
 from sooner.loading.sources import Source
 from sooner.models.base import Model
 from sooner.models.checkpoint import Checkpoint
@@ -47,11 +48,12 @@ def check_device(options: Options, sources: Sequence[Source]) -> None:
 
 
 def load_models(
-    sources: Sequence[Source], learned: Sequence[ModelChoice], threads: int, options: Options
+    sources: Sequence[Source], learned: Sequence[ModelChoice], threads: int, options: Options, sharing: Sharing
 ) -> tuple[str, list[Model], list[Network]]:
     """How the first model runs, in words; all the models; and the networks of the first one's learned drafters."""
     device = "cpu" if options.device == "auto" else options.device
     backend: Backend = ReferenceBackend(device) if options.backend == "reference" else CpuBackend(threads)
+    backend.loaded = sharing.matrices
     with ExitStack() as stack:
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [
@@ -69,7 +71,10 @@ def load_models(
         ]
         names = " with ".join(source.name for source in sources)
         budget.check_weights_fit(
-            names, sum(sizes) + sum(one.bytes for one in learned_layouts), hardware.available_memory(), options
+            names,
+            sum(sizes) + sum(one.bytes for one in learned_layouts),
+            hardware.available_memory() + sharing.bytes,
+            options,
         )
 
         bar = stack.enter_context(_progress_bar(options.progress))
@@ -80,7 +85,7 @@ def load_models(
                 decoder = Decoder(layout, backend, lambda size: bar.advance(task, size))
                 loaded.append((decoder, layout.dtype, backend.description))
             else:
-                loaded.append(_adapt(source, folder, device, options.threads))
+                loaded.append(_adapt(source, folder, device, options.threads, sharing))
                 bar.advance(task, size)
         target, dtype, runner = loaded[0]
         networks = []
@@ -99,13 +104,18 @@ def explaining_memory() -> Iterator[None]:
         raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use weights=int8") from None
 
 
-def _adapt(source: Source, folder: Path | None, device: str, threads: int | None) -> tuple[Model, torch.dtype, str]:
+def _adapt(
+    source: Source, folder: Path | None, device: str, threads: int | None, sharing: Sharing
+) -> tuple[Model, torch.dtype, str]:
     from sooner.models.adapter import TransformersModel
     from sooner.models.pretrained import load_pretrained
 
     if threads:
         torch.set_num_threads(threads)
-    module = load_pretrained(folder, source.weights, device) if folder else source.given
+    key = (folder, source.weights, device)
+    if folder and key not in sharing.modules:
+        sharing.modules[key] = load_pretrained(folder, source.weights, device)
+    module = sharing.modules.get(key, source.given)
     return TransformersModel(module), module.dtype, f"transformers ({module.device})"
 
 

@@ -1,9 +1,10 @@
 """A model's tensors, read one at a time from safetensors files."""
 
-from collections.abc import KeysView, Mapping
+import json
+from collections.abc import Iterator, KeysView, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,6 +14,7 @@ from sooner.models.folder import explain_damage, weight_files
 
 _WEIGHT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TYPES = _WEIGHT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
+RUN_BYTES = 8 << 20
 
 
 class Checkpoint:
@@ -21,10 +23,13 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, Any] = {}  # By tensor name.
+        self._places: dict[str, tuple[IO[bytes], int]] = {}
+        self._buffer = torch.empty(0, dtype=torch.uint8)
         with ExitStack() as opened:
             for path in weight_files(folder):
                 file = opened.enter_context(_open(path))
                 self._files.update(dict.fromkeys(file.keys(), file))
+                self._places |= _locate_tensors(opened.enter_context(path.open("rb")))
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -60,8 +65,29 @@ class Checkpoint:
         try:
             tensor: torch.Tensor = self._files[name].get_tensor(name)
         except (SafetensorError, OSError) as error:
-            raise ModelError(f"cannot read {name} in {self.folder} ({one_line(error)}); download it again") from None
+            raise self._unreadable(name, error) from None
         return tensor
+
+    def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
+        """A matrix in runs of rows, which reuse one buffer: fresh memory costs several times as much as reading."""
+        self._check_shape(name, shape)
+        dtype, (file, offset) = self.dtype(name), self._places[name]
+        row_bytes = shape[1] * dtype.itemsize
+        height = max(RUN_BYTES // row_bytes // 64, 1) * 64
+        if len(self._buffer) < height * row_bytes:
+            self._buffer = torch.empty(max(height * row_bytes, RUN_BYTES), dtype=torch.uint8)
+        for first in range(0, shape[0], height):
+            run = self._buffer[: min(height, shape[0] - first) * row_bytes]
+            try:
+                file.seek(offset + first * row_bytes)
+                if file.readinto(run.numpy()) < len(run):  # type: ignore[attr-defined]
+                    raise OSError("the file has shrunk")
+            except OSError as error:
+                raise self._unreadable(name, error) from None
+            yield run.view(dtype).view(-1, shape[1])
+
+    def _unreadable(self, name: str, error: Exception) -> ModelError:
+        return ModelError(f"cannot read {name} in {self.folder} ({one_line(error)}); download it again")
 
     def _header(self, name: str) -> Any:
         if name not in self:
@@ -98,3 +124,11 @@ def _open(path: Path) -> Any:
         raise explain_damage(path, f"is truncated or damaged ({one_line(error)})") from None
     except OSError as error:
         raise ModelError(f"cannot read {path} ({one_line(error)}); check the file and its permissions") from None
+
+
+def _locate_tensors(file: IO[bytes]) -> dict[str, tuple[IO[bytes], int]]:
+    """From a header that safetensors has checked."""
+    size = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return {name: (file, 8 + size + entry["data_offsets"][0]) for name, entry in header.items()}

@@ -106,8 +106,13 @@ def run_layer(
 
 
 def load_stack(stack: Stack, checkpoint: Checkpoint, backend: Backend) -> Matrix:
-    read, layers = checkpoint.read, stack.rows.items()
-    bias = torch.cat([read(f"{name}.bias", (rows,)).float() for name, rows in layers]) if stack.has_bias else None
-    return backend.load_matrix(
-        stack.spec, (read(f"{name}.weight", (rows, stack.spec.inputs)) for name, rows in layers), bias
-    )
+    loaded = {} if backend.loaded is None else backend.loaded
+    key = (stack.spec, backend.description, checkpoint.folder, *stack.rows)
+    if key not in loaded:
+        read, layers = checkpoint.read, stack.rows.items()
+        bias = torch.cat([read(f"{name}.bias", (rows,)).float() for name, rows in layers]) if stack.has_bias else None
+        parts = (
+            run for name, rows in layers for run in checkpoint.read_runs(f"{name}.weight", (rows, stack.spec.inputs))
+        )
+        loaded[key] = backend.load_matrix(stack.spec, parts, bias)
+    return loaded[key]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from sooner.backends.base import KvSpec, MatrixSpec
+from sooner.backends.quantise import BITS, INT4
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.config import DecoderConfig
 
-WEIGHT_FORMATS = {"auto": None, "float32": torch.float32, "int8": torch.int8}
+WEIGHT_FORMATS = {"auto": None, "float32": torch.float32, "int8": torch.int8, "int4": INT4}
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class DecoderLayout:
         stored = checkpoint.dtype("model.layers.0.self_attn.q_proj.weight")
         self.dtype = WEIGHT_FORMATS[weights] or stored
         # Quantising keys and values would cost accuracy and save little, so they take the checkpoint's type.
-        kv_dtype = stored if self.dtype == torch.int8 else self.dtype
+        kv_dtype = stored if self.dtype in BITS else self.dtype
         self.kv = KvSpec(config.num_layers, config.num_heads, config.num_kv_heads, config.head_dim, kv_dtype)
 
         self.stacks: dict[str, Stack] = {}
         """In the order of use, which packing turns into their order in memory."""
         self.norms: dict[str, int] = {"model.norm": config.hidden_size}
         embedding, head = self._vocabulary_tables()
+        self._head = head
         self._add("embedding", {embedding: config.vocab_size}, config.hidden_size)
         for layer in range(config.num_layers):
             self._add_layer(layer)
@@ -78,7 +80,10 @@ class DecoderLayout:
 
     def _add(self, name: str, rows: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> None:
         outputs = sum(rows.values()) // (1 + gated)
-        self.stacks[name] = Stack(MatrixSpec(outputs, inputs, self.dtype, gated), rows, bias)
+        # No later layer evens out the head's errors, and it is a small part of the whole.
+        is_head = name in ("embedding", "head") and self._head in rows
+        dtype = torch.int8 if is_head and self.dtype == INT4 else self.dtype
+        self.stacks[name] = Stack(MatrixSpec(outputs, inputs, dtype, gated), rows, bias)
 
 
 def tensor_shapes(stacks: dict[str, Stack], norms: dict[str, int]) -> dict[str, tuple[int, ...]]:

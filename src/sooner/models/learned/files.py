@@ -1,6 +1,7 @@
 """Finds and opens a learned drafter's weights, which may be pickled."""
 
 import pickle
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,3 +63,6 @@ class _PickledCheckpoint(Checkpoint):
 
         file = SimpleNamespace(get_slice=describe, get_tensor=lambda name: tensors[name].detach().clone())
         self._files = dict.fromkeys(tensors, file)
+
+    def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
+        yield self.read(name, shape)

@@ -3,6 +3,7 @@
 import torch
 
 from sooner.backends.base import KvSpec, MatrixSpec
+from sooner.backends.quantise import BITS
 from sooner.errors import ModelError
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.config import DecoderConfig
@@ -19,7 +20,7 @@ class LearnedLayout:
         self.name = model_name(checkpoint.folder)
         stored = checkpoint.dtype("fc.weight")
         self.dtype = WEIGHT_FORMATS[weights] or stored
-        kv_dtype = stored if self.dtype == torch.int8 else self.dtype
+        kv_dtype = stored if self.dtype in BITS else self.dtype
         self.kv = KvSpec(len(config.prefixes), config.num_heads, config.num_kv_heads, config.head_dim, kv_dtype)
         self.stacks: dict[str, Stack] = {}
         self.norms: dict[str, int] = {"norm": config.hidden_size}

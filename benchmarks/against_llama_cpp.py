@@ -1,0 +1,104 @@
+"""Races `sooner serve` against llama-server. They take turns, and each is started afresh for every measurement.
+
+Sooner runs untuned, with the 135M model added. llama.cpp tries its likeliest modes in the first round, and keeps the
+best. Every measurement is appended to RESULTS, from which a stopped race resumes and race_report.py draws its tables.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import harness
+from llama_cpp_peer import FORMATS, LlamaCpp
+
+WARM_UP = [{"role": "user", "content": "Name three rivers."}]
+
+
+class Trial(NamedTuple):
+    workload: str
+    categories: tuple[str, ...]
+    count: int
+    max_tokens: int
+    modes: tuple[str, ...] = ("plain",)
+    """llama.cpp's candidates. Where that is plain decoding alone, at one request, Sooner does not guess either."""
+    concurrency: int = 1
+
+
+TRIALS = {
+    "Plain decoding": Trial("spec_bench", ("writing", "stem"), 2, 48),
+    "Prefill": Trial("spec_bench", ("summarization",), 1, 2),
+    "Chat": Trial("spec_bench", harness.CHAT_CATEGORIES, 4, 96, ("draft model", "both")),
+    "Code editing": Trial("editing", (), 3, 160, ("short n-gram", "both")),
+    "8 at a time": Trial("spec_bench", harness.CHAT_CATEGORIES, 8, 48, concurrency=8),
+    "32 at a time": Trial("spec_bench", ("qa",), 32, 32, concurrency=32),
+}
+
+
+def measure(url: str, trial: Trial, arguments: argparse.Namespace) -> dict[str, Any]:
+    harness.post(f"{url}/v1/chat/completions", {"model": harness.LARGE, "messages": WARM_UP, "max_tokens": 8}).read()
+    workload = getattr(arguments, trial.workload)
+    flags = ["--count", trial.count, "--max-tokens", trial.max_tokens, "--concurrency", trial.concurrency]
+    if arguments.client:
+        return _output(arguments.client, url, workload, *flags, "--categories", *trial.categories)
+    flags += [word for category in trial.categories for word in ("--category", category)]
+    command = ["-m", "sooner", "bench", harness.LARGE, workload, "--url", url, "--repeats", 1, "--max-turns", 1]
+    arm = _output(*command, "--json", *flags)["arms"][-1]
+    return {
+        "decode_tok_s": 1 / arm["tpot_seconds"],
+        "total_tok_s": arm["tokens_per_second"],
+        "mean_ttft_s": arm["ttft_seconds"],
+    }
+
+
+def _output(*words: object) -> Any:
+    return json.loads(subprocess.run([sys.executable, *map(str, words)], stdout=subprocess.PIPE, check=True).stdout)
+
+
+def start(mode: str, weights: str, trial: Trial, peer: LlamaCpp) -> AbstractContextManager[str]:
+    if mode != "Sooner":
+        return peer.serving(weights, mode, trial.concurrency)
+    is_plain = trial.modes == ("plain",) and trial.concurrency == 1
+    return harness.serving(harness.LARGE, "--weights", weights, "--draft", "none" if is_plain else harness.SMALL)
+
+
+def contestants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
+    tried = [one for one in earlier if one["round"] == 0 and one["mode"] != "Sooner"]
+    modes = [max(tried, key=lambda one: one["total_tok_s"])["mode"]] if round_number else trial.modes
+    yield from ["Sooner", *modes] if round_number % 2 else [*modes, "Sooner"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_cpp", type=LlamaCpp, help=LlamaCpp.LAYOUT)
+    parser.add_argument("spec_bench")
+    parser.add_argument("editing")
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--weights", nargs="+", default=list(FORMATS))
+    parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
+    parser.add_argument("--client", help="a script to time with, in place of `sooner bench --url`; see `measure`")
+    arguments = parser.parse_args()
+
+    arguments.results.touch()
+    for round_number in range(arguments.rounds):
+        for weights in arguments.weights:
+            for name in arguments.trials:
+                lines = map(json.loads, arguments.results.read_text().splitlines())
+                earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
+                for mode in contestants(round_number, TRIALS[name], earlier):
+                    if any((one["round"], one["mode"]) == (round_number, mode) for one in earlier):
+                        continue
+                    with start(mode, weights, TRIALS[name], arguments.llama_cpp) as url:
+                        figures = measure(url, TRIALS[name], arguments)
+                    labels = {"trial": name, "weights": weights, "round": round_number, "mode": mode}
+                    with arguments.results.open("a") as file:
+                        print(json.dumps(labels | figures), file=file)
+
+
+if __name__ == "__main__":
+    main()

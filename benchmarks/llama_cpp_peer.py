@@ -1,0 +1,60 @@
+"""Runs a native build of llama.cpp on the same model."""
+
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sooner.hardware import physical_cores
+
+FORMATS = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+MODES = {
+    "plain": "",
+    "n-gram": "--spec-default",
+    "short n-gram": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
+    "draft model": "-md DRAFT --spec-type draft-simple --spec-draft-n-max 3",
+    "both": "-md DRAFT --spec-type ngram-simple,draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5 "
+    "--spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 31",
+}
+
+
+class LlamaCpp:
+    LAYOUT = "a folder with llama.cpp's bin/, and BF16.gguf, Q8_0.gguf, Q4_0.gguf and draft.gguf"
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    def run(self, program: str, weights: str, *flags: object) -> str:
+        done = subprocess.run(self._command(program, weights, *flags), capture_output=True, text=True, check=True)
+        return done.stdout + done.stderr
+
+    @contextmanager
+    def serving(self, weights: str, mode: str, slots: int = 1) -> Iterator[str]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        flags = [self._folder / "draft.gguf" if word == "DRAFT" else word for word in MODES[mode].split()]
+        context = max(4096, 512 * slots)
+        command = self._command("llama-server", weights, "--port", port, "-np", slots, "-c", context, *flags)
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            try:
+                url = f"http://127.0.0.1:{port}"
+                while not _is_ready(url):
+                    if process.poll() is not None:
+                        raise SystemExit(f"this failed: {' '.join(command)}")
+                    time.sleep(0.1)
+                yield url
+            finally:
+                process.terminate()
+
+    def _command(self, program: str, weights: str, *flags: object) -> list[str]:
+        model = self._folder / f"{FORMATS[weights]}.gguf"
+        return [str(word) for word in (self._folder / "bin" / program, "-m", model, "-t", physical_cores(), *flags)]
+
+
+def _is_ready(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        return True
+    return False

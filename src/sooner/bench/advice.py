@@ -1,0 +1,45 @@
+"""Which flags a benchmark's results speak for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sooner.bench.arms import spell_flags
+from sooner.bench.figures import Result
+
+CLEAR_LEAD = 1.05
+"""Within this of the fastest, the simpler arm is advised: a benchmark's noise is no reason to tune."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    concurrency: int
+    flags: str
+    """Empty for the defaults; for servers, the fastest one's name."""
+    tokens_per_second: float
+    speedup: float | None
+
+
+def advise(results: Sequence[Result], common: Mapping[str, Any]) -> list[Advice]:
+    """One piece for each concurrency at which there was a choice. `common` holds the flags that all arms had."""
+    advice = []
+    for concurrency in sorted({result.arm.concurrency for result in results}):
+        rivals = [one for one in results if one.arm.concurrency == concurrency and one.baseline and _is_usable(one)]
+        if not rivals:
+            continue
+        fastest = max(one.overall.tokens_per_second for one in rivals)
+        near = [one for one in rivals if one.overall.tokens_per_second * CLEAR_LEAD >= fastest]
+        best = min(near, key=lambda one: (_tuning(one), -one.overall.tokens_per_second))
+        options = {name: value for name, value in {**common, **best.arm.options}.items() if value != ["auto"]}
+        flags, speedup = best.arm.name if best.arm.url else spell_flags(options), best.overall.speedup
+        advice.append(Advice(concurrency, flags, best.overall.tokens_per_second, speedup.overall if speedup else None))
+    return advice
+
+
+def _is_usable(result: Result) -> bool:
+    return not str(result.arm.options.get("verifier")).startswith("synthetic")
+
+
+def _tuning(result: Result) -> tuple[bool, int]:
+    options = result.arm.options
+    return "draft_tokens" in options, sum(value != ["auto"] for value in options.values())

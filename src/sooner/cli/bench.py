@@ -1,0 +1,127 @@
+"""`sooner bench`: compares drafters, draft sizes and concurrencies, or servers, on the user's prompts."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sooner import plotting
+from sooner.checks import check_integer
+from sooner.cli import signals, terminal
+from sooner.cli.flags import EngineFlags, SamplingFlags, option, read_sampling_flags
+from sooner.data.prompts import Framing
+from sooner.errors import OptionError
+from sooner.options import Options
+from sooner.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from sooner.bench.contest import Contest
+
+logger = logging.getLogger("sooner")
+
+DEFAULT_COUNT = 8
+DEFAULT_PARAMS = SamplingParams(temperature=0, max_tokens=96)
+
+
+def bench(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder; with --url, its name there.")],
+    workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A JSON Lines, CSV or text file of prompts.")],
+    *,
+    config: Annotated[
+        list[str] | None, option("FLAGS", "An arm, such as '--draft ngram --draft-tokens 8'. Repeatable.")
+    ] = None,
+    concurrency: Annotated[list[int] | None, option("N", "Requests in flight. Repeatable.")] = None,
+    count: Annotated[int | None, option("N", f"Prompts. Default: {DEFAULT_COUNT}, or the concurrency.")] = None,
+    category: Annotated[list[str] | None, option("NAME", "Use only this category. Repeatable.")] = None,
+    max_turns: Annotated[int | None, option("N", "The most of an entry's turns. Default: all.")] = None,
+    repeats: Annotated[int, option("N", "Passes over the prompts, each from empty caches.")] = 2,
+    url: Annotated[list[str] | None, option("URL", "Measure this OpenAI-compatible server. Repeatable.")] = None,
+    api_key: Annotated[str | None, option("KEY", "For --url; or set SOONER_API_KEY.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue texts as they are, without the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with the whole setting.")] = False,
+    plot: Annotated[str | None, option("FILE", "Draw the results into an SVG, PNG or PDF file.")] = None,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+) -> None:
+    """Compare drafters, draft sizes and concurrencies on your prompts, and recommend flags.
+
+    Answers are greedy and at most 96 tokens long, unless flags or the file say otherwise. Ctrl-C reports the repeats
+    that are complete.
+    """
+    from sooner.bench.advice import advise
+    from sooner.bench.arms import DRAFT_OPTIONS, choose_arms, server_arms
+    from sooner.bench.client import Client
+    from sooner.bench.contest import EngineContest, ServerContest, count_shares
+    from sooner.bench.figures import summarise
+    from sooner.bench.workload import choose_records, make_tasks
+    from sooner.cli import bench_report
+
+    for name, value in (("--count", count), ("--max-turns", max_turns), ("--repeats", repeats)):
+        check_integer(name, 1 if value is None else value, 1)
+    options: dict[str, Any] = dict(engine)
+    Options.from_keywords(options)
+    shows_progress, seed = options.pop("progress", True), options.pop("seed", 0)
+    params = replace(DEFAULT_PARAMS, seed=seed, **read_sampling_flags(sampling))
+    _refuse_what_cannot_be_measured(params, options, config or (), url or ())
+    plot_path = None if plot is None else plotting.check_plot_path(plot)
+    drafting = {name: options.pop(name) for name in DRAFT_OPTIONS if name in options}
+
+    clients = [Client(one, model, api_key or os.environ.get("SOONER_API_KEY")) for one in dict.fromkeys(url or ())]
+    if clients:
+        arms = server_arms({client.url: client.is_sooner for client in clients}, concurrency or ())
+    else:
+        arms = choose_arms(config or (), drafting, concurrency or ())
+    widths = {arm.concurrency for arm in arms}
+    shares = count_shares(clients, len(widths), repeats)
+    records = choose_records(workload, (count or max(DEFAULT_COUNT, *widths)) * shares, category or ())
+    if len(records) // shares < max(widths):
+        logger.warning("with so few different prompts, fewer than %d requests are in flight", max(widths))
+    tasks = make_tasks(records, Framing(not raw and (bool(clients) or _is_chat(model, options))), params, max_turns)
+    contest: Contest = (
+        ServerContest(clients, arms, tasks, repeats) if clients else EngineContest(model, options, arms, tasks, repeats)
+    )
+
+    try:
+        _run(contest, shows_progress)
+    finally:
+        if contest.finished:
+            results = summarise(arms, contest.finished)
+            advice = advise(results, options)
+            if as_json:
+                terminal.write(bench_report.as_json(model, workload, contest, options, results, advice))
+            else:
+                terminal.write(bench_report.as_text(contest, results, advice))
+            if plot_path:
+                from sooner.bench.plot import plot as draw
+
+                draw(results, f"{os.path.basename(model.rstrip('/'))} on {os.path.basename(workload)}", plot_path)
+
+
+def _refuse_what_cannot_be_measured(
+    params: SamplingParams, options: Mapping[str, Any], configs: Sequence[str], urls: Sequence[str]
+) -> None:
+    if params.n > 1:
+        raise OptionError("a benchmark takes one reply to each prompt; drop --n, and use --concurrency")
+    if "draft_store" in options:
+        raise OptionError("each repeat starts with empty caches; drop --draft-store")
+    if urls and (configs or options):
+        flag = next(iter(options), "config").replace("_", "-")
+        raise OptionError(f"a server runs as it was started; drop --{flag}, or --url")
+
+
+def _is_chat(model: str, options: Mapping[str, Any]) -> bool:
+    signals.import_torch()
+    from sooner.loading.sources import inspect_model
+
+    checked = Options.from_keywords(dict(options))
+    tokenizer = inspect_model(model, checked.weights, checked, checked.tokenizer).tokenizer
+    return tokenizer.has_chat_template or checked.chat_template is not None
+
+
+def _run(contest: "Contest", shows_progress: bool) -> None:
+    with terminal.progress_bar(shows_progress) as bar:
+        task = bar.add_task(f"Requests of each of {terminal.counted(len(contest.arms), 'arm')}", total=contest.requests)
+        contest.run(lambda done: bar.update(task, completed=done))

@@ -1,0 +1,111 @@
+"""What `sooner bench` prints."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+
+from sooner import hardware
+from sooner.bench.advice import Advice
+from sooner.bench.contest import Contest
+from sooner.bench.figures import Figures, Result, Speedup
+from sooner.cli import terminal
+
+_HEADINGS = (
+    *("accepted/drafted", "tokens/step", "TTFT ms", "TPOT ms", "p99 ms", "tokens/s"),
+    *("speed-up", "decoding", "same text"),
+)
+_LEGEND = (
+    "TTFT: time to the first token. TPOT: time per token after it. tokens/s and speed-up include the prompts, and\n"
+    "decoding is the speed-up without them. In brackets: the worst and the best repeat.\n"
+)
+
+
+def as_text(contest: Contest, results: Sequence[Result], advice: Sequence[Advice]) -> str:
+    sections = []
+    for concurrency in sorted({result.arm.concurrency for result in results}):
+        group = [result for result in results if result.arm.concurrency == concurrency]
+        rows = [[one.arm.name, *_cells(one.overall)] for one in group]
+        sections.append(terminal.table([f"{concurrency} at a time", *_HEADINGS], rows))
+        if len(group[0].categories) > 1:
+            rows = [
+                [name if one is group[0] else "", one.arm.name, *_cells(one.categories[name])]
+                for name in group[0].categories
+                for one in group
+            ]
+            sections.insert(-1, terminal.table(["category", f"{concurrency} at a time", *_HEADINGS], rows, labels=2))
+    counts = f"{terminal.counted(len(contest.tasks), 'prompt')}, {terminal.counted(len(contest.finished), 'repeat')}"
+    sections.append(f"{counts}. {_LEGEND}")
+    return "\n".join([*sections, "".join(_spell_advice(one, bool(results[0].arm.url)) for one in advice)])
+
+
+def as_json(
+    model: str,
+    workload: str,
+    contest: Contest,
+    options: Mapping[str, Any],
+    results: Sequence[Result],
+    advice: Sequence[Advice],
+) -> str:
+    report = {
+        "versions": {"sooner": version("sooner"), "torch": version("torch"), "python": platform.python_version()},
+        "hardware": {
+            "system": platform.platform(),
+            "processor": hardware.processor_name(),
+            "cores": hardware.physical_cores(),
+            "memory_bytes": psutil.virtual_memory().total,
+        },
+        "model": model,
+        "workload": workload,
+        "options": options,
+        "repeats": len(contest.finished),
+        "prompts": [
+            {"line": task.line, "category": task.category}
+            | {name: getattr(task.params, name) for name in ("seed", "temperature", "top_k", "top_p", "max_tokens")}
+            for task in contest.tasks
+        ],
+        "arms": [
+            {"name": one.arm.name, **asdict(one.arm), "baseline": one.baseline.name if one.baseline else None}
+            | {"settings": one.settings, **asdict(one.overall)}
+            | {"categories": {name: asdict(figures) for name, figures in one.categories.items()}}
+            for one in results
+        ],
+        "advice": [asdict(one) for one in advice],
+    }
+    return json.dumps(report) + "\n"
+
+
+def _cells(figures: Figures) -> list[str]:
+    def spell(value: float | None, form: str, factor: int = 1) -> str:
+        return "-" if value is None else format(value * factor, form)
+
+    different = figures.different_texts
+    return [
+        f"{spell(figures.accepted_tokens, ',.0f')}/{figures.drafted_tokens:,.0f}" if figures.drafted_tokens else "-",
+        spell(figures.tokens_per_step, ".2f"),
+        spell(figures.ttft_seconds, ",.0f", 1000),
+        spell(figures.tpot_seconds, ",.1f", 1000),
+        spell(figures.tpot_p99_seconds, ",.1f", 1000),
+        spell(figures.tokens_per_second, ",.1f"),
+        _spell_speedup(figures.speedup),
+        _spell_speedup(figures.decode_speedup),
+        "-" if different is None else f"NO ({different})" if different else "yes",
+    ]
+
+
+def _spell_speedup(speedup: Speedup | None) -> str:
+    if speedup is None:
+        return "-"
+    return f"{speedup.overall:.2f}x" + f" [{speedup.low:.2f}, {speedup.high:.2f}]" * (speedup.low < speedup.high)
+
+
+def _spell_advice(advice: Advice, is_server: bool) -> str:
+    figures = f"{advice.tokens_per_second:,.1f} tokens/s" + (f", {advice.speedup:.2f}x" if advice.speedup else "")
+    verdict = "Fastest" if is_server else "Recommended"
+    return (
+        f"{verdict} for {advice.concurrency} at a time ({figures}): {advice.flags or 'the defaults, with no flags'}\n"
+    )

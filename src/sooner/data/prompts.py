@@ -1,0 +1,65 @@
+"""How what the user wrote becomes a prompt and its options."""
+
+import difflib
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from sooner.data.record import Record
+from sooner.errors import OptionError
+from sooner.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from sooner.text.tokenizer import Tokenizer
+
+Messages = list[dict[str, Any]]
+Prompt = str | list[int] | Messages
+
+_SAMPLING_KEYS = [field.name for field in fields(SamplingParams)]
+_MISSPELLING_SIMILARITY = 0.8
+"""Takes in "topp" and "max_new_tokens", and leaves out "step" and "topic"."""
+
+
+@dataclass(frozen=True)
+class Framing:
+    is_chat: bool
+    """Whether a text is the user's turn in a conversation, or is continued as it is."""
+    system: str | None = None
+
+    def frame(self, prompt: Prompt) -> Prompt:
+        if self.is_chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        return self.with_system(messages) if (messages := as_messages(prompt)) else prompt
+
+    def frame_record(self, record: Record) -> Prompt:
+        if record.messages or "system" not in record.options:
+            return self.frame(record.messages or record.prompt or "")
+        if not isinstance(system := record.options["system"], str):
+            raise OptionError(f"'system' must be text, not {type(system).__name__}")
+        return Framing(is_chat=True, system=system).frame(record.prompt or "")
+
+    def with_system(self, messages: Messages) -> Messages:
+        """A conversation's own system message prevails."""
+        if self.system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+
+def as_messages(prompt: Any) -> Messages | None:
+    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) else None
+
+
+def encode(tokenizer: "Tokenizer", prompt: Any) -> list[int]:
+    """Text as it is, token ids, or messages through the chat template."""
+    if messages := as_messages(prompt):
+        return tokenizer.encode_chat(messages)
+    return tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+
+
+def own_params(record: Record, params: SamplingParams) -> SamplingParams:
+    """A near miss is passed on with the options, to be refused by name. Other keys are the file's own notes."""
+    options = {
+        key: value
+        for key, value in record.options.items()
+        if difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=_MISSPELLING_SIMILARITY)
+    }
+    return replace(params, **options) if options else params

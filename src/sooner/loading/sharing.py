@@ -1,0 +1,19 @@
+"""Lets several engines live side by side on one copy of the weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Sharing:
+    """Engines that are compared should share: where weights land in memory changes their speed by a few percent."""
+
+    engines: int = 1
+    """How many divide the free memory among their KV pools."""
+    matrices: dict[Any, Any] = field(default_factory=dict)
+    modules: dict[Any, Any] = field(default_factory=dict)
+    """Models that transformers runs."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(spec.bytes for spec, *_ in self.matrices)
