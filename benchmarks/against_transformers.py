@@ -28,7 +28,6 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="for transformers; choose its faster one on your CPU")
     arguments = parser.parse_args()
 
-    harness.share_weights()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, assistant = (

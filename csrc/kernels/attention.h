@@ -11,6 +11,10 @@ namespace sooner::SOONER_VARIANT {
 constexpr int kTileQueries = 6;
 constexpr int kTileVectors = kLanes == 8 ? 2 : 4;
 constexpr int kValueRun = 64;  // slots whose values stay in L1 while every tile of queries uses them
+constexpr int kKeyLead = 64;   // slots by which fetching runs ahead of scoring
+
+// Few queries take a wider tile, so that there are enough sums to keep the multipliers busy.
+constexpr int tile_vectors(int queries) { return kLanes != 8 ? kTileVectors : queries == 1 ? 8 : queries <= 3 ? 4 : 2; }
 
 inline void normalise_and_rotate(float* head, int head_dim, const float* norm, float epsilon, const float* rotation) {
   if (norm) {
@@ -85,29 +89,31 @@ struct Query {
   int first_position;
 };
 
-// Scores against the kTileVectors * kLanes slots from `slot`. Those past `last_slot` come out as junk, never read.
-template <int Queries, class Element>
+// Scores against the Vectors * kLanes slots from `slot`. Those past `last_slot` come out as junk, never read.
+template <int Queries, int Vectors, class Element>
 void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot, int last_slot) {
-  const Element *keys[kTileVectors], *next_keys[kTileVectors];
-  const int last_vector = last_slot - last_slot % kLanes;
-  SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-    keys[v] = cache.key(smaller(slot + v * kLanes, last_vector));
-    next_keys[v] = cache.key(smaller(slot + (kTileVectors + v) * kLanes, last_vector));
+  constexpr int kPerPage = kPageTokens / kLanes, kPages = Vectors / kPerPage;
+  const Element *keys[kPages], *later_keys[kPages];
+  const int last_page = last_slot - last_slot % kPageTokens;
+  SOONER_UNROLL for (int page = 0; page < kPages; ++page) {
+    keys[page] = cache.key(smaller(slot + page * kPageTokens, last_page));
+    later_keys[page] = cache.key(smaller(slot + page * kPageTokens + kKeyLead, last_page));
   }
-  Floats sums[Queries][kTileVectors] = {};
+  Floats sums[Queries][Vectors] = {};
   for (int d = 0; d < cache.head_dim; ++d) {
-    Floats columns[kTileVectors];
-    SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      if (v * kLanes % kPageTokens == 0) __builtin_prefetch(next_keys[v] + d * kPageTokens, 0, 2);
-      columns[v] = load(keys[v] + d * kPageTokens);
+    SOONER_UNROLL for (int page = 0; page < kPages; ++page)
+        __builtin_prefetch(later_keys[page] + d * kPageTokens, 0, 2);
+    Floats columns[Vectors];
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) {
+      columns[v] = load(keys[v / kPerPage] + d * kPageTokens + v % kPerPage * kLanes);
     }
     SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
       const Floats query = splat(queries[q].vector[d]);
-      SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[q][v] = multiply_add(query, columns[v], sums[q][v]);
+      SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = multiply_add(query, columns[v], sums[q][v]);
     }
   }
   SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
-    SOONER_UNROLL for (int v = 0; v < kTileVectors; ++v) store(queries[q].scores + slot + v * kLanes, sums[q][v]);
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) store(queries[q].scores + slot + v * kLanes, sums[q][v]);
   }
 }
 
@@ -134,35 +140,76 @@ inline float weigh(const Query& query) {
   return sum_of(total);
 }
 
-// Adds the weighted values of `positions` to dimensions from `d`. `slot_of` says where each is stored.
-template <int Queries, int Vectors, class Element, class SlotOf>
-void add_value_tile(const HeadCache<Element>& cache, const Query* queries, int d, Range positions, SlotOf slot_of) {
+// The sums of a few queries over Vectors * kLanes dimensions, while they are in registers.
+template <int Queries, int Vectors>
+struct ValueTile {
   Floats sums[Queries][Vectors];
-  SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
-    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = load(queries[q].sums + d + v * kLanes);
+  const Query* queries;
+  int d;
+
+  SOONER_INLINE ValueTile(const Query* queries, int d) : queries(queries), d(d) {
+    SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+      SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = load(queries[q].sums + d + v * kLanes);
+    }
   }
-  for (int position = positions.begin; position < positions.end; ++position) {
-    const Element* value = cache.value(slot_of(position)) + d;
+  template <class Element>
+  SOONER_INLINE void add(const Element* value, int position) {
     Floats columns[Vectors];
-    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(value + v * kLanes);
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(value + d + v * kLanes);
     SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
       const Floats weight = splat(queries[q].scores[position]);
       SOONER_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = multiply_add(weight, columns[v], sums[q][v]);
     }
   }
-  SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
-    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) store(queries[q].sums + d + v * kLanes, sums[q][v]);
+  SOONER_INLINE void save() const {
+    SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+      SOONER_UNROLL for (int v = 0; v < Vectors; ++v) store(queries[q].sums + d + v * kLanes, sums[q][v]);
+    }
   }
+};
+
+// Calls `body` with a number of vectors, as a compile-time constant, and the dimension at which they begin.
+template <int Queries, class Body>
+SOONER_INLINE void for_each_span(int value_width, Body body) {
+  constexpr int kWide = tile_vectors(Queries), kNarrow = kPageTokens / kLanes;  // widths are multiples of 16
+  int d = 0;
+  for (; d + kWide * kLanes <= value_width; d += kWide * kLanes) body(std::integral_constant<int, kWide>{}, d);
+  for (; d < value_width; d += kNarrow * kLanes) body(std::integral_constant<int, kNarrow>{}, d);
 }
 
-template <int Queries, class Element, class SlotOf>
-void add_values(const HeadCache<Element>& cache, const Query* queries, Range positions, SlotOf slot_of) {
+// Adds one query's weighted values, wherever they are stored.
+template <class Element>
+void add_own_values(const HeadCache<Element>& cache, const Query& query, Range positions) {
   if (positions.begin >= positions.end) return;
-  int d = 0;
-  for (; d + kTileVectors * kLanes <= cache.value_width; d += kTileVectors * kLanes) {
-    add_value_tile<Queries, kTileVectors>(cache, queries, d, positions, slot_of);
+  const Row& row = query.row;
+  for_each_span<1>(cache.value_width, [&](auto vectors, int d) {
+    ValueTile<1, vectors> tile(&query, d);
+    for (int position = positions.begin; position < positions.end; ++position) {
+      tile.add(cache.value(position < row.in_order ? position : row.scattered[position - row.in_order]), position);
+    }
+    tile.save();
+  });
+}
+
+// Adds the weighted values of a run of slots. Meanwhile it fetches part `part` of `parts` of each page of the next
+// run, so that memory is busy during all the passes over this one.
+template <int Queries, int Vectors, class Element>
+[[gnu::noinline]] void add_value_run(const HeadCache<Element>& cache, const Query* queries, int d, Range run,
+                                     int last_slot, int part, int parts) {
+  constexpr int kLines = divide_up(Vectors * kLanes * sizeof(Element), 64);
+  const int width = cache.value_width, share = width * sizeof(Element) / parts;
+  ValueTile<Queries, Vectors> tile(queries, d);
+  for (int position = run.begin; position < run.end;) {
+    const Element* value = cache.value(position);
+    const Element* later = cache.value(smaller(position + kValueRun, last_slot) / kPageTokens * kPageTokens);
+    const std::byte* ahead = reinterpret_cast<const std::byte*>(later) + part * share * kPageTokens;
+    for (const int end = smaller(round_up(position + 1, kPageTokens), run.end); position < end; ++position) {
+      SOONER_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+      tile.add(value, position);
+      value += width, ahead += share;
+    }
   }
-  for (; d < cache.head_dim; d += kLanes) add_value_tile<Queries, 1>(cache, queries, d, positions, slot_of);
+  tile.save();
 }
 
 template <class Body>
@@ -181,30 +228,38 @@ void sum_values(const HeadCache<Element>& cache, const Query* queries, int count
     shared = {larger(shared.begin, queries[q].first_position), smaller(shared.end, queries[q].row.in_order)};
   }
   if (shared.begin >= shared.end) shared = {0, 0};
-  const auto in_order = [](int position) { return position; };
 
-  for (int q = 0; q < count; ++q)
-    add_values<1>(cache, queries + q, {queries[q].first_position, shared.begin}, in_order);
+  for (int q = 0; q < count; ++q) add_own_values(cache, queries[q], {queries[q].first_position, shared.begin});
+  int parts = 0;
+  for_each_tile(queries, count,
+                [&](auto size, const Query*) { for_each_span<size>(cache.value_width, [&](auto, int) { ++parts; }); });
   for (int begin = shared.begin; begin < shared.end; begin += kValueRun) {
     const Range run{begin, smaller(begin + kValueRun, shared.end)};
-    const auto fetching_ahead = [&](int position) {
-      const auto* ahead =
-          reinterpret_cast<const std::byte*>(cache.value(smaller(position + kValueRun, shared.end - 1)));
-      for (std::size_t offset = 0; offset < cache.value_width * sizeof(Element); offset += 64) {
-        __builtin_prefetch(ahead + offset, 0, 2);
-      }
-      return position;
-    };
+    int part = 0;
     for_each_tile(queries, count, [&](auto size, const Query* tile) {
-      if (tile == queries) add_values<size>(cache, tile, run, fetching_ahead);
-      else add_values<size>(cache, tile, run, in_order);
+      for_each_span<size>(cache.value_width, [&](auto vectors, int d) {
+        add_value_run<size, vectors>(cache, tile, d, run, shared.end - 1, part++, parts);
+      });
     });
   }
   for (int q = 0; q < count; ++q) {
-    const Row& row = queries[q].row;
-    add_values<1>(
-        cache, queries + q, {larger(shared.end, queries[q].first_position), row.position + 1},
-        [&](int position) { return position < row.in_order ? position : row.scattered[position - row.in_order]; });
+    add_own_values(cache, queries[q], {larger(shared.end, queries[q].first_position), queries[q].row.position + 1});
+  }
+}
+
+template <class Element>
+void score(const HeadCache<Element>& cache, const Query* queries, int count, int first_slot, int last_slot) {
+  const int first_page = first_slot - first_slot % kPageTokens;
+  if (count <= 3) {
+    return with_constant<3>(count, [&](auto size) {
+      for (int slot = first_page; slot <= last_slot; slot += tile_vectors(size) * kLanes) {
+        score_tile<size, tile_vectors(size)>(cache, queries, slot, last_slot);
+      }
+    });
+  }
+  for (int slot = first_page; slot <= last_slot; slot += kTileVectors * kLanes) {
+    for_each_tile(queries, count,
+                  [&](auto size, const Query* tile) { score_tile<size, kTileVectors>(cache, tile, slot, last_slot); });
   }
 }
 
@@ -232,10 +287,7 @@ void attend(const Attention& op, int head, QueryBlock block) {
   }
 
   const HeadCache<Element> cache(op, head, op.rows[block.first / group]);
-  for (int slot = first_slot - first_slot % kPageTokens; slot <= last_slot; slot += kTileVectors * kLanes) {
-    for_each_tile(queries, block.count,
-                  [&](auto size, const Query* tile) { score_tile<size>(cache, tile, slot, last_slot); });
-  }
+  score(cache, queries, block.count, first_slot, last_slot);
   float totals[kBlockQueries];
   for (int q = 0; q < block.count; ++q) totals[q] = weigh(queries[q]);
   sum_values(cache, queries, block.count);

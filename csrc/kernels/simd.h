@@ -114,7 +114,17 @@ SOONER_INLINE Bits widen(const void* halves) {
 }
 
 SOONER_INLINE Floats load(const float* from) { return read<Floats>(from); }
-SOONER_INLINE Floats load(const Bfloat16* from) { return Floats(widen(from) << 16); }
+SOONER_INLINE Floats load(const Bfloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The load fills both halves for free, and then one shuffle does the work of a widening and a shift.
+  const Bits order{0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  Floats twice;
+  asm("vbroadcastf128 %1, %0" : "=x"(twice) : "m"(*reinterpret_cast<const Bfloat16(*)[kLanes]>(from)));
+  return Floats(_mm256_shuffle_epi8(__m256i(twice), __m256i(order)));
+#else
+  return Floats(widen(from) << 16);
+#endif
+}
 SOONER_INLINE Floats load(const Float16* from) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(read<__m256i>(from));

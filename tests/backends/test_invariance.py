@@ -86,9 +86,9 @@ def test_poisoned_rows_of_the_same_pass_stay_apart(checkpoint, variant, poison, 
         tensor = read(self, name, shape)
         if name == "model.embed_tokens.weight":
             tensor[257] = poison
-        return tensor
+        return [tensor]
 
-    monkeypatch.setattr(Checkpoint, "read", read_poisoned)
+    monkeypatch.setattr(Checkpoint, "read_runs", read_poisoned)
     model = load_decoder(*checkpoint[:2])
     expected = chain_logits(model, TEXT[:30])
     tokens = [token for good in TEXT[:30] for token in (257, good)]

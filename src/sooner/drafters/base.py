@@ -41,6 +41,8 @@ class DraftContext:
     """The longest path that this step can use; longer ones are pruned."""
     min_prob: float = 0.0
     """Nodes less likely than this are not worth their cost in this step."""
+    node_prices: Sequence[float] = ()
+    """What the first, second and each further node costs, in tokens. It never falls. Empty if nodes are free."""
     token_seconds: float = math.inf
     """The time that one more accepted token would save, by which a slow drafter can judge when to stop."""
     may_branch: bool = True

@@ -49,9 +49,7 @@ class Growth:
 
     def promising(self, beam: int) -> tuple[list[int], float]:
         """The leaves whose children could be verified, and the tokens that those are expected to add."""
-        floor = 2 * self.context.min_prob
-        if len(self.tree) >= self.context.max_nodes:
-            floor = max(floor, heapq.nlargest(self.context.max_nodes, self.tree.probs)[-1])
+        floor = max(2 * self.context.min_prob, self._entry_price())
         nodes: list[int] = []
         gain = 0.0
         while self._leaves and len(nodes) < min(beam, self._room) and -self._leaves[0][0] * FIRST_CHILD > floor:
@@ -60,6 +58,12 @@ class Growth:
             gain += -negated * FIRST_CHILD - floor
         self._room -= len(nodes)
         return nodes, gain
+
+    def _entry_price(self) -> float:
+        """To be verified, a new node must pay for a further row, or displace a node."""
+        prices, most = self.context.node_prices or [0.0], self.context.max_nodes
+        probs = [*heapq.nlargest(most, self.tree.probs), 0.0][:most]
+        return min(max(prob, prices[min(place, len(prices) - 1)]) for place, prob in enumerate(probs))
 
     def feed(self, nodes: list[int]) -> Segment:
         for node in nodes:

@@ -18,6 +18,8 @@ EXPLORATION_PAUSE = 3
 MIN_PROB = 0.02
 """Below this a guess does not repay the bookkeeping, even if its row is free."""
 _TRIAL_ROWS = np.array([0, 2, 4, 8, 16, 32, 64, 128], dtype=np.float64)
+_PRICED_NODES = np.arange(32, dtype=np.float64)
+_STAIR = 3
 
 
 class Step(NamedTuple):
@@ -66,6 +68,14 @@ class Planner:
         token_seconds = float(plain[0]) / step.decoding.rows / self._speedup
         row_seconds = float(((costs[1:] - costs[0]) / _TRIAL_ROWS[1:]).min())
         return Prices(max(row_seconds / token_seconds / self._speedup, MIN_PROB), token_seconds)
+
+    def node_prices(self, step: Step, token_seconds: float) -> list[float]:
+        """What each further node costs, in tokens, if every request gets one. Stairs in the cost are evened out."""
+        batch = step.decoding.rows
+        costs = self.cost.seconds(step.load, _PRICED_NODES * batch, step.context)
+        slopes = (costs[_STAIR:] - costs[:-_STAIR]) / (_STAIR * batch * token_seconds)
+        prices: list[float] = np.minimum.accumulate(slopes[::-1])[::-1].tolist()
+        return [prices[0], *prices]
 
     def plan(self, step: Step, trees: Sequence[DraftTree], drafting_seconds: float) -> Plan:
         """Each tree must be ordered likeliest first, so that any number of leading nodes is a tree."""

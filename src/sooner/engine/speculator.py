@@ -59,7 +59,10 @@ class Speculator:
             return [_NO_GUESSES] * len(chunks)
         started = self._clock()
         step = _measure(chunks)
-        prices = self.planner.quote(step) if self.planner and step.decoding.rows else FREE
+        prices, node_prices = FREE, []
+        if self.planner and step.decoding.rows:
+            prices = self.planner.quote(step)
+            node_prices = self.planner.node_prices(step, prices.token_seconds)
         contexts = []
         for request, _ in chunks:
             # The last token needs no guess: it comes with the one before it.
@@ -71,6 +74,7 @@ class Speculator:
                 context.max_depth = min(room, context.max_nodes)
                 context.may_branch = len(context.tokens) + context.max_depth < self._branches_below
                 context.min_prob, context.token_seconds = prices.row * PROB_MARGIN, prices.token_seconds
+                context.node_prices = node_prices
                 if context.max_nodes:
                     contexts.append(context)
 
