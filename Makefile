@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+TRITON := triton==3.7.1
 # Without this index, pip on Linux fetches gigabytes of CUDA libraries.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-oracles lint
+.PHONY: install demo test test-triton test-gpu test-oracles lint
 
 install: .venv/.built
 
@@ -16,7 +17,17 @@ demo: install
 		"Write a Python function that merges two sorted lists, and explain how it works."
 
 test: install
-	$(BIN)/pytest -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q
+
+# The GPU back end without a GPU: run in Triton's interpreter, and compiled for two architectures.
+test-triton: install
+	$(BIN)/pip install -q '$(TRITON)'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/gpu
+
+# Needs PyTorch's CUDA build, and no network. In an environment of your own: make test-gpu BIN=its/bin
+test-gpu:
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU; see docs/gpu.md")'
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q tests/gpu
 
 # Compares the learned drafters with the packages that write their files.
 test-oracles: install build/oracles/.built

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 TRIALS = {
     "Plain decoding": Trial("spec_bench", ("writing", "stem"), 2, 48),
     "Prefill": Trial("spec_bench", ("summarization",), 1, 2),
-    "Chat": Trial("spec_bench", harness.CHAT_CATEGORIES, 4, 96, ("draft model", "both")),
+    "Chat": Trial("spec_bench", harness.CHAT_CATEGORIES, 4, 96, ("plain", "draft model", "both")),
     "Code editing": Trial("editing", (), 3, 160, ("short n-gram", "both")),
     "8 at a time": Trial("spec_bench", harness.CHAT_CATEGORIES, 8, 48, concurrency=8),
     "32 at a time": Trial("spec_bench", ("qa",), 32, 32, concurrency=32),

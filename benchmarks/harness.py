@@ -72,7 +72,9 @@ def run(contest: Contest) -> list[Result]:
     contest.run()
     results = summarise(contest.arms, contest.finished)
     print(f"{hardware.processor_name()}; {results[0].settings.partition(';')[0]}")
-    if different := [result.arm.name for result in results if result.overall.different_texts]:
+    if different := [
+        one.arm.name for one in results if one.overall.different_texts and "verifier" not in one.arm.options
+    ]:
         raise SystemExit(f"the text differs with {', '.join(different)}")
     return results
 

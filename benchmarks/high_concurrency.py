@@ -34,7 +34,7 @@ def report(names: list[str], results: list[harness.Result]) -> None:
                 f"{figures.accepted_tokens:,.0f} / {figures.drafted_tokens:,.0f}",
                 f"{1000 * figures.tpot_seconds:.1f}",
                 f"{figures.tokens_per_second:.0f}",
-                harness.spell(figures.speedup),
+                harness.spell(figures.speedup) if figures.speedup else "",
             ]
             for name, figures in zip(names, (result.overall for result in results), strict=True)
         ),

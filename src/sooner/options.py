@@ -11,6 +11,7 @@ QUANTISED = ("int8", "int4")
 WEIGHTS = ("auto", "float32", *QUANTISED)
 MAX_DRAFT_TOKENS = 512
 MAX_THREADS = 1024
+CPU_CHUNK_SIZE, GPU_CHUNK_SIZE = 224, 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Options:
     threads: int | None = None
     max_model_len: int | None = None
     max_batch: int = 64
-    chunk_size: int = 224
+    chunk_size: int | None = None
     kv_cache_gb: float | None = None
     progress: bool = True
 
@@ -45,12 +46,12 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("weights", self.weights, WEIGHTS)
-        check_choice("backend", self.backend, ("auto", "cpu", "reference", "transformers"))
+        check_choice("backend", self.backend, ("auto", "cpu", "triton", "reference", "transformers"))
         check_integer("max_batch", self.max_batch, 1, 4096)
-        check_integer("chunk_size", self.chunk_size, 1, 8192)
         for name, low, high in (
             ("max_draft_tokens", 0, MAX_DRAFT_TOKENS),
             ("draft_tokens", 0, MAX_DRAFT_TOKENS),
+            ("chunk_size", 1, 8192),
             ("threads", 1, MAX_THREADS),
             ("max_model_len", 2, None),
         ):

@@ -8,6 +8,10 @@ ROOT = -1
 """The parent of a node that directly follows the request's last token."""
 
 
+class DeviceProposals(dict[int, Any]):
+    """Those of a chain that was sampled on a GPU, where they stay."""
+
+
 @dataclass(slots=True)
 class DraftTree:
     """Guessed tokens as parallel lists, parents first. A chain is a tree without branches."""
@@ -70,13 +74,17 @@ class DraftTree:
             path.append(node)
         return path
 
+    def path(self, node: int) -> list[int]:
+        """The nodes from the root down to `node`."""
+        nodes = []
+        while node != ROOT:
+            nodes.append(node)
+            node = self.parents[node]
+        return nodes[::-1]
+
     def spell(self, node: int) -> list[int]:
         """The tokens from the root down to `node`."""
-        tokens = []
-        while node != ROOT:
-            tokens.append(self.tokens[node])
-            node = self.parents[node]
-        return tokens[::-1]
+        return [self.tokens[step] for step in self.path(node)]
 
     def first_chain(self) -> list[int]:
         """The nodes met by always taking the first child."""

@@ -49,3 +49,11 @@ def test_more_rows_never_cost_less_whatever_was_seen():
         assert np.isfinite(costs).all()
         assert costs[0] > 0
         assert (np.diff(costs) >= 0).all()
+
+
+def test_rows_within_a_bucket_are_known_to_be_nearly_free():
+    cost = StepCost(row_buckets=(8, 64))
+    cost.record(Load(1, 0, 0), 0.01)
+    first, eighth, ninth, last, beyond, further = cost.seconds(Load(1, 0, 0), np.array([0, 7, 8, 63, 64, 70.0]), 0)
+    assert first == eighth == pytest.approx(0.01, rel=0.01)
+    assert eighth < ninth == last < beyond < further

@@ -55,13 +55,14 @@ def test_draft_logits_step_by_step(target, references, layout, backend):
     def follow_the_text(growths):
         """Down the true tokens, each beside a wrong sibling."""
         [growth], node = growths, ROOT
-        rows = logits[growth.start - 1] = [torch.tensor(drafter._root_logits(growths)[0])]
+        rows = logits[growth.start - 1] = [drafter._root_logits(growths)[0].clone()]
         chances = confidences[growth.start - 1] = []
         for token in text[growth.start : growth.start + drafter.depth]:
-            chances += drafter._weigh(growth, node, [0.5])
+            if (log_odds := drafter._confidences([(growth, node)])) is not None:
+                chances += log_odds.sigmoid().tolist()
             wrong, node = growth.tree.add(token ^ 1, node, 0.0), growth.tree.add(token, node, 0.0)
             if len(rows) < drafter.depth:
-                rows.append(torch.tensor(drafter._logits_below({growth: [wrong, node]})[1]))
+                rows.append(drafter._logits_below({growth: [wrong, node]})[1].clone())
 
     drafter._grow_ranked = follow_the_text
     [reply] = llm.generate(PROMPT, PARAMS)

@@ -121,6 +121,9 @@ class KvStore(ABC):
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy between slots, numbered across pages. A target is never the source of a later pair."""
 
+    def wait(self) -> None:  # noqa: B027
+        """Until the work that was queued is done, so that it can be timed."""
+
 
 class ForwardPass(Protocol):
     def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -130,6 +133,11 @@ class ForwardPass(Protocol):
 class Backend(ABC):
     description: str
     batch_invariant: bool
+    device = torch.device("cpu")
+    row_buckets: Sequence[int] = ()
+    """Row counts up to which a pass costs about the same."""
+    guesses: torch.Tensor | None = None
+    """If logits are sampled on the device: drawn tokens that the host has not seen. Token -1 - i stands for entry i."""
     loaded: dict[Any, Matrix] | None = None
     """If set, the matrices that need not be loaded again, under keys that begin with their spec."""
 

@@ -4,7 +4,8 @@ import contextlib
 import mmap
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from numpy.typing import ArrayLike, NDArray
 
 HUGE_PAGE = 2 << 20
 ARENA_BLOCK = 64 << 20
@@ -20,6 +21,12 @@ def map_zeros(size: int) -> NDArray[np.uint8]:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
     return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+
+
+def upload(integers: ArrayLike, device: torch.device) -> torch.Tensor:
+    """As int32. From pinned memory, the copy need not wait for the work that a GPU has queued."""
+    tensor = torch.from_numpy(np.ascontiguousarray(integers, np.int32))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Arena:

@@ -21,16 +21,16 @@ class ReferenceBackend(Backend):
     description = "reference"
     batch_invariant = False
 
-    def __init__(self, device: str = "cpu") -> None:
-        self._device = torch.device(device)
+    def __init__(self, device: str | torch.device = "cpu") -> None:
+        self.device = torch.device(device)
 
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> _Matrix:
-        weight = torch.cat([part.to(self._device, copy=True) for part in parts])
+        weight = torch.cat([part.to(self.device, copy=True) for part in parts])
         weight = round_weights(weight, spec.dtype) if spec.dtype in BITS else weight.to(spec.dtype)
-        return _Matrix(spec, weight, None if bias is None else bias.to(self._device, torch.float32))
+        return _Matrix(spec, weight, None if bias is None else bias.to(self.device, torch.float32))
 
     def kv_store(self, spec: KvSpec) -> KvStore:
-        return _ReferenceKvStore(spec, self._device)
+        return _ReferenceKvStore(spec, self.device)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _ReferenceKvStore)

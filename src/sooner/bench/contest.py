@@ -50,7 +50,7 @@ class EngineContest(Contest):
     ) -> None:
         super().__init__(arms, tasks, repeats)
         self._model, self._common = model, common
-        self._sharing = Sharing(engines=len(arms))
+        self.sharing = Sharing(engines=len(arms) or 1)
 
     def _tasks_of(self, repeat: int) -> Sequence[Task]:
         return self.tasks
@@ -62,7 +62,7 @@ class EngineContest(Contest):
         options = Options.from_keywords(
             {"max_batch": arm.concurrency, "progress": False, **self._common, **arm.options}
         )
-        run = EngineRun(assemble(self._model, options, self._sharing), tasks, arm.concurrency)
+        run = EngineRun(assemble(self._model, options, self.sharing), tasks, arm.concurrency)
         run.check()
         return run
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypedDict, get_type_hints, is_typeddict
 import typer
 
 from sooner.errors import OptionError, one_line
-from sooner.options import WEIGHTS, Options
+from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, WEIGHTS, Options
 
 _JSON_FLAGS = ("logit_bias", "structured_outputs")
 
@@ -81,13 +81,17 @@ class EngineFlags(TypedDict, total=False):
     chat_template: Annotated[str, _flag("FILE", "A Jinja chat template, or its text, in place of the model's.")]
     weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
-    device: Annotated[str, _flag("NAME", "auto, cpu, or for reference and transformers any PyTorch device.")]
-    backend: Annotated[str, _flag("NAME", "auto, cpu, reference or transformers.")]
+    device: Annotated[str, _flag("NAME", "auto (a GPU if there is one), cpu, cuda or cuda:N.")]
+    backend: Annotated[str, _flag("NAME", "auto, cpu, triton, reference or transformers.")]
     threads: Annotated[int, _flag("N", "Default: the physical cores available.")]
     max_model_len: Annotated[int, _flag("N", "The context, in tokens. Default: the model's, if memory allows.")]
     max_batch: Annotated[int, _flag("N", f"The most requests that run at once. Default: {Options.max_batch}.")]
-    chunk_size: Annotated[int, _flag("N", f"The most prompt tokens in one step. Default: {Options.chunk_size}.")]
-    kv_cache_gb: Annotated[float, _flag("GB", "Memory for the KV cache. Default: up to half of what is free.")]
+    chunk_size: Annotated[
+        int, _flag("N", f"The most prompt tokens in one step. Default: {CPU_CHUNK_SIZE}; on a GPU {GPU_CHUNK_SIZE}.")
+    ]
+    kv_cache_gb: Annotated[
+        float, _flag("GB", "Memory for the KV cache. Default: up to half of what is free; on a GPU 85%.")
+    ]
     progress: Annotated[bool, _switch("--progress/--no-progress", "Show progress bars on a terminal (the default).")]
 
 

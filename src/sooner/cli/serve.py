@@ -77,7 +77,6 @@ def serve(
         sampling_defaults=_read_defaults(override_generation_config),
         uses_model_defaults=generation_config == "auto",
     )
-    engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
     if speculative_config is not None:
         apply_speculative_config(parse_json("speculative_config", speculative_config), engine)
 
@@ -85,6 +84,8 @@ def serve(
         listener = Listener(host, check_integer("--port", port, 0, 65535), ssl_certfile, ssl_keyfile)
         stack.enter_context(listener.socket)
         recorder = None if record is None else stack.enter_context(closing(Recorder(record)))
+        if not _has_gpu(engine):
+            engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
         llm = stack.enter_context(open_model(model, engine, quiet=False))
         from sooner.server.app import Service
 
@@ -94,6 +95,13 @@ def serve(
         logging.getLogger("sooner.requests").setLevel(logging.WARNING if quiet else logging.INFO)
         with suppress(signals.Terminated):  # That is how a server is meant to end.
             listener.serve(service.app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
+
+
+def _has_gpu(engine: EngineFlags) -> bool:
+    signals.import_torch()
+    import torch
+
+    return torch.cuda.is_available() and "cpu" not in (engine.get("device"), engine.get("backend"))
 
 
 def _read_keys(given: list[str] | None) -> list[str]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from sooner.cache.pages import PagePool
     from sooner.sampling.policy import Policy
-    from sooner.sampling.sampler import Row
+    from sooner.sampling.sampler import Row, Sampler
 
 
 @dataclass(eq=False, slots=True)
@@ -96,6 +96,9 @@ class DraftHost:
     max_batch: int = 64
     max_nodes: int = 96
     """The most that any context will allow."""
+    sampler: Sampler | None = None
+    """The one that works where the logits are."""
+    takes_device_proposals: bool = False
 
 
 class Drafter(ABC):

@@ -19,7 +19,7 @@ class DraftModel(GrowingDrafter):
         self, model: Model, name: str = "draft model", *, branches: bool = True, samples: bool = False
     ) -> None:
         super().__init__(name, branches=branches, samples=samples)
-        self.page_bytes = model.page_bytes
+        self.page_bytes, self.reads_stand_ins = model.page_bytes, model.reads_stand_ins
         self._model = model
 
     def attach(self, host: DraftHost) -> None:
@@ -37,6 +37,7 @@ class DraftModel(GrowingDrafter):
         for context in contexts:
             for start, end in self._progress.chunks(context):
                 self._model.forward([self._chain(context, start, end, outputs=0)])
+        self._model.wait()
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
         paths = {

@@ -5,10 +5,13 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
+import torch
+
+from sooner.drafters.ahead import Lookahead
 from sooner.drafters.base import DraftContext, Drafter, DraftHost
-from sooner.drafters.growth import Growth, fixed_shape
+from sooner.drafters.growth import Growth, fixed_shape, weigh
 from sooner.sampling.policy import rank_guesses
-from sooner.sampling.sampler import Logits, Row, on_host
+from sooner.sampling.sampler import Row, on_host
 from sooner.tree import ROOT, DraftTree
 
 logger = logging.getLogger("sooner")
@@ -23,6 +26,7 @@ Level = Mapping[Growth, list[int]]
 class GrowingDrafter(Drafter):
     width = 4
     """The most children of a node, and the most nodes of one request that a pass expands."""
+    reads_stand_ins = True
 
     def __init__(self, name: str, *, branches: bool, samples: bool) -> None:
         self.samples = samples
@@ -38,12 +42,22 @@ class GrowingDrafter(Drafter):
 
     def attach(self, host: DraftHost) -> None:
         self._shares_noise = host.shares_noise
+        sampler = host.sampler.on_device if host.sampler else None
+        can_look_ahead = self.reads_stand_ins and (host.takes_device_proposals or not self.samples)
+        self._lookahead = Lookahead(sampler, self.width, host.vocab_size) if sampler and can_look_ahead else None
 
     def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
         growths = [growth for place, context in enumerate(contexts) if (growth := self._begin(context, place))]
+        self._growths = {}
+        ahead: list[Growth] = []
+        stepwise: list[Growth] = []
+        for growth in growths:
+            (ahead if self._lookahead and self._needs_no_tokens(growth) else stepwise).append(growth)
+        if ahead and self._lookahead:
+            self._grow_ahead(ahead, self._lookahead)
+        if stepwise:
+            (self._grow_sampled if self.samples else self._grow_ranked)(stepwise)
         self._growths = {growth.context: growth for growth in growths}
-        if growths:
-            (self._grow_sampled if self.samples else self._grow_ranked)(growths)
         return [self._growths[context].tree if context in self._growths else DraftTree() for context in contexts]
 
     @abstractmethod
@@ -51,38 +65,60 @@ class GrowingDrafter(Drafter):
         """An empty tree for the request at this place in the batch, or None to leave it out."""
 
     @abstractmethod
-    def _root_logits(self, growths: Sequence[Growth]) -> Logits:
+    def _root_logits(self, growths: Sequence[Growth]) -> torch.Tensor:
         """A row for each, over the target's vocabulary or its start."""
 
     @abstractmethod
-    def _logits_below(self, level: Level) -> Logits: ...
+    def _logits_below(self, level: Level) -> torch.Tensor: ...
 
-    def _weigh(self, growth: Growth, node: int, probs: list[float]) -> list[float]:
-        """The chances of a node's children, from the network's probabilities for them."""
-        return probs
+    def _confidences(self, parents: Sequence[tuple[Growth, int]]) -> torch.Tensor | None:
+        """If the network estimates them: the log-odds that each node's first child passes."""
+        return None
 
-    def _grow_ranked(self, growths: Sequence[Growth]) -> None:
+    def _needs_no_tokens(self, growth: Growth) -> bool:
+        if not self.samples:
+            return not growth.policy.adjusts
+        shape = fixed_shape(growth.context.max_nodes, growth.max_depth, growth.branches)
+        return not growth.policy.adjusts and growth.policy.temperature > 0 and set(shape.values()) == {1}
+
+    def _grow_ahead(self, growths: Sequence[Growth], lookahead: Lookahead) -> None:
+        lookahead.begin()
+        if self.samples:
+            lookahead.add_sampled(growing := growths, self._root_logits(growths))
+            while growing := [one for one in growing if len(one.tree) < min(one.context.max_nodes, one.max_depth)]:
+                lookahead.add_sampled(growing, self._logits_below({one: [len(one.tree) - 1] for one in growing}))
+        else:
+            self._grow_ranked(growths, lookahead)
+        if not lookahead.settle(growths, are_ranked=not self.samples):
+            self._warn_of_logits()
+
+    def _grow_ranked(self, growths: Sequence[Growth], lookahead: Lookahead | None = None) -> None:
         """Each pass expands the likeliest leaves, for as long as that is expected to pay."""
-        self._expand({growth: [ROOT] for growth in growths}, self._root_logits(growths))
+        self._expand({growth: [ROOT] for growth in growths}, self._root_logits(growths), lookahead)
         token_seconds = growths[0].context.token_seconds
         while True:
             choices = [(growth, *growth.promising(self.width)) for growth in growths]
             gain = sum(gain for _, _, gain in choices)
-            if gain <= 0 or gain * token_seconds < self._pass_seconds:
+            if gain <= 0 or gain * token_seconds < self._pass_seconds + (lookahead.wait_seconds if lookahead else 0):
                 return
             level = {growth: nodes for growth, nodes, _ in choices if nodes}
             growths, started = list(level), time.perf_counter()
-            self._expand(level, self._logits_below(level))
+            self._expand(level, self._logits_below(level), lookahead)
             self._pass_seconds += 0.2 * (time.perf_counter() - started - self._pass_seconds)
 
-    def _expand(self, level: Level, logits: Logits) -> None:
+    def _expand(self, level: Level, logits: torch.Tensor, lookahead: Lookahead | None) -> None:
         # With the target's noise, a guess is what the target will draw, not merely its favourite.
-        rows = [(growth, node) for growth, nodes in level.items() for node in nodes]
-        sites = [growth.site(row, node) for row, (growth, node) in enumerate(rows)]
+        parents = [(growth, node) for growth, nodes in level.items() for node in nodes]
+        sites = [growth.site(row, node) for row, (growth, node) in enumerate(parents)]
+        confidences = self._confidences(parents)
+        if lookahead:
+            lookahead.add_ranked(parents, sites, logits, confidences, SHARPNESS, noisy=self._shares_noise)
+            return
         ranked = rank_guesses(logits, sites, self.width, SHARPNESS, noisy=self._shares_noise)
-        for (growth, node), site, (tokens, probs) in zip(rows, sites, ranked, strict=True):
-            growth.add_children(node, len(site.path) + 1, tokens, self._weigh(growth, node, probs))
-            if not tokens and not site.policy.fault:
+        log_odds = None if confidences is None else confidences.tolist()
+        for (growth, node), (policy, row, path), (tokens, probs) in zip(parents, sites, ranked, strict=True):
+            growth.add_children(node, len(path) + 1, tokens, weigh(probs, log_odds[row]) if log_odds else probs)
+            if not tokens and not policy.fault:
                 self._warn_of_logits()
 
     def _grow_sampled(self, growths: Sequence[Growth]) -> None:

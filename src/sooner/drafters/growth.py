@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ class Growth:
         self, context: DraftContext, max_depth: int, *, branches: bool, pages: Sequence[int], slots: int
     ) -> None:
         """Up to `slots` nodes can run through the network, with their KV in `pages` after the request's tokens."""
-        self.context = context
+        assert context.policy is not None
+        self.context, self.policy = context, context.policy
         self.start = len(context.tokens)
         self.max_depth = min(context.max_depth, max_depth)
         self.branches = branches and context.may_branch
@@ -36,8 +38,7 @@ class Growth:
         self._leaves: list[tuple[float, int]] = []
 
     def site(self, row: int, node: int) -> Site:
-        assert self.context.policy is not None
-        return Site(self.context.policy, row, self.tree.spell(node))
+        return Site(self.policy, row, self.tree.spell(node))
 
     def add_children(self, node: int, depth: int, tokens: Sequence[int], probs: Sequence[float]) -> None:
         above = 1.0 if node == ROOT else self.tree.probs[node]
@@ -69,6 +70,15 @@ class Growth:
         for node in nodes:
             self._slots[node] = self.fed.add(self.tree.tokens[node], self._slots[self.tree.parents[node]], 0.0)
         return Segment(self.pages, self.start, self.fed.tokens[-len(nodes) :], self.fed.parents, len(nodes))
+
+
+def weigh(probs: list[float], confidence: float) -> list[float]:
+    """Children's chances, given the log-odds of the first. The others share what that leaves, and none overtakes it."""
+    if not probs or not probs[0] or math.isnan(confidence):
+        return probs
+    first = math.tanh(confidence / 2) / 2 + 0.5
+    share = (1 - first) / max(1 - probs[0], 1e-6)
+    return [first, *(min(prob * share, first) for prob in probs[1:])]
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ import numpy as np
 from sooner.drafters.base import DraftContext, Drafter
 from sooner.errors import one_line
 from sooner.sampling.sampler import Row
-from sooner.tree import ROOT, DraftTree
+from sooner.tree import ROOT, DeviceProposals, DraftTree
 
 logger = logging.getLogger("sooner")
 
@@ -65,6 +65,8 @@ class Guard:
         return DraftTree(tokens, parents, probs)
 
     def _checked_proposals(self, tree: DraftTree) -> dict[int, Row]:
+        if isinstance(tree.proposals, DeviceProposals):
+            return tree.proposals
         proposals = {parent: np.asarray(probs, np.float32) for parent, probs in tree.proposals.items()}
         for probs in proposals.values():
             if probs.shape != (self._vocab_size,) or not (probs.min() >= 0 and abs(probs.sum() - 1) < 1e-3):

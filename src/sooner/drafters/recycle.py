@@ -44,7 +44,7 @@ class RecycleDrafter(Drafter):
         self._table: OrderedDict[_Key, _Entry] = OrderedDict()
 
     def attach(self, host: DraftHost) -> None:
-        self._sampler = Sampler(host.threads)
+        self._sampler = host.sampler or Sampler(host.threads)
         self._vocab_size = host.vocab_size
 
     def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:

@@ -92,6 +92,7 @@ class Engine:
         verdicts = self.verifier.verify(claims, logits)
 
         outcomes = self._commit(requests, claims, verdicts, logits)
+        self.model.wait()
         self.speculator.observe(outcomes, logits)
         for request in requests:
             if request.reply is not None:

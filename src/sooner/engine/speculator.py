@@ -32,6 +32,7 @@ class Speculator:
         max_draft_tokens: int | None = None,
         verbatim: bool = False,
         branches_below: int = sys.maxsize,
+        row_buckets: Sequence[int] = (),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """With `draft_tokens`, every drafter always runs, that many nodes are verified, and timing decides nothing.
@@ -42,7 +43,7 @@ class Speculator:
         self.max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
         # To find the best few nodes, a draft model has to try more.
         self._slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
-        self.planner = Planner() if draft_tokens is None and self.max_nodes else None
+        self.planner = Planner(row_buckets) if draft_tokens is None and self.max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
         self._branches_below = branches_below

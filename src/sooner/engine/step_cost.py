@@ -1,7 +1,8 @@
 """Learns what a step costs while the engine runs."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,9 @@ class StepCost:
     not blamed on the row count that happened to be in use; the shape, which decides the plan, moves slowly.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, row_buckets: Sequence[int] = ()) -> None:
+        """Rows are paid for up to the next of `row_buckets`, so the planner knows that filling one is cheap."""
+        self._buckets = np.array([*row_buckets, 0], dtype=np.float64)
         self._mean, self._prior_covariance = _prior()
         self._covariance = self._prior_covariance.copy()
         self._covariance[_LEVEL, _LEVEL] = 1e4
@@ -63,14 +66,14 @@ class StepCost:
 
     def seconds(self, load: Load, extra_rows: Vector, context: float) -> Vector:
         """The cost of `load` with each number of extra rows, which attend to `context` tokens each."""
-        rows_cost = np.interp(extra_rows + load.rows, KNOTS, self._curve)
+        rows_cost = np.interp(self._padded(extra_rows + load.rows), KNOTS, self._curve)
         reading = self._per_cached * load.cached + self._per_attended * load.attended
         costs: Vector = (rows_cost + extra_rows * (self._per_attended * context) + reading) * self._level
         return costs
 
     def record(self, load: Load, seconds: float) -> None:
         gradient = np.zeros(_LEVEL + 1)
-        gradient[:_CACHED] = np.minimum(np.maximum(math.log(load.rows) - _LOG_KNOTS[:-1], 0), _WIDTHS)
+        gradient[:_CACHED] = np.minimum(np.maximum(np.log(self._padded(load.rows)) - _LOG_KNOTS[:-1], 0), _WIDTHS)
         gradient[_UNSCORED] = load.unscored / load.rows
         rows_cost = math.exp(gradient @ self._mean)
         gradient *= rows_cost
@@ -94,6 +97,11 @@ class StepCost:
         if self._steps % 50 == 0:  # Doubt returns slowly, so that a lasting change of shape is noticed.
             self._covariance += (self._prior_covariance - self._covariance) * (50 / _MEMORY_STEPS)
         self._tabulate()
+
+    def _padded(self, rows: Any) -> Any:
+        if len(self._buckets) == 1:
+            return rows
+        return np.maximum(rows, self._buckets[np.searchsorted(self._buckets[:-1], rows)])
 
     def _tabulate(self) -> None:
         curve = np.zeros(len(KNOTS))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner import hardware
+from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.drafters.learned.base import LearnedDrafter
@@ -15,15 +16,16 @@ from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
 from sooner.loading import budget, corpus
+from sooner.loading.devices import CPU, choose_device, free_memory
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.learned import is_learned
 from sooner.loading.sharing import Sharing
 from sooner.loading.sources import check_tokenizers, inspect_model
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
-from sooner.loading.weights import check_device, explaining_memory, load_models
-from sooner.options import Options
-from sooner.sampling.sampler import Sampler
+from sooner.loading.weights import explaining_memory, load_models
+from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.text.chat_template import read_template_option
+from sooner.verifiers import RejectionVerifier
 
 logger = logging.getLogger("sooner")
 
@@ -48,9 +50,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
     sharing = sharing or Sharing()
     verifier = read_verifier_option(options.verifier)
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
-    cores = hardware.physical_cores()
-    threads = options.threads or cores
-    sampler = Sampler(threads)
+    choose_variant()
     template = None if options.chat_template is None else read_template_option(options.chat_template)
     target = inspect_model(model, options.weights, options, options.tokenizer)
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)
@@ -65,13 +65,15 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         check_tokenizers(target, draft)
     for choice in choices.models:
         check_shape(choice, verifier)
-    check_device(options, [target, *drafts])
+    device = choose_device(options, is_native=any(source.config for source in (target, *drafts)))
+    cores = hardware.physical_cores()
+    threads = options.threads or (cores if device == CPU else 1)
     corpora = [(suffix, corpus.read(path, tokenizer)) for suffix, path in choices.corpora]
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
-        runner, (decoder, *draft_decoders), networks = load_models(
-            [target, *drafts], learned, threads, options, sharing
+        runner, (decoder, *draft_decoders), networks, sampler = load_models(
+            [target, *drafts], learned, device, threads, options, sharing
         )
         budget.check_context(decoder.max_positions, options)
         drafters = choices.drafters + [
@@ -82,8 +84,8 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
             logger.warning("%s cannot take back a wrong guess, so it decodes plainly, without drafters", target.name)
             drafters, corpora = [], []
         page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
-        available = hardware.available_memory()
-        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, available, options, sharing.engines)
+        share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
+        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, free_memory(device), options, share)
         pool = PagePool(pages)
         decoder.allocate(pages)
         speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
@@ -95,6 +97,8 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
             shares_noise=verifier.keeps_text,
             max_batch=options.max_batch,
             max_nodes=speculator.max_nodes,
+            sampler=sampler,
+            takes_device_proposals=type(verifier) is RejectionVerifier,
         )
         _attach(drafters, host)
 
@@ -106,9 +110,8 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
     eos_token_ids = target.defaults.eos_token_ids | {token for token in [tokenizer.eos_token_id] if token is not None}
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, eos_token_ids, sampler, max_model_len, seed)
-    engine = Engine(
-        decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=options.chunk_size
-    )
+    chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
+    engine = Engine(decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "
         f"KV pool {pages * PAGE_TOKENS:,} tokens ({pages * page_bytes / budget.GB:.2g} GB); "

@@ -9,6 +9,8 @@ WORKING_BYTES = 300 * 10**6
 """For activations, logits and drafters' tables."""
 KV_SHARE = 0.5
 """Of the memory left beside the weights. The rest stays with other programs."""
+GPU_KV_SHARE = 0.85
+"""The rest is for long chunks and the sampler."""
 MAX_PAGES = 2**20
 
 
@@ -26,12 +28,14 @@ def check_context(max_positions: int, options: Options) -> None:
         raise OptionError(f"max_model_len is {options.max_model_len:,}, beyond the model's {max_positions:,}; lower it")
 
 
-def size_pool(page_bytes: int, max_positions: int, available: int, options: Options, pools: int = 1) -> tuple[int, int]:
+def size_pool(
+    page_bytes: int, max_positions: int, available: int, options: Options, share: float = KV_SHARE
+) -> tuple[int, int]:
     """The number of pages, and the longest request: one that fits the pool alone."""
     room = max(available - WORKING_BYTES, 0)
     wanted = options.max_model_len or max_positions
     if options.kv_cache_gb is None:
-        budget = max(KV_SHARE * room / pools, min(room, pages_for(options.max_model_len or 0) * page_bytes))
+        budget = max(share * room, min(room, pages_for(options.max_model_len or 0) * page_bytes))
     elif (budget := options.kv_cache_gb * GB) > room:
         raise OptionError(f"kv_cache_gb is {options.kv_cache_gb:g}, and {room / GB:.1f} GB is free; lower it")
     useful = MAX_PAGES if options.kv_cache_gb else options.max_batch * pages_for(wanted + MAX_DRAFT_TOKENS)

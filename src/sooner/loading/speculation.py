@@ -75,4 +75,5 @@ def make_speculator(
         max_draft_tokens=max_draft_tokens,
         verbatim=verifier.takes_samples and any(drafter.samples for drafter in drafters),
         branches_below=model.branches_below,
+        row_buckets=model.row_buckets,
     )

@@ -5,18 +5,16 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import DownloadColumn, Progress
 
-from sooner import hardware
-from sooner.backends.base import Backend
-from sooner.backends.cpu import CpuBackend
-from sooner.backends.reference import ReferenceBackend
-from sooner.errors import ModelError, OptionError, one_line
+from sooner.errors import ModelError
 from sooner.loading import budget
+from sooner.loading.devices import free_memory, make_backend
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import load_network, open_layout
 from sooner.loading.sharing import Sharing
@@ -28,32 +26,30 @@ from sooner.models.folder import find_model, weight_files
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.network import Network
 from sooner.options import Options
+from sooner.sampling.sampler import Sampler
 
 logger = logging.getLogger("sooner")
 
 _USED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
-def check_device(options: Options, sources: Sequence[Source]) -> None:
-    if options.device in ("auto", "cpu"):
-        return
-    if options.backend != "reference" and any(source.config for source in sources):
-        raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
-    try:
-        torch.empty(1, device=options.device)
-    except Exception as error:
-        raise OptionError(
-            f"device {options.device!r} is not available ({one_line(error)[:80]}); use device=cpu"
-        ) from None
+class Loaded(NamedTuple):
+    runner: str
+    """How the first model runs, in words."""
+    models: list[Model]
+    networks: list[Network]
+    """Of the first model's learned drafters."""
+    sampler: Sampler
 
 
 def load_models(
-    sources: Sequence[Source], learned: Sequence[ModelChoice], threads: int, options: Options, sharing: Sharing
-) -> tuple[str, list[Model], list[Network]]:
-    """How the first model runs, in words; all the models; and the networks of the first one's learned drafters."""
-    device = "cpu" if options.device == "auto" else options.device
-    backend: Backend = ReferenceBackend(device) if options.backend == "reference" else CpuBackend(threads)
-    backend.loaded = sharing.matrices
+    sources: Sequence[Source],
+    learned: Sequence[ModelChoice],
+    device: torch.device,
+    threads: int,
+    options: Options,
+    sharing: Sharing,
+) -> Loaded:
     with ExitStack() as stack:
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [
@@ -73,10 +69,12 @@ def load_models(
         budget.check_weights_fit(
             names,
             sum(sizes) + sum(one.bytes for one in learned_layouts),
-            hardware.available_memory() + sharing.bytes,
+            free_memory(device) + sharing.bytes,
             options,
         )
 
+        backend = make_backend(device, options, threads, next(filter(None, layouts), None))
+        backend.loaded = sharing.matrices
         bar = stack.enter_context(_progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
         loaded: list[tuple[Model, torch.dtype, str]] = []
@@ -85,7 +83,7 @@ def load_models(
                 decoder = Decoder(layout, backend, lambda size: bar.advance(task, size))
                 loaded.append((decoder, layout.dtype, backend.description))
             else:
-                loaded.append(_adapt(source, folder, device, options.threads, sharing))
+                loaded.append(_adapt(source, folder, str(device), options.threads, sharing))
                 bar.advance(task, size)
         target, dtype, runner = loaded[0]
         networks = []
@@ -93,14 +91,22 @@ def load_models(
             networks = [load_network(one, target, layouts[0], backend) for one in learned_layouts]
     if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
-    return f"{str(dtype).removeprefix('torch.')} on {runner}", [model for model, _, _ in loaded], networks
+    runner = f"{str(dtype).removeprefix('torch.')} on {runner}"
+    sampler = _device_sampler(backend.guesses, threads) if layouts[0] and backend.guesses is not None else None
+    return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads))
+
+
+def _device_sampler(guesses: torch.Tensor, threads: int) -> Sampler:
+    from sooner.sampling.device import DeviceSampler
+
+    return DeviceSampler(guesses, threads)
 
 
 @contextmanager
 def explaining_memory() -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, torch.OutOfMemoryError):
         raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use weights=int8") from None
 
 

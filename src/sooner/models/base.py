@@ -28,6 +28,10 @@ class Model(ABC):
     """Whether it can forget rejected guesses."""
     branches_below = sys.maxsize
     """The length up to which it verifies trees. Beyond it, only chains."""
+    row_buckets: Sequence[int] = ()
+    """Row counts up to which a pass costs about the same."""
+    reads_stand_ins = False
+    """Whether it takes tokens that a `DeviceSampler` has drawn and not yet revealed."""
 
     @abstractmethod
     def allocate(self, pages: int) -> None:
@@ -43,3 +47,6 @@ class Model(ABC):
 
     def free(self, pages: Sequence[int]) -> None:  # noqa: B027
         """A request lost its pages. `pages` is the one list that stood for it in all calls."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Until the work that was queued on a GPU is done, so that it can be timed."""

@@ -35,7 +35,8 @@ class Decoder(Model):
         self.embedding = matrices["embedding"]
         self._backend, self._run = backend, partial(_run, config, matrices, norms)
         self._forward = backend.compile(partial(self._run, ()), self._kv)
-        self._features = FeatureStore(config.hidden_size, layout.kv.dtype)
+        self._features = FeatureStore(config.hidden_size, layout.kv.dtype, backend.device)
+        self.row_buckets, self.reads_stand_ins = backend.row_buckets, backend.guesses is not None
 
     def share_features(self, layers: Collection[int]) -> FeatureStore:
         """From now on, keep these hidden states beside the KV. Call it before `allocate`."""
@@ -65,6 +66,9 @@ class Decoder(Model):
         if sources:
             self._kv.move(sources, targets)
             self._features.move(sources, targets)
+
+    def wait(self) -> None:
+        self._kv.wait()
 
 
 def _run(

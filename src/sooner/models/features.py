@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from sooner.backends.base import Segment
-from sooner.backends.memory import map_zeros
+from sooner.backends.memory import map_zeros, upload
 from sooner.cache.pages import PAGE_TOKENS, physical_slots
 
 
@@ -15,10 +15,11 @@ class FeatureStore:
     Layer i is transformers' `hidden_states[i]`: that layer's input, or past the last, the final norm's output.
     """
 
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.layers: list[int] = []
         self._width = width
         self._dtype = dtype
+        self._device = device
         self._tables: dict[int, torch.Tensor] = {}
 
     @property
@@ -26,29 +27,33 @@ class FeatureStore:
         return len(self.layers) * PAGE_TOKENS * self._width * self._dtype.itemsize
 
     def allocate(self, pages: int) -> None:
-        size = pages * PAGE_TOKENS * self._width * self._dtype.itemsize
-        self._tables = {
-            layer: torch.from_numpy(map_zeros(size)).view(self._dtype).view(-1, self._width) for layer in self.layers
-        }
+        self._tables = {layer: self._zeros(pages * PAGE_TOKENS) for layer in self.layers}
 
     def write(self, segments: Sequence[Segment], features: Sequence[torch.Tensor]) -> None:
-        slots = _slots_of(segments, shift=0)
+        slots = upload(_slots_of(segments, shift=0), self._device)
         for table, rows in zip(self._tables.values(), features, strict=True):
-            table[slots] = rows.to("cpu", self._dtype)
+            table[slots] = rows.to(self._dtype)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for table in self._tables.values():
-            table[list(targets)] = table[list(sources)]
+        if self._tables:
+            slots = upload([sources, targets], self._device)
+            for table in self._tables.values():
+                table[slots[1]] = table[slots[0]]
 
     def read(self, layers: Sequence[int], segments: Sequence[Segment], shift: int) -> list[torch.Tensor]:
         """For each layer, the state `shift` places before each token of the segments, which are committed text."""
-        slots = _slots_of(segments, shift)
+        slots = upload(_slots_of(segments, shift), self._device)
         return [self._tables[layer][slots] for layer in layers]
 
+    def _zeros(self, rows: int) -> torch.Tensor:
+        if self._device.type != "cpu":
+            return torch.zeros((rows, self._width), dtype=self._dtype, device=self._device)
+        return torch.from_numpy(map_zeros(rows * self._width * self._dtype.itemsize)).view(self._dtype).view(rows, -1)
 
-def _slots_of(segments: Sequence[Segment], shift: int) -> torch.Tensor:
+
+def _slots_of(segments: Sequence[Segment], shift: int) -> list[int]:
     slots: list[int] = []
     for pages, start, tokens, parents, _ in segments:
         end = start + len(parents) - shift
         slots += physical_slots(pages, range(end - len(tokens), end))
-    return torch.tensor(slots)
+    return slots

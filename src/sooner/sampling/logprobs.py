@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from sooner.replies import Logprob, Logprobs
 from sooner.sampling.sampler import Draw, Logits, Sampler, on_host
@@ -18,6 +19,8 @@ def score_tokens(
     spell: Callable[[int], bytes],
 ) -> list[Logprobs]:
     """For each row, its token and the `count` likeliest. The native sum keeps these independent of the batch."""
+    if isinstance(logits, torch.Tensor) and not logits.is_cpu:  # Only these rows are fetched.
+        logits, rows = logits[list(rows)], range(len(rows))
     host = on_host(logits)
     ranked = sampler.rank(host, [Draw(row) for row in rows], max(count, 1), 1.0)
     scored = []

@@ -57,6 +57,10 @@ class Policy:
             return Draw(row)
         return Draw(row, *self._filters, noise_key(self.seed, Stream.TARGET, len(self.tokens) + depth))
 
+    def keyed_draw(self, row: int, stream: Stream, node: int) -> Draw:
+        """What `pick` would take from the row's `probs`, for a request that samples and adjusts nothing."""
+        return Draw(row, *self._filters, noise_key(self.seed, stream, len(self.tokens), node, 0))
+
     def adjust(self, logits: Row, path: Sequence[int], *, is_draft: bool = False) -> Row:
         """A changed copy of a row, as wide as the target's. It is all NaN if that fails."""
         row = np.full(self._vocab_size, -np.inf, np.float32)
@@ -138,16 +142,17 @@ def rank_guesses(
 def _at_sites(
     logits: Logits,
     sites: Sequence[Site],
-    kernel: Callable[[Row, Sequence[Draw]], list[Result]],
+    kernel: Callable[[Logits, Sequence[Draw]], list[Result]],
     noisy: bool,
     is_draft: bool,
 ) -> list[Result]:
     """Rows that need no adjusting share one call."""
-    rows = on_host(logits)
     draws = [policy.draw(row, len(path), noisy=noisy) for policy, row, path in sites if not policy.adjusts]
-    shared = iter(kernel(rows, draws) if draws else ())
+    shared = iter(kernel(logits, draws) if draws else ())
     return [
-        kernel(policy.adjust(rows[row], path, is_draft=is_draft)[None], [policy.draw(0, len(path), noisy=noisy)])[0]
+        kernel(
+            policy.adjust(on_host(logits[row]), path, is_draft=is_draft)[None], [policy.draw(0, len(path), noisy=noisy)]
+        )[0]
         if policy.adjusts
         else next(shared)
         for policy, row, path in sites

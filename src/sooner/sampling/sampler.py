@@ -1,13 +1,16 @@
 """Drawing tokens from rows of logits, on the native kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from sooner.backends.variants import choose_variant
+
+if TYPE_CHECKING:
+    from sooner.sampling.device import DeviceSampler
 
 Row = NDArray[np.float32]
 Logits = torch.Tensor | Row
@@ -28,6 +31,10 @@ class Draw(NamedTuple):
 
 
 class Sampler:
+    @property
+    def on_device(self) -> "DeviceSampler | None":
+        return None
+
     def __init__(self, threads: int = 1) -> None:
         self._variant = choose_variant()
         self._threads = threads

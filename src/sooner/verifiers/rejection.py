@@ -1,13 +1,19 @@
 """Rejection sampling, on chains and trees."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from sooner.sampling.noise import Stream
 from sooner.sampling.sampler import UNDRAWABLE, Row
-from sooner.verifiers.base import Claim
-from sooner.verifiers.match import MatchVerifier
+from sooner.tree import ROOT, DeviceProposals
+from sooner.verifiers.base import Claim, Verdict
+from sooner.verifiers.match import MatchVerifier, ending_at
+
+if TYPE_CHECKING:
+    from sooner.sampling.device import DeviceSampler
 
 
 class RejectionVerifier(MatchVerifier):
@@ -19,6 +25,23 @@ class RejectionVerifier(MatchVerifier):
 
     keeps_text = False
     takes_samples = True
+
+    def _decide_on_device(
+        self, claims: Sequence[Claim], logits: torch.Tensor, sampler: "DeviceSampler"
+    ) -> dict[int, Verdict]:
+        decided = super()._decide_on_device(claims, logits, sampler)
+        chosen = {index: one for index, one in enumerate(claims) if isinstance(one.tree.proposals, DeviceProposals)}
+        draws, uniforms = [], []
+        for claim in chosen.values():
+            policy, length = claim.policy, len(claim.tree)
+            draws += [
+                policy.keyed_draw(claim.first_row + 1 + node, Stream.RESIDUAL, node) for node in range(ROOT, length - 1)
+            ]
+            draws.append(policy.draw(claim.first_row + length, length))
+            uniforms += [0.0, *map(claim.uniform, range(length))]
+        if chosen:
+            decided |= ending_at(chosen, sampler.reject(logits, [one.tree for one in chosen.values()], draws, uniforms))
+        return decided
 
     def _choose(self, logits: torch.Tensor, places: Sequence[tuple[Claim, int, list[int]]]) -> list[int]:
         matched = iter(super()._choose(logits, [place for place in places if place[1] not in place[0].tree.proposals]))

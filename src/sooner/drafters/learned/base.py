@@ -40,6 +40,7 @@ class LearnedDrafter(GrowingDrafter):
         for context in contexts:
             for start, end in self._progress.chunks(context):
                 self._absorb([(context, start, end)])
+        self._kv.wait()
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
         self._growths = {}

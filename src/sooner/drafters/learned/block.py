@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
+from sooner.backends.memory import upload
+from sooner.drafters.ahead import Lookahead
 from sooner.drafters.base import DraftContext
 from sooner.drafters.growing import SHARPNESS, Level
 from sooner.drafters.growth import Growth
 from sooner.drafters.learned.base import LearnedDrafter, chain
 from sooner.drafters.learned.ddtree import best_paths
 from sooner.models.learned.block import BlockNetwork
-from sooner.sampling.sampler import Row
 from sooner.tree import ROOT
 
 MAX_SIBLINGS = 128
@@ -31,6 +32,7 @@ class BlockDrafter(LearnedDrafter):
         super().__init__(network, name, branches=branches, samples=samples)
         self._network = network
         self.depth = network.depth
+        self.reads_stand_ins = network.is_conditional or samples  # A DDTree takes one pass, and waits once anyway.
 
     def _guess_slots(self, max_nodes: int) -> int:
         return self.config.block_size
@@ -51,43 +53,44 @@ class BlockDrafter(LearnedDrafter):
             self._progress.advance(growth.context, growth.start - 1)
             growth.states[ROOT] = place * self.depth
 
-    def _grow_ranked(self, growths: Sequence[Growth]) -> None:
+    def _grow_ranked(self, growths: Sequence[Growth], lookahead: Lookahead | None = None) -> None:
         if self._network.is_conditional:
-            super()._grow_ranked(growths)
+            super()._grow_ranked(growths, lookahead)
             return
         self._guess_blocks(growths)
-        logits = self._network.widen(self._logits)
-        for growth in growths:
-            context, (policy, first, _) = growth.context, growth.site(growth.states[ROOT], ROOT)
-            siblings = (
-                min(context.max_nodes, int(1 / max(context.min_prob, 1 / MAX_SIBLINGS)) or 1) if growth.branches else 1
-            )
-            draws = [policy.draw(first + depth, depth, noisy=self._shares_noise) for depth in range(growth.max_depth)]
-            ranked = list(
-                itertools.takewhile(lambda row: row[0], policy.sampler.rank(logits, draws, siblings, SHARPNESS))
-            )
-            if len(ranked) < len(draws):
+        draws = [
+            growth.policy.draw(growth.states[ROOT] + depth, depth, noisy=self._shares_noise)
+            for growth in growths
+            for depth in range(growth.max_depth)
+        ]
+        widths = [_siblings(growth) for growth in growths]
+        rows = iter(growths[0].policy.sampler.rank(self._network.widen(self._logits), draws, max(widths), SHARPNESS))
+        for growth, width in zip(growths, widths, strict=True):
+            ranked = [(tokens[:width], probs) for tokens, probs in itertools.islice(rows, growth.max_depth)]
+            if len(sound := list(itertools.takewhile(lambda row: row[0], ranked))) < len(ranked):
                 self._warn_of_logits()
-            growth.tree = best_paths(ranked, context.max_nodes, context.min_prob)
+            growth.tree = best_paths(sound, growth.context.max_nodes, growth.context.min_prob)
 
-    def _root_logits(self, growths: Sequence[Growth]) -> Row:
+    def _root_logits(self, growths: Sequence[Growth]) -> torch.Tensor:
         self._guess_blocks(growths)
         return self._logits_below({growth: [ROOT] for growth in growths})
 
-    def _logits_below(self, level: Level) -> Row:
-        rows, previous = zip(
-            *(_slot_after(growth, node) for growth, nodes in level.items() for node in nodes), strict=True
-        )
-        index = torch.tensor(rows)
-        return self._network.widen(self._logits[index] + self._network.markov_bias(self._states[index], previous))
+    def _logits_below(self, level: Level) -> torch.Tensor:
+        rows, previous = self._slots([(growth, node) for growth, nodes in level.items() for node in nodes])
+        return self._network.widen(self._logits[rows] + self._network.markov_bias(self._states[rows], previous))
 
-    def _weigh(self, growth: Growth, node: int, probs: list[float]) -> list[float]:
-        row, previous = _slot_after(growth, node)
-        if not probs or (confidence := self._network.confidence(self._states[row], previous)) is None:
-            return probs
-        # The others share what the confidence head leaves, and none overtakes the first.
-        share = (1 - confidence) / max(1 - probs[0], 1e-6)
-        return [confidence, *(min(prob * share, confidence) for prob in probs[1:])]
+    def _confidences(self, parents: Sequence[tuple[Growth, int]]) -> torch.Tensor | None:
+        rows, previous = self._slots(parents)
+        return self._network.confidences(self._states[rows], previous)
+
+    def _slots(self, parents: Sequence[tuple[Growth, int]]) -> tuple[torch.Tensor, Sequence[int]]:
+        rows, previous = zip(*itertools.starmap(_slot_after, parents), strict=True)
+        return upload(rows, self._network.device), previous
+
+
+def _siblings(growth: Growth) -> int:
+    context = growth.context
+    return min(context.max_nodes, int(1 / max(context.min_prob, 1 / MAX_SIBLINGS)) or 1) if growth.branches else 1
 
 
 def _slot_after(growth: Growth, node: int) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from sooner.drafters.growing import Level
 from sooner.drafters.growth import Growth
 from sooner.drafters.learned.base import LearnedDrafter, chain
 from sooner.models.learned.eagle import EagleNetwork
-from sooner.sampling.sampler import Row
 from sooner.tree import ROOT
 
 
@@ -37,7 +36,7 @@ class EagleDrafter(LearnedDrafter):
             segments, *self._features.read(self.config.feature_layers, segments, shift=1)
         )
 
-    def _root_logits(self, growths: Sequence[Growth]) -> Row:
+    def _root_logits(self, growths: Sequence[Growth]) -> torch.Tensor:
         ranges = [(growth.context, self._progress.first_missing(growth.context), growth.start) for growth in growths]
         logits, states = self._absorb(ranges, outputs=1)
         for growth, state in zip(growths, states.clone(), strict=True):
@@ -45,7 +44,7 @@ class EagleDrafter(LearnedDrafter):
             growth.states[ROOT] = state
         return self._network.widen(logits)
 
-    def _logits_below(self, level: Level) -> Row:
+    def _logits_below(self, level: Level) -> torch.Tensor:
         rows = [(growth, node) for growth, nodes in level.items() for node in nodes]
         above = torch.stack([growth.states[growth.tree.parents[node]] for growth, node in rows])
         logits, states = self._network.from_states([growth.feed(nodes) for growth, nodes in level.items()], above)

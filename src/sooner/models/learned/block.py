@@ -1,18 +1,17 @@
 """The network of DFlash and DSpark, which guesses a whole block in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from sooner.backends.base import Backend, ForwardPass, MatrixSpec, Ops, Segment, Value
+from sooner.backends.memory import upload
 from sooner.cache.pages import pages_for
 from sooner.errors import ModelError
 from sooner.models.decoder import run_layer
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.learned.network import Network
-from sooner.sampling.sampler import Row, on_host
 
 
 class BlockNetwork(Network):
@@ -30,9 +29,9 @@ class BlockNetwork(Network):
         self.cache_context = backend.compile(self._cache_context, self.kv)
         self._block = backend.compile(self._run, self.kv)
 
-        tensors = {name: layout.checkpoint.read(name, shape) for name, shape in layout.tensors.items()}
+        tensors = {name: layout.checkpoint.read(name, shape).to(self.device) for name, shape in layout.tensors.items()}
         self._previous = tensors.get("markov_head.markov_w1.weight")
-        self._confidence = [tensors[name].float().numpy().ravel() for name in tensors if name.startswith("confidence")]
+        self._confidence = [tensors[name].float().flatten() for name in tensors if name.startswith("confidence")]
         self._products: dict[str, ForwardPass] = {
             name: self._product(layout, backend, name) for name in ("markov", "gate") if name in layout.stacks
         }
@@ -51,27 +50,33 @@ class BlockNetwork(Network):
         if multiplier := self.config.settings.get("output_multiplier"):
             logits *= multiplier
         if (cap := self.config.settings.get("final_logit_softcapping", 0)) > 0:
-            logits = torch.stack([(row / cap).tanh() * cap for row in logits])  # By row, to round alike in any batch.
+            logits = _by_row(torch.tanh, logits / cap) * cap
         return logits, states
 
     def markov_bias(self, states: torch.Tensor, previous: Sequence[int]) -> torch.Tensor | float:
         if self._previous is None:
             return 0.0
-        embedded = self._previous[list(previous)].float()
+        embedded = self._embed_previous(previous)
         if "gate" in self._products:
-            gates = self._multiply("gate", torch.cat([states.cpu(), embedded], dim=1))
-            embedded *= torch.from_numpy(np.stack([_sigmoid(row) for row in on_host(gates)]))
+            gates = self._multiply("gate", torch.cat([states, embedded], dim=1))
+            embedded *= _by_row(torch.sigmoid, gates)
         return self._multiply("markov", embedded)
 
-    def confidence(self, state: torch.Tensor, previous: int) -> float | None:
-        """The chance that the slot's first guess passes, if the guesses before it did."""
+    def confidences(self, states: torch.Tensor, previous: Sequence[int]) -> torch.Tensor | None:
+        """The log-odds that each slot's first guess passes, if the guesses before it did."""
         if not self._confidence:
             return None
         weight, bias = self._confidence
-        inputs = on_host(state)
-        if self._previous is not None and len(weight) > len(inputs):
-            inputs = np.concatenate([inputs, self._previous[previous].float().numpy()])
-        return float(_sigmoid((weight * inputs).sum() + bias)[0])
+        if len(weight) > states.shape[1]:
+            states = torch.cat([states, self._embed_previous(previous)], dim=1)
+        return (states * weight).sum(dim=1) + bias
+
+    def _embed_previous(self, previous: Sequence[int]) -> torch.Tensor:
+        assert self._previous is not None
+        tokens = upload(previous, self.device)
+        if self._guesses is not None:
+            tokens = torch.where(tokens < 0, self._guesses[(-1 - tokens).clamp(min=0)], tokens)
+        return self._previous[tokens].float()
 
     def _cache_context(self, ops: Ops[Value]) -> list[Value]:
         fused, rotations = self._fuse_features(ops), self._rotations(ops)
@@ -100,5 +105,6 @@ class BlockNetwork(Network):
         return self._products[name]([segment], rows)[0]
 
 
-def _sigmoid(x: Row) -> Row:
-    return (np.tanh(x / 2) / 2 + 0.5).astype(np.float32)
+def _by_row(function: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+    """On a CPU, an element is rounded by its place in the vector, and so by the batch."""
+    return torch.stack([function(row) for row in rows]) if rows.is_cpu else function(rows)

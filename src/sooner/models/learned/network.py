@@ -9,7 +9,6 @@ from sooner.backends.base import Backend, Matrix, Norm, Ops, Value
 from sooner.models.decoder import Decoder, load_stack
 from sooner.models.layout import DecoderLayout, Stack
 from sooner.models.learned.layout import LearnedLayout
-from sooner.sampling.sampler import Row, on_host
 
 
 class Network(ABC):
@@ -20,7 +19,8 @@ class Network(ABC):
         self.kv = backend.kv_store(layout.kv)
         self.features = target.share_features(config.feature_layers)
         self._feature_width = layout.target.hidden_size
-        self._target_ids = None if (ids := layout.target_ids()) is None else ids.numpy()
+        self.device, self._guesses = backend.device, backend.guesses
+        self._target_ids = None if (ids := layout.target_ids()) is None else ids.to(self.device)
         self._norms = {
             name: Norm(checkpoint.read(f"{name}.weight", (width,)).float(), config.norm_eps)
             for name, width in layout.norms.items()
@@ -32,14 +32,16 @@ class Network(ABC):
             self._matrices["head"] = load_stack(Stack(layout.head, rows, False), target_layout.checkpoint, backend)
         self._compile(layout, backend)
 
-    def widen(self, logits: torch.Tensor) -> Row:
+    def widen(self, logits: torch.Tensor) -> torch.Tensor:
         """Over the target's vocabulary."""
         if self._target_ids is None:
-            return on_host(logits)
-        wide = np.full((len(logits), self.vocab_size), -np.inf, np.float32)
-        for row, narrow in zip(wide, on_host(logits), strict=True):
-            row[self._target_ids] = narrow
-        return wide
+            return logits
+        if not logits.is_cpu:
+            return logits.new_full((len(logits), self.vocab_size), -np.inf).index_copy_(1, self._target_ids, logits)
+        wide, ids = np.full((len(logits), self.vocab_size), -np.inf, np.float32), self._target_ids.numpy()
+        for row, narrow in zip(wide, logits.numpy(), strict=True):
+            row[ids] = narrow
+        return torch.from_numpy(wide)
 
     @abstractmethod
     def _compile(self, layout: LearnedLayout, backend: Backend) -> None: ...

@@ -1,0 +1,53 @@
+"""The Triton back end."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops
+from sooner.backends.gpu import product
+from sooner.backends.gpu.launch import running_on
+from sooner.backends.gpu.program import Program
+from sooner.backends.gpu.replay import BUCKETS, Replay
+from sooner.backends.gpu.store import GpuKvStore
+
+MAX_GUESSES = 1 << 21
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+class TritonBackend(Backend):
+    batch_invariant = True
+    row_buckets = BUCKETS
+    guesses: torch.Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        """On the CPU it needs Triton's interpreter."""
+        self.device = device
+        if device.type == "cuda":
+            properties = torch.cuda.get_device_properties(device)
+            self.description = f"{device} ({properties.name})"
+            self._attention_programs = _PROGRAMS_PER_PROCESSOR * properties.multi_processor_count
+        else:
+            self.description, self._attention_programs = "triton (interpreted)", _PROGRAMS_PER_PROCESSOR
+        with running_on(device):
+            self.guesses = torch.zeros(MAX_GUESSES, dtype=torch.int32, device=device)
+
+    def load_matrix(
+        self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None
+    ) -> product.GpuMatrix:
+        with running_on(self.device):
+            return product.pack(spec, parts, bias, self.device)
+
+    def kv_store(self, spec: KvSpec) -> KvStore:
+        return GpuKvStore(spec, self.device)
+
+    def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
+        assert isinstance(store, GpuKvStore)
+        with running_on(self.device):
+            program = Program(store, self.guesses, self._attention_programs)
+            results = [
+                value if value.buffer.tensor.dtype == torch.float32 else program.join([(value, None)])
+                for value in forward(program)
+            ]
+            return Replay(program, results)

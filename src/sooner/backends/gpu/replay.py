@@ -1,0 +1,81 @@
+"""Runs a program: as a CUDA graph for each bucket of rows, and launch by launch beyond the largest."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sooner.backends.base import Segment
+from sooner.backends.gpu.attention import block_queries
+from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
+from sooner.backends.gpu.launch import Launch, running_on
+from sooner.backends.gpu.program import Activations, Extent, Program
+from sooner.backends.memory import upload
+
+BUCKETS = (8, 16, 32, *range(64, 513, 64))
+_FIRST_ROOM: dict[Extent, int] = {
+    "table": 1 << 18,
+    "rows": BUCKETS[-1],
+    "outputs": BUCKETS[-1],
+    "partials": 2 * BUCKETS[-1] + SPARE_PARTIALS,
+}
+
+
+class Replay:
+    def __init__(self, program: Program, results: Sequence[Activations]) -> None:
+        self._program, self._results = program, results
+        self._device, spec = program.store.device, program.store.spec
+        self._block_rows = block_queries(spec) // (spec.heads // spec.kv_heads)
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._make_room(_FIRST_ROOM, spare=0)
+        program.store.on_allocation(self._warm_up)
+
+    def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """Returns as soon as the work is queued."""
+        program = self._program
+        batch = describe_batch(segments, self._block_rows, program.vocab_size, program.store.pages)
+        counts: dict[Extent, int] = {"rows": batch.rows, "outputs": batch.outputs, "partials": batch.partials}
+        with running_on(self._device):
+            self._make_room(counts | {"table": len(batch.table)}, spare=0.5)
+            program.table.tensor[: len(batch.table), 0].copy_(upload(batch.table, self._device))
+            for value, rows in zip(program.inputs, inputs, strict=True):
+                value.buffer.tensor[: batch.rows, : value.width].copy_(rows)
+            bucket = next((size for size in BUCKETS if size >= batch.rows), None)
+            if bucket is None:
+                _run(program.launches(batch.rows))
+            elif bucket in self._graphs:
+                self._graphs[bucket]()
+            else:
+                self._run_and_capture(bucket)
+        return [value.buffer.tensor[: counts[value.buffer.extent], : value.width] for value in self._results]
+
+    def _make_room(self, counts: dict[Extent, int], spare: float) -> None:
+        for buffer in self._program.buffers:
+            if counts[buffer.extent] > len(buffer.tensor):
+                self._graphs.clear()  # They hold the old addresses.
+                shape = (int(counts[buffer.extent] * (1 + spare)), buffer.tensor.shape[1])
+                buffer.tensor = buffer.tensor.new_zeros(shape)
+
+    def _warm_up(self) -> None:
+        """Compiles and captures on an empty batch, so that no request waits for it, and the planner never sees it."""
+        self._graphs.clear()
+        self._program.table.tensor.zero_()
+        for bucket in BUCKETS if self._device.type == "cuda" else BUCKETS[:1]:
+            self._run_and_capture(bucket)
+
+    def _run_and_capture(self, bucket: int) -> None:
+        """Running comes first, since nothing may be compiled or loaded during a capture."""
+        launches = self._program.launches(bucket)
+        _run(launches)
+        self._graphs[bucket] = _capture(launches) if self._device.type == "cuda" else lambda: _run(launches)
+
+
+def _run(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch.run()
+
+
+def _capture(launches: Sequence[Launch]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        _run(launches)
+    return graph.replay

@@ -1,0 +1,85 @@
+"""Chooses the device and the back end, or says why one cannot be used."""
+
+import importlib
+import logging
+
+import torch
+
+from sooner import hardware
+from sooner.backends.base import Backend
+from sooner.backends.cpu import CpuBackend
+from sooner.backends.reference import ReferenceBackend
+from sooner.errors import OptionError, one_line
+from sooner.models.layout import DecoderLayout
+from sooner.options import Options
+
+logger = logging.getLogger("sooner")
+
+CPU = torch.device("cpu")
+_OLDEST_GPU = (8, 0)
+
+
+def choose_device(options: Options, *, is_native: bool = True) -> torch.device:
+    """`is_native` says whether any of the models runs on Sooner's own decoder."""
+    needs_kernels = is_native and options.backend not in ("reference", "transformers")
+    is_automatic = options.device == "auto"
+    if is_automatic:
+        device = _available("cuda") if torch.cuda.is_available() and options.backend != "cpu" else CPU
+    else:
+        device = _available(options.device)
+    if not needs_kernels or (device == CPU and options.backend != "triton"):
+        return device
+    if options.backend == "cpu" or device.type not in ("cpu", "cuda"):
+        raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
+    if obstacle := _obstacle_to_triton(device):
+        if not is_automatic or options.backend == "triton":
+            raise OptionError(obstacle)
+        logger.warning("running on the CPU, since %s", obstacle)
+        return CPU
+    return device
+
+
+def make_backend(device: torch.device, options: Options, threads: int, native: DecoderLayout | None) -> Backend:
+    """`native` is the first model that runs on it, if any does."""
+    if options.backend == "reference" or native is None:
+        return ReferenceBackend(device)
+    if device == CPU and options.backend != "triton":
+        return CpuBackend(threads)
+    from sooner.backends.gpu.backend import TritonBackend
+    from sooner.loading.gpu_check import find_fault
+
+    backend = TritonBackend(device)
+    if fault := find_fault(backend, native.kv, native.dtype):
+        logger.warning("the GPU kernels failed their check, so plain PyTorch runs instead, far more slowly: %s", fault)
+        return ReferenceBackend(device)
+    return backend
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return hardware.available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _available(name: str) -> torch.device:
+    """With its index, as tensors report it."""
+    try:
+        return torch.empty(1, device=name).device
+    except Exception as error:
+        raise OptionError(f"device {name!r} is not available ({one_line(error)[:80]}); use device=cpu") from None
+
+
+def _obstacle_to_triton(device: torch.device) -> str | None:
+    try:
+        launch = importlib.import_module("sooner.backends.gpu.launch")
+    except (ImportError, AttributeError) as error:
+        return f"the GPU kernels need Triton 3.4 or later ({one_line(error)}); install it with: pip install triton"
+    if device == CPU:
+        return (
+            None if launch.IS_INTERPRETED else "backend=triton needs a GPU; or set TRITON_INTERPRET=1 to simulate one"
+        )
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        name = torch.cuda.get_device_name(device)
+        return f"the GPU kernels need NVIDIA's Ampere or later, not a {name}; use device=cpu, or backend=transformers"
+    return None
