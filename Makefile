@@ -31,7 +31,7 @@ test-gpu:
 
 # Compares the learned drafters with the packages that write their files.
 test-oracles: install build/oracles/.built
-	SOONER_ORACLE_PYTHON=build/oracles/bin/python $(BIN)/pytest -q tests/learned/test_oracles.py
+	SOONER_ORACLE_PYTHON=build/oracles/bin/python $(BIN)/pytest -q tests/learned/test_oracles.py tests/train -k "oracles or speculators"
 
 lint: install
 	$(BIN)/ruff check .

@@ -37,7 +37,7 @@ class ReferenceBackend(Backend):
         return lambda segments, *inputs: forward(_EagerOps(segments, inputs, store))
 
 
-def _normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+def normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight.to(x), norm.epsilon)
 
 
@@ -89,19 +89,18 @@ class _EagerOps:
         return next(self._inputs).to(self._store.device, torch.float32)
 
     def join(self, parts: Sequence[tuple[torch.Tensor, Norm | None]]) -> torch.Tensor:
-        return torch.cat([_normalise(x, norm) if norm else x for x, norm in parts], dim=1)
+        return torch.cat([normalise(x, norm) if norm else x for x, norm in parts], dim=1)
 
     def embed(self, table: _Matrix) -> torch.Tensor:
         return table.weight[[token for segment in self._segments for token in segment.tokens]].float()
 
     def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> torch.Tensor:
         positions = torch.cat([view.positions[-len(view.visible) :] for view in self._views])
-        angles = torch.outer(positions.float(), torch.tensor(inverse_frequencies)).to(self._store.device)
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+        return rotations_at(positions, inverse_frequencies, scale).to(self._store.device)
 
     def linear(self, x: torch.Tensor, matrix: _Matrix, norm: Norm | None = None) -> torch.Tensor:
         if norm:
-            x = _normalise(x, norm)
+            x = normalise(x, norm)
         if matrix.spec.dtype in BITS:
             x = round_inputs(x, matrix.spec.dtype)
         y = functional.linear(x, matrix.weight.float(), matrix.bias)
@@ -116,7 +115,7 @@ class _EagerOps:
     def cache(self, kv: torch.Tensor, rotations: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
         spec = self._store.spec
         keys, values = kv.unflatten(1, (-1, spec.head_dim)).chunk(2, dim=1)
-        keys = _rotate(_normalise(keys, key_norm) if key_norm else keys, rotations)
+        keys = rotate(normalise(keys, key_norm) if key_norm else keys, rotations)
         new_slots = [slot for view in self._views for slot in view.slots[-len(view.visible) :]]
         self._store.slots[new_slots, layer] = torch.stack([keys, values], dim=1).to(spec.dtype)
 
@@ -126,7 +125,7 @@ class _EagerOps:
         spec, first = self._store.spec, reach.first_position
         self.cache(qkv[:, spec.heads * spec.head_dim :], rotations, layer, qk_norms[1] if qk_norms else None)
         queries = qkv.unflatten(1, (-1, spec.head_dim))[:, : spec.heads]
-        queries = _rotate(_normalise(queries, qk_norms[0]) if qk_norms else queries, rotations)
+        queries = rotate(normalise(queries, qk_norms[0]) if qk_norms else queries, rotations)
 
         results = []
         for view, query in zip(self._views, queries.split(self._row_counts), strict=True):
@@ -146,7 +145,12 @@ class _EagerOps:
         return torch.cat([rows[len(rows) - segment.outputs :] for rows, segment in parts])
 
 
-def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+def rotations_at(positions: torch.Tensor, inverse_frequencies: Sequence[float], scale: float) -> torch.Tensor:
+    angles = positions.float()[:, None] * torch.tensor(inverse_frequencies, device=positions.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+
+def rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
     first, second = heads.chunk(2, dim=2)
     cosines, sines = rotations[:, None].chunk(2, dim=2)
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=2)

@@ -16,12 +16,13 @@ from sooner.cli.flags import expand_flag_groups
 from sooner.cli.replay import replay
 from sooner.cli.run import run
 from sooner.cli.serve import serve
+from sooner.cli.train import train
 from sooner.errors import OptionError, SoonerError
 
 FAILED, MISUSED = 1, 2
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (run, serve, bench, check, replay):
+for command in (run, serve, bench, check, replay, train):
     app.command()(expand_flag_groups(command))
 
 

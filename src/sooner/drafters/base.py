@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from sooner.cache.pages import PagePool
+    from sooner.models.features import FeatureStore
     from sooner.sampling.policy import Policy
     from sooner.sampling.sampler import Row, Sampler
 
@@ -99,6 +100,7 @@ class DraftHost:
     sampler: Sampler | None = None
     """The one that works where the logits are."""
     takes_device_proposals: bool = False
+    features: FeatureStore | None = None
 
 
 class Drafter(ABC):
@@ -109,6 +111,8 @@ class Drafter(ABC):
 
     page_bytes: int = 0
     """Memory that the drafter keeps beside each KV page; it counts against the engine's budget."""
+    feature_layers: Sequence[int] = ()
+    """The target's `hidden_states` that it reads from `DraftHost.features`."""
     samples: bool = False
     """Whether it draws guesses with `DraftContext.sample_children`.
 

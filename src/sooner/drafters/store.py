@@ -3,7 +3,6 @@
 The header's metadata holds the format's version, the tokenizer's fingerprint, and a SHA-256 over the arrays.
 """
 
-import errno
 import hashlib
 import itertools
 import logging
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from sooner.errors import FileError, one_line
+from sooner.files import write_atomically
 
 logger = logging.getLogger("sooner")
 
@@ -88,11 +88,7 @@ class DraftStore:
             _set_aside(path, "was replaced by a damaged or foreign file since it was read")
         arrays = {name: np.ascontiguousarray(array) for name, array in drafter.export_state().items()}
         metadata = {"sooner_draft_store": FORMAT, "tokenizer": self._fingerprint, "sha256": _checksum(arrays)}
-        try:
-            _write_atomically(path, safetensors.numpy.save(arrays, metadata))
-        except OSError as error:
-            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check its folder"
-            raise FileError(f"cannot save {path} ({error.strerror}), so it is as it was; {remedy}") from None
+        write_atomically(path, safetensors.numpy.save(arrays, metadata), mode=0o600)  # It holds users' text.
 
     def _path(self, drafter: Storable) -> Path:
         return self._folder / f"{drafter.name}.safetensors"
@@ -139,15 +135,3 @@ def _set_aside(path: Path, problem: str) -> None:
     except OSError as error:
         raise FileError(f"{path} {problem} and cannot be moved ({error.strerror}); remove it") from None
     logger.warning("%s %s; it is kept as %s, and not used", path, problem, kept.name)
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(name, path)
-    finally:
-        Path(name).unlink(missing_ok=True)

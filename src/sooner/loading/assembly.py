@@ -23,6 +23,7 @@ from sooner.loading.sharing import Sharing
 from sooner.loading.sources import check_tokenizers, inspect_model
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.loading.weights import explaining_memory, load_models
+from sooner.models.decoder import Decoder
 from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.text.chat_template import read_template_option
 from sooner.verifiers import RejectionVerifier
@@ -83,6 +84,8 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         if drafters and not decoder.can_roll_back:
             logger.warning("%s cannot take back a wrong guess, so it decodes plainly, without drafters", target.name)
             drafters, corpora = [], []
+        wanted = [layer for drafter in drafters for layer in drafter.feature_layers]
+        features = decoder.share_features(wanted) if wanted and isinstance(decoder, Decoder) else None
         page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
         pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, free_memory(device), options, share)
@@ -98,6 +101,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
             max_batch=options.max_batch,
             max_nodes=speculator.max_nodes,
             sampler=sampler,
+            features=features,
             takes_device_proposals=type(verifier) is RejectionVerifier,
         )
         _attach(drafters, host)

@@ -38,7 +38,7 @@ class DecoderLayout:
         """In the order of use, which packing turns into their order in memory."""
         self.norms: dict[str, int] = {"model.norm": config.hidden_size}
         embedding, head = self._vocabulary_tables()
-        self._head = head
+        self.head_name = head
         self._add("embedding", {embedding: config.vocab_size}, config.hidden_size)
         for layer in range(config.num_layers):
             self._add_layer(layer)
@@ -81,7 +81,7 @@ class DecoderLayout:
     def _add(self, name: str, rows: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> None:
         outputs = sum(rows.values()) // (1 + gated)
         # No later layer evens out the head's errors, and it is a small part of the whole.
-        is_head = name in ("embedding", "head") and self._head in rows
+        is_head = name in ("embedding", "head") and self.head_name in rows
         dtype = torch.int8 if is_head and self.dtype == INT4 else self.dtype
         self.stacks[name] = Stack(MatrixSpec(outputs, inputs, dtype, gated), rows, bias)
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from sooner.backends.base import Backend, ForwardPass, MatrixSpec, Ops, Segment, Value
+from sooner.backends.base import Backend, ForwardPass, MatrixSpec, Segment
 from sooner.backends.memory import upload
 from sooner.cache.pages import pages_for
 from sooner.errors import ModelError
-from sooner.models.decoder import run_layer
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.learned.network import Network
 
@@ -22,12 +21,12 @@ class BlockNetwork(Network):
         self._mask: Any = settings.get("mask_token_id")
         if type(self._mask) is not int or not 0 <= self._mask < self.vocab_size:
             raise ModelError(f"drafter {layout.name} has the mask_token_id {self._mask!r}; set one of the model's ids")
-        self.depth = config.block_size - (not config.samples_from_anchor)
+        self.depth = config.block_depth
         if (scale := settings.get("input_embedding_scale", 1)) != 1:
             spec = MatrixSpec(config.hidden_size, config.hidden_size, torch.float32)
             self._matrices["scale"] = backend.load_matrix(spec, [scale * torch.eye(config.hidden_size)], None)
-        self.cache_context = backend.compile(self._cache_context, self.kv)
-        self._block = backend.compile(self._run, self.kv)
+        self.cache_context = backend.compile(self._passes.cache_context, self.kv)
+        self._block = backend.compile(self._passes.block, self.kv)
 
         tensors = {name: layout.checkpoint.read(name, shape).to(self.device) for name, shape in layout.tensors.items()}
         self._previous = tensors.get("markov_head.markov_w1.weight")
@@ -77,23 +76,6 @@ class BlockNetwork(Network):
         if self._guesses is not None:
             tokens = torch.where(tokens < 0, self._guesses[(-1 - tokens).clamp(min=0)], tokens)
         return self._previous[tokens].float()
-
-    def _cache_context(self, ops: Ops[Value]) -> list[Value]:
-        fused, rotations = self._fuse_features(ops), self._rotations(ops)
-        for layer, prefix in enumerate(self.config.prefixes):
-            kv = ops.linear(fused, self._matrices[f"{layer}.kv"], self._norms["hidden_norm"])
-            ops.cache(kv, rotations, layer, self._norms[f"{prefix}.self_attn.k_norm"])
-        return []
-
-    def _run(self, ops: Ops[Value]) -> list[Value]:
-        matrices, norms = self._matrices, self._norms
-        x, rotations = ops.embed(matrices["embedding"]), self._rotations(ops)
-        if "scale" in matrices:
-            x = ops.linear(x, matrices["scale"])
-        for layer, (prefix, reach) in enumerate(zip(self.config.prefixes, self.config.reaches, strict=True)):
-            x = run_layer(ops, matrices, norms, prefix, layer, x, rotations, reach)
-        states = ops.join([(ops.select_outputs(x), norms["norm"])])
-        return [ops.linear(states, matrices["head"]), states]
 
     def _product(self, layout: LearnedLayout, backend: Backend, name: str) -> ForwardPass:
         width = layout.stacks[name].spec.inputs

@@ -149,6 +149,11 @@ class LearnedConfig:
             samples_from_anchor=bool(from_anchor),
         )
 
+    @property
+    def block_depth(self) -> int:
+        """How many tokens a block guesses."""
+        return self.block_size - (not self.samples_from_anchor)
+
     def flag(self, name: str) -> bool:
         return bool(self.settings.get(name))
 

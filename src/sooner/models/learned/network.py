@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from sooner.backends.base import Backend, Matrix, Norm, Ops, Value
+from sooner.backends.base import Backend, Matrix, Norm
 from sooner.models.decoder import Decoder, load_stack
 from sooner.models.layout import DecoderLayout, Stack
 from sooner.models.learned.layout import LearnedLayout
+from sooner.models.learned.passes import Passes
 
 
 class Network(ABC):
@@ -18,10 +19,9 @@ class Network(ABC):
         self.vocab_size = target.vocab_size
         self.kv = backend.kv_store(layout.kv)
         self.features = target.share_features(config.feature_layers)
-        self._feature_width = layout.target.hidden_size
         self.device, self._guesses = backend.device, backend.guesses
         self._target_ids = None if (ids := layout.target_ids()) is None else ids.to(self.device)
-        self._norms = {
+        norms = {
             name: Norm(checkpoint.read(f"{name}.weight", (width,)).float(), config.norm_eps)
             for name, width in layout.norms.items()
         }
@@ -30,6 +30,7 @@ class Network(ABC):
         if "head" not in self._matrices:  # A copy, since in int8 it takes half the time of the target's own.
             rows = target_layout.stacks.get("head", target_layout.stacks["embedding"]).rows
             self._matrices["head"] = load_stack(Stack(layout.head, rows, False), target_layout.checkpoint, backend)
+        self._passes = Passes(config, self._matrices, norms, layout.target.hidden_size)
         self._compile(layout, backend)
 
     def widen(self, logits: torch.Tensor) -> torch.Tensor:
@@ -45,11 +46,3 @@ class Network(ABC):
 
     @abstractmethod
     def _compile(self, layout: LearnedLayout, backend: Backend) -> None: ...
-
-    def _fuse_features(self, ops: Ops[Value]) -> Value:
-        count = len(self.config.feature_layers)
-        parts = [(ops.input(self._feature_width), self._norms.get(f"fc_norm.{part}")) for part in range(count)]
-        return ops.linear(ops.join(parts), self._matrices["fc"], self._norms.get("input_norm"))
-
-    def _rotations(self, ops: Ops[Value]) -> Value:
-        return ops.rotations(self.config.rope.inverse_frequencies, self.config.rope.scale)

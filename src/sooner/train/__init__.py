@@ -1,0 +1,1 @@
+"""Trains an EAGLE-3, DFlash or DSpark drafter for a model."""

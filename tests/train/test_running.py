@@ -1,0 +1,158 @@
+"""Data, resuming, ranks, budgets and refusals."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from sooner.cli.main import execute
+from sooner.text.tokenizer import Tokenizer
+from sooner.train import cache, job, trainer
+from sooner.train.corpus import Corpus
+from sooner.train.recipe import Recipe
+
+SHORT = ("--epochs", 1)
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def history(folder):
+    return torch.load(f"{folder}.work/checkpoint.pt")["history"]
+
+
+def interrupt(monkeypatch, owner, name, calls):
+    original, left = getattr(owner, name), iter(range(calls))
+
+    def limited(*arguments):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, limited)
+
+
+def test_a_run_that_is_stopped_twice_resumes_to_the_same_bytes(command, tmp_path, capsys):
+    flags = ("--method", "dspark", "--block-size", 3, "--samples", 2, *SHORT)
+    assert execute(command(tmp_path / "whole", *flags)) == 0
+    for owner, name, calls in ((cache.Cache, "write", 4), (trainer.Trainer, "_step", 14)):
+        with pytest.MonkeyPatch.context() as patch:
+            interrupt(patch, owner, name, calls)
+            assert execute(command(tmp_path / "stopped", *flags)) == 130
+    assert execute(command(tmp_path / "stopped", *flags, "--epochs", 2)) == 1
+    assert execute(command(tmp_path / "stopped", *flags)) == 0
+    assert weights(tmp_path / "stopped") == weights(tmp_path / "whole")
+    assert history(tmp_path / "stopped")["losses"] == history(tmp_path / "whole")["losses"]
+    err = capsys.readouterr().err
+    assert "another epochs (1, not 2)" in err
+    assert "resuming at step 12" in err
+
+
+def test_two_ranks_share_the_answers_and_the_batches(command, tmp_path):
+    assert execute(command(tmp_path / "one", "--epochs", 2)) == 0
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*launch, "-m", "sooner", *command(tmp_path / "two", "--epochs", 2)],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("tokens per step") == 1
+    shards = [
+        {path.name: path.read_bytes() for path in (tmp_path / name / "cache").iterdir()}
+        for name in ("one.work", "two.work")
+    ]
+    assert shards[0] == shards[1]
+    one, two = history(tmp_path / "one"), history(tmp_path / "two")
+    assert two["steps"] == one["steps"] // 2
+    assert two["losses"][0] == pytest.approx(sum(one["losses"][:2]) / 2, rel=0.05)
+    assert two["losses"][-1] < 0.8 * two["losses"][0]
+
+
+def test_the_best_checkpoint_is_kept_and_a_poor_drafter_is_called_so(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(trainer, "count_accepted", lambda *_: 0)
+    monkeypatch.setattr(job.report, "measure", lambda *_: job.report.Measurement(1.0, 0.99, 8, "cpu"))
+    assert execute(command(tmp_path / "out", *SHORT)) == 0
+    kept, start = (cache.safetensors.torch.load(weights(tmp_path / name)) for name in ("out", "out.work/start"))
+    assert torch.equal(kept["layers.0.mlp.up_proj.weight"], start["layers.0.mlp.up_proj.weight"].bfloat16())
+    assert "does not pay" in capsys.readouterr().out
+
+
+def test_a_budget_cuts_the_answers_and_the_steps_short(command, tmp_path):
+    assert execute(command(tmp_path / "out", "--minutes", 1e-6, "--samples", 1000, "--epochs", 1000)) == 0
+    assert len(list((tmp_path / "out.work/cache").glob("training-*"))) == 1
+    assert history(tmp_path / "out")["steps"] == 1
+
+
+def test_recorded_answers_are_kept_with_the_models_own_features_and_labels(command, target, tmp_path):
+    data = tmp_path / "data.csv"
+    data.write_text("prompt;response\n" + "".join(f"question {n};{'long ' * 60}answer {n}\n" for n in range(4)))
+    assert execute(command(tmp_path / "out", "--keep-answers", *SHORT, data=data)) == 0
+    [text, *_] = cache.read_texts([tmp_path / "out.work/cache/training-000000.safetensors"])
+    assert bytes(text.tokens[text.prompt_length : -2].tolist()).endswith(b"long answer ")
+    with torch.no_grad():
+        output = transformers.AutoModelForCausalLM.from_pretrained(target)(
+            text.tokens[None, :-1], output_hidden_states=True
+        )
+    expected = output.logits[0, text.prompt_length - 1 :].softmax(1).gather(1, text.label_ids.long())
+    torch.testing.assert_close(text.label_probs.float(), expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(text.features[:, 2].float(), output.hidden_states[2][0], atol=0.01, rtol=0.01)
+
+
+def test_a_conversation_lies_on_one_side_of_the_split(target, tmp_path):
+    turns = [
+        [("human", f"opening {n % 10}"), ("gpt", "first"), ("human", f"more {n}"), ("gpt", "second")] for n in range(20)
+    ]
+    (data := tmp_path / "sharegpt.json").write_text(
+        json.dumps([{"conversations": [{"from": who, "value": said} for who, said in one]} for one in turns])
+    )
+    corpus = Corpus(
+        Recipe(model="", data=str(data), out=Path("out"), samples=3), Tokenizer.from_folder(target), 512, 259
+    )
+    training = list(corpus.training())
+    assert (len(corpus.held_out), len(training)) == (2, 3 * 32)
+    assert not any(one.prompt[: len(held.prompt)] == held.prompt for one in training for held in corpus.held_out)
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        ("same\nsame\n", [], "nothing to learn from"),
+        ("a long one\nand another\n", ["--max-length", 5], "longer than --max-length"),
+        ('{"prompt": "a", "response": ""}\n{"prompt": "b", "response": ""}\n', ["--keep-answers"], "nothing to learn"),
+        ('{"prompt": "a"}\n{"promt": "b"}\n', [], "line 2"),
+        ('{"prompt": "a"}\n{"prompt": [999]}\n', [], "line 2"),
+        ("a\nb\n", ["--method", "eagle"], "did you mean 'eagle3'"),
+        ("a\nb\n", ["--samples", 2, "--temperature", 0], "all the same"),
+        ("a\nb\n", ["--feature-layers", 4], "from 0 to 3"),
+        ("a\nb\n", ["--init", "x/y", "--layers", 2], "keeps its shape"),
+        ("a\nb\n", ["--draft", "ngram"], "no part in training"),
+    ],
+)
+def test_refusals_leave_nothing_behind(command, tmp_path, capsys, content, flags, cause):
+    (data := tmp_path / "data").write_text(content)
+    assert execute(command(tmp_path / "out", *flags, data=data)) in (1, 2)
+    assert cause in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_other_files_and_a_small_disk_are_respected(command, target, tmp_path, capsys):
+    assert execute(command(target)) == execute(command(tmp_path / "out", "--cache", target)) == 1
+    assert capsys.readouterr().err.count("holds other files") == 2
+    assert execute(command(tmp_path / "out", "--samples", 10**12)) == 1
+    assert "the cache may take" in capsys.readouterr().err
