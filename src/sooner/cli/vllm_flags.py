@@ -24,12 +24,12 @@ _RENAMED = {
 _SWITCHES = ("--quiet", "-q", "--progress", "--no-progress", "--help", "-h")
 _LISTS = ("--api-key", "--served-model-name")
 _ALWAYS_ON = "that is always on"
-_FOR_GPUS = "it is for GPUs"
+_FOR_VLLM = "it tunes the inner workings of vLLM"
 _IGNORED_SWITCHES = {
     **dict.fromkeys(("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-auto-tool-choice"), _ALWAYS_ON),
     **dict.fromkeys(("--enable-prompt-tokens-details", "--enable-reasoning"), _ALWAYS_ON),
-    **dict.fromkeys(("--enforce-eager", "--no-enforce-eager", "--disable-custom-all-reduce"), _FOR_GPUS),
-    **dict.fromkeys(("--enable-expert-parallel", "-O0", "-O1", "-O2", "-O3"), _FOR_GPUS),
+    **dict.fromkeys(("--enforce-eager", "--no-enforce-eager", "--disable-custom-all-reduce"), _FOR_VLLM),
+    **dict.fromkeys(("--enable-expert-parallel", "-O0", "-O1", "-O2", "-O3"), _FOR_VLLM),
     "--language-model-only": _ALWAYS_ON,
     **dict.fromkeys(
         ("--async-scheduling", "--no-async-scheduling", "--disable-log-stats"), "there is no such thing here"
@@ -46,9 +46,9 @@ _IGNORED = {
     "--block-size": "pages hold 16 tokens",
     "--download-dir": "HF_HOME sets the cache",
     "--limit-mm-per-prompt": "only text is served",
-    "--max-seq-len-to-capture": _FOR_GPUS,
+    "--max-seq-len-to-capture": _FOR_VLLM,
     "--uvicorn-log-level": "see --quiet",
-    **dict.fromkeys(("--compilation-config", "--attention-backend", "--distributed-executor-backend"), _FOR_GPUS),
+    **dict.fromkeys(("--compilation-config", "--attention-backend", "--distributed-executor-backend"), _FOR_VLLM),
     **dict.fromkeys(("--guided-decoding-backend", "--structured-outputs-config"), "llguidance is used"),
     **dict.fromkeys(
         ("--chat-template-content-format", "--max-logprobs", "--cpu-offload-gb"), "there is no such thing here"

@@ -1,6 +1,7 @@
 """The base of drafters that have a network: it ranks or samples their logits into trees."""
 
 import logging
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -96,6 +97,8 @@ class GrowingDrafter(Drafter):
         """Each pass expands the likeliest leaves, for as long as that is expected to pay."""
         self._expand({growth: [ROOT] for growth in growths}, self._root_logits(growths), lookahead)
         token_seconds = growths[0].context.token_seconds
+        # Only a pass renews the estimate, so one stall must not rule passes out for good.
+        self._pass_seconds *= 0.97
         while True:
             choices = [(growth, *growth.promising(self.width)) for growth in growths]
             gain = sum(gain for _, _, gain in choices)
@@ -104,7 +107,8 @@ class GrowingDrafter(Drafter):
             level = {growth: nodes for growth, nodes, _ in choices if nodes}
             growths, started = list(level), time.perf_counter()
             self._expand(level, self._logits_below(level), lookahead)
-            self._pass_seconds += 0.2 * (time.perf_counter() - started - self._pass_seconds)
+            seconds = min(time.perf_counter() - started, 3 * self._pass_seconds or math.inf)
+            self._pass_seconds += 0.2 * (seconds - self._pass_seconds)
 
     def _expand(self, level: Level, logits: torch.Tensor, lookahead: Lookahead | None) -> None:
         # With the target's noise, a guess is what the target will draw, not merely its favourite.
