@@ -153,6 +153,7 @@ class Bench:
                 seconds = time.perf_counter() - started
                 if len(outcomes) == self.batch and all(segment.pages for segment in calls[-1]):
                     surpluses.append(seconds - seconds_of(partial(forward, calls[-1]), 3))
+            del engine.model.forward
             print(f"Beside the pass, a step of {self.batch} requests with draft={draft}: ", end="")
             print(f"{1000 * statistics.median(surpluses):.2f} ms")
 

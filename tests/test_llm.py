@@ -1,6 +1,8 @@
+import gc
 import itertools
 import json
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -165,3 +167,15 @@ def test_a_llama_with_a_setting_that_is_not_native_runs_through_transformers(tmp
         assert "transformers" in llm.settings
         [reply] = llm.generate([1, 2, 3], SamplingParams(temperature=0, max_tokens=8))
     assert reply.token_ids == module.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8)[0, 3:].tolist()
+
+
+def test_closing_frees_the_model_without_a_collection(model):
+    llm = LLM(model, threads=1, draft=model)
+    llm.generate("Hi", SamplingParams(max_tokens=5))
+    decoder = weakref.ref(llm._engine.model)
+    gc.disable()
+    try:
+        llm.close()
+        assert decoder() is None
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """The loop. Plain decoding is this loop with empty trees."""
 
 from collections import deque
+from functools import partial
 
 import torch
 
@@ -39,7 +40,9 @@ class Engine:
         self.max_batch = max_batch
         self.speculator = speculator
         self.verifier = verifier
-        self.scheduler = Scheduler(pool, max_batch, chunk_size, self._preempt, model.shares_prefixes)
+        self.scheduler = Scheduler(
+            pool, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes
+        )
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
 
@@ -118,10 +121,6 @@ class Engine:
         self.model.free(request.pages)
         self.speculator.release(request.context)
 
-    def _preempt(self, request: Request) -> None:
-        self.model.free(request.pages)
-        self.speculator.preempt(request.context)
-
     def _abandon_step(self, error: BaseException) -> None:
         """Pages may be half written and books half kept, so nothing of them is trusted."""
         requests = [*self.scheduler.running, *self.scheduler.waiting]
@@ -133,6 +132,12 @@ class Engine:
                 request.finish("error", error=f"the engine was interrupted ({one_line(error)}); send the request again")
             self.model.free(request.pages)
             self.speculator.release(request.context)
+
+
+def _preempt(model: Model, speculator: Speculator, request: Request) -> None:
+    """No method, since a cycle through the scheduler would keep a closed engine's memory until a collection."""
+    model.free(request.pages)
+    speculator.preempt(request.context)
 
 
 def _segment(chunk: Chunk, tree: DraftTree) -> Segment:

@@ -88,7 +88,9 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         features = decoder.share_features(wanted) if wanted and isinstance(decoder, Decoder) else None
         page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
-        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, free_memory(device), options, share)
+        chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
+        available = free_memory(device) - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
+        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, available, options, share)
         pool = PagePool(pages)
         decoder.allocate(pages)
         speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
@@ -114,7 +116,6 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
     eos_token_ids = target.defaults.eos_token_ids | {token for token in [tokenizer.eos_token_id] if token is not None}
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, eos_token_ids, sampler, max_model_len, seed)
-    chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
     engine = Engine(decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "

@@ -1,5 +1,6 @@
 """Chooses the device and the back end, or says why one cannot be used."""
 
+import gc
 import importlib
 import logging
 
@@ -58,6 +59,7 @@ def make_backend(device: torch.device, options: Options, threads: int, native: D
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return hardware.available_memory()
+    gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -1,5 +1,7 @@
 """Runs a program: as a CUDA graph for each bucket of rows, and launch by launch beyond the largest."""
 
+import gc
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,14 +12,16 @@ from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
 from sooner.backends.gpu.launch import Launch, running_on
 from sooner.backends.gpu.program import Activations, Extent, Program
 from sooner.backends.memory import upload
+from sooner.options import GPU_CHUNK_SIZE
 
 BUCKETS = (8, 16, 32, *range(64, 513, 64))
 _FIRST_ROOM: dict[Extent, int] = {
     "table": 1 << 18,
-    "rows": BUCKETS[-1],
+    "rows": GPU_CHUNK_SIZE + BUCKETS[-1],
     "outputs": BUCKETS[-1],
-    "partials": 2 * BUCKETS[-1] + SPARE_PARTIALS,
+    "partials": 2 * (GPU_CHUNK_SIZE + BUCKETS[-1]) + SPARE_PARTIALS,
 }
+_CAPTURING = threading.Lock()
 
 
 class Replay:
@@ -52,8 +56,11 @@ class Replay:
         for buffer in self._program.buffers:
             if counts[buffer.extent] > len(buffer.tensor):
                 self._graphs.clear()  # They hold the old addresses.
-                shape = (int(counts[buffer.extent] * (1 + spare)), buffer.tensor.shape[1])
-                buffer.tensor = buffer.tensor.new_zeros(shape)
+                # Rows of logits are wide: they get little to spare, and the old ones go first.
+                count, width = counts[buffer.extent], buffer.tensor.shape[1]
+                extra = min(count * spare, BUCKETS[-1] // 4) if buffer.extent == "outputs" else count * spare
+                buffer.tensor = buffer.tensor.new_zeros((0, width))
+                buffer.tensor = buffer.tensor.new_zeros((count + int(extra), width))
 
     def _warm_up(self) -> None:
         """Compiles and captures on an empty batch, so that no request waits for it, and the planner never sees it."""
@@ -76,6 +83,13 @@ def _run(launches: Sequence[Launch]) -> None:
 
 def _capture(launches: Sequence[Launch]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        _run(launches)
+    with _CAPTURING:
+        was_collecting = gc.isenabled()
+        gc.disable()  # Destroying another graph would invalidate this capture.
+        try:
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                _run(launches)
+        finally:
+            if was_collecting:
+                gc.enable()
     return graph.replay

@@ -47,4 +47,4 @@ class GpuKvStore(KvStore):
 
     def wait(self) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            torch.cuda.current_stream(self.device).synchronize()
