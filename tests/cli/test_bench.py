@@ -189,3 +189,9 @@ def test_figures():
 def test_tuning_is_advised_only_for_a_clear_lead(tuned_seconds, flags):
     results = results_for([Arm().plain, Arm(), Arm({"draft_tokens": 4})], [[9], [4], [tuned_seconds]])
     assert [advice.flags for advice in advise(results, {})] == [flags]
+
+
+@pytest.mark.parametrize(("common", "flags"), [({}, "--max-batch 100"), ({"max_batch": 4}, "--max-batch 4")])
+def test_advice_names_the_batch_that_was_measured(common, flags):
+    arm = Arm(concurrency=100)
+    assert [advice.flags for advice in advise(results_for([arm.plain, arm], [[9], [4]]), common)] == [flags]

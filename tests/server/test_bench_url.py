@@ -1,6 +1,9 @@
 """`sooner bench --url`, against Sooner and against a stand-in for other servers."""
 
 import json
+import signal
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -30,6 +33,10 @@ def peer():
 
         def do_POST(self):
             stand_in.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            stand_in.asked.set()
+            if stand_in.stall:
+                stand_in.stall.wait()
+                return
             self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in stand_in.events) + "data: [DONE]\n\n")
 
         def answer(self, text):
@@ -43,6 +50,7 @@ def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
         stand_in.url, stand_in.bodies = f"http://127.0.0.1:{stand_in.server_port}/v1/", []
         stand_in.events = [{"choices": [{"delta": {"content": "Hi"}}]}, {"usage": {"completion_tokens": 7}}]
+        stand_in.asked, stand_in.stall = threading.Event(), None
         threading.Thread(target=stand_in.serve_forever, args=(0.01,), daemon=True).start()
         yield stand_in
         stand_in.shutdown()
@@ -86,3 +94,23 @@ def test_keys_and_addresses(bench, start):
         assert "--api-key" in bench("--url", server.url)
         assert len(bench("--url", server.url, "--api-key", "secret", "--repeats", 1)) == 2
     assert "cannot reach" in bench("--url", server.url)
+
+
+def test_ctrl_c_does_not_wait_for_the_server(peer, tmp_path):
+    (workload := tmp_path / "one.txt").write_text("one\n")
+    peer.stall = threading.Event()
+    program = "import signal, sooner.cli.main as cli; signal.signal(signal.SIGINT, signal.SIG_DFL); cli.main()"
+    command = [sys.executable, "-c", program, "bench", "any", workload, "--url", peer.url, "--repeats", "1"]
+    with subprocess.Popen(command) as process:
+        try:
+            assert peer.asked.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(20) == 130
+        finally:
+            peer.stall.set()
+
+
+def test_answers_of_no_tokens(bench, peer, server, tmp_path):
+    peer.events = [{"usage": {"completion_tokens": 0}, "timings": {"draft_n": 0}}]
+    *_, theirs = bench("--url", server.url, "--url", peer.url, "--plot", tmp_path / "speed.svg")
+    assert (theirs["tokens_per_second"], theirs["tokens_per_step"]) == (0, None)

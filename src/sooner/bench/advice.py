@@ -6,6 +6,7 @@ from typing import Any
 
 from sooner.bench.arms import spell_flags
 from sooner.bench.figures import Result
+from sooner.options import Options
 
 CLEAR_LEAD = 1.05
 """Within this of the fastest, the simpler arm is advised: a benchmark's noise is no reason to tune."""
@@ -31,6 +32,8 @@ def advise(results: Sequence[Result], common: Mapping[str, Any]) -> list[Advice]
         near = [one for one in rivals if one.overall.tokens_per_second * CLEAR_LEAD >= fastest]
         best = min(near, key=lambda one: (_tuning(one), -one.overall.tokens_per_second))
         options = {name: value for name, value in {**common, **best.arm.options}.items() if value != ["auto"]}
+        if concurrency > Options.max_batch:  # The arm ran with room for all its requests.
+            options.setdefault("max_batch", concurrency)
         flags, speedup = best.arm.name if best.arm.url else spell_flags(options), best.overall.speedup
         advice.append(Advice(concurrency, flags, best.overall.tokens_per_second, speedup.overall if speedup else None))
     return advice

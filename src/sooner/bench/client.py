@@ -132,5 +132,5 @@ def _sample(task: Task, text: str, closing: Mapping[str, Any], first_token: floa
         decoding,
         drafted_tokens=metrics.get("num_draft_tokens", timings.get("draft_n", 0 if timings else None)),
         accepted_tokens=accepted,
-        steps=None if accepted is None else max(tokens - 1 - accepted, min(tokens - 1, 1)),
+        steps=None if accepted is None else max(tokens - 1 - accepted, int(tokens > 1)),
     )

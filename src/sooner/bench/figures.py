@@ -60,7 +60,7 @@ class _Pass:
 
     @property
     def decoding(self) -> tuple[int, float]:
-        return sum(one.output_tokens - 1 for one in self.samples), sum(one.decode_seconds for one in self.samples)
+        return sum(one.decoded_tokens for one in self.samples), sum(one.decode_seconds for one in self.samples)
 
     def only(self, category: str) -> "_Pass":
         samples = [one for one in self.samples if one.task.category == category]
@@ -99,7 +99,7 @@ def _figures(ours: Sequence[_Pass], theirs: Sequence[_Pass]) -> Figures:
         output_tokens=output_tokens / len(ours),
         accepted_tokens=mean_total(one.accepted_tokens for one in samples),
         drafted_tokens=mean_total(one.drafted_tokens for one in samples),
-        tokens_per_step=(output_tokens - len(samples)) / len(ours) / steps if steps else None,
+        tokens_per_step=sum(one.decoded_tokens for one in samples) / len(ours) / steps if steps else None,
         ttft_seconds=fmean(one.first_token_seconds for one in samples),
         tpot_seconds=fmean(tpots) if tpots else None,
         tpot_p99_seconds=quantiles(tpots, n=100, method="inclusive")[-1] if tpots[1:] else max(tpots, default=None),

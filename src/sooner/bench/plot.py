@@ -20,7 +20,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
                 speed, speedup = result.overall.tokens_per_second, result.overall.speedup
                 axes.barh(place, speed, color=MUTED if result.arm == result.baseline else ACCENT)
                 label, end = f"  {speed:.1f}", speed
-                if speedup and result.arm != result.baseline:
+                if speedup and speedup.overall and result.arm != result.baseline:
                     low, end = (speed * bound / speedup.overall for bound in (speedup.low, speedup.high))
                     axes.hlines(place, low, end, color="black")
                     label += f" ({speedup.overall:.2f}×)"

@@ -23,6 +23,11 @@ class Sample:
     accepted_tokens: int | None
     steps: int | None
 
+    @property
+    def decoded_tokens(self) -> int:
+        """Those after the first. Some servers count none for an answer that ends at once."""
+        return max(self.output_tokens - 1, 0)
+
 
 class Run(ABC):
     """One arm's pass over the tasks. Its clock stands still while others run."""

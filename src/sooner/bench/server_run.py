@@ -1,9 +1,11 @@
 """A benchmark's pass through a server."""
 
 import secrets
+import threading
 import time
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 from sooner.bench.arms import Arm
 from sooner.bench.client import Client
@@ -20,7 +22,8 @@ class ServerRun(Run):
         self._client = client
         self._waiting = list(tasks)
         self._turn_size = 1 if arm.concurrency == 1 else len(tasks)
-        self._pool = ThreadPoolExecutor(arm.concurrency)
+        self._concurrency = arm.concurrency
+        self._is_closed = False
         self._extra: dict[str, object] = {"speculate": False} if arm.is_plain else {}
         if client.takes_salts:
             self._extra["cache_salt"] = secrets.token_hex(16)
@@ -31,15 +34,39 @@ class ServerRun(Run):
 
     def advance(self) -> None:
         tasks, self._waiting = self._waiting[: self._turn_size], self._waiting[self._turn_size :]
+        unsent = deque(tasks)
+        outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+        workers = min(self._concurrency, len(tasks))
         started = time.perf_counter()
-        list(self._pool.map(self._converse, tasks))
+        for _ in range(workers):
+            # Python would wait at exit for a pool's threads, and so for the server.
+            threading.Thread(target=self._work, args=(unsent, outcomes), daemon=True).start()
+        for _ in range(workers):
+            if error := outcomes.get():
+                raise error
         self.seconds += time.perf_counter() - started
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+
+    def _work(self, unsent: deque[Task], outcomes: SimpleQueue[Exception | None]) -> None:
+        try:
+            while task := _take(unsent):
+                self._converse(task)
+        except Exception as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
 
     def _converse(self, task: Task | None) -> None:
-        while task:
+        while task and not self._is_closed:
             sample, text = self._client.ask(task, self._extra)
             self.samples.append(sample)
             task = task.after(text)
+
+
+def _take(tasks: deque[Task]) -> Task | None:
+    try:
+        return tasks.popleft()
+    except IndexError:
+        return None
