@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner.bench.arms import spell_flags
-from sooner.bench.figures import Result
+from sooner.bench.figures import Result, by_concurrency
 from sooner.options import Options
 
 CLEAR_LEAD = 1.05
@@ -24,8 +24,8 @@ class Advice:
 def advise(results: Sequence[Result], common: Mapping[str, Any]) -> list[Advice]:
     """One piece for each concurrency at which there was a choice. `common` holds the flags that all arms had."""
     advice = []
-    for concurrency in sorted({result.arm.concurrency for result in results}):
-        rivals = [one for one in results if one.arm.concurrency == concurrency and one.baseline and _is_usable(one)]
+    for concurrency, group in by_concurrency(results).items():
+        rivals = [one for one in group if one.baseline and _is_usable(one)]
         if not rivals:
             continue
         fastest = max(one.overall.tokens_per_second for one in rivals)

@@ -62,7 +62,7 @@ class EngineRun(Run):
             self._flights = [flight for flight in self._flights if not self._has_landed(flight)]
 
     def close(self) -> None:
-        self._engine.speculator.close()
+        self._assembly.close()
         del self._assembly, self._engine
 
     def _prepare(self, task: Task) -> Request:

@@ -83,6 +83,12 @@ def summarise(arms: Sequence[Arm], repeats: Sequence[Sequence[Run]]) -> list[Res
     return results
 
 
+def by_concurrency(results: Sequence[Result]) -> dict[int, list[Result]]:
+    """From the lowest up."""
+    concurrencies = sorted({result.arm.concurrency for result in results})
+    return {count: [one for one in results if one.arm.concurrency == count] for count in concurrencies}
+
+
 def _figures(ours: Sequence[_Pass], theirs: Sequence[_Pass]) -> Figures:
     samples = [sample for one in ours for sample in one.samples]
 

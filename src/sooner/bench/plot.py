@@ -4,18 +4,17 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from sooner.bench.figures import Result
+from sooner.bench.figures import Result, by_concurrency
 from sooner.plotting import ACCENT, MUTED, drawing
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
     """A panel for each concurrency. Whiskers span the repeats' speed-ups."""
-    concurrencies = sorted({result.arm.concurrency for result in results})
-    groups = [[one for one in results if one.arm.concurrency == concurrency] for concurrency in concurrencies]
+    groups = by_concurrency(results)
     with drawing(path, width=9, height=0.6 + 0.8 * len(groups) + 0.45 * len(results)) as figure:
         figure.suptitle(title)
-        panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(group) for group in groups])
-        for concurrency, group, [axes] in zip(concurrencies, groups, panels, strict=True):
+        panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(group) for group in groups.values()])
+        for (concurrency, group), [axes] in zip(groups.items(), panels, strict=True):
             for place, result in enumerate(group):
                 speed, speedup = result.overall.tokens_per_second, result.overall.speedup
                 axes.barh(place, speed, color=MUTED if result.arm == result.baseline else ACCENT)

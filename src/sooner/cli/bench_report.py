@@ -12,7 +12,7 @@ import psutil
 from sooner import hardware
 from sooner.bench.advice import Advice
 from sooner.bench.contest import Contest
-from sooner.bench.figures import Figures, Result, Speedup
+from sooner.bench.figures import Figures, Result, Speedup, by_concurrency
 from sooner.cli import terminal
 
 _HEADINGS = (
@@ -27,8 +27,7 @@ _LEGEND = (
 
 def as_text(contest: Contest, results: Sequence[Result], advice: Sequence[Advice]) -> str:
     sections = []
-    for concurrency in sorted({result.arm.concurrency for result in results}):
-        group = [result for result in results if result.arm.concurrency == concurrency]
+    for concurrency, group in by_concurrency(results).items():
         rows = [[one.arm.name, *_cells(one.overall)] for one in group]
         sections.append(terminal.table([f"{concurrency} at a time", *_HEADINGS], rows))
         if len(group[0].categories) > 1:

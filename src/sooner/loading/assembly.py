@@ -51,7 +51,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
     sharing = sharing or Sharing()
     verifier = read_verifier_option(options.verifier)
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
-    choose_variant()
+    choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
     template = None if options.chat_template is None else read_template_option(options.chat_template)
     target = inspect_model(model, options.weights, options, options.tokenizer)
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)

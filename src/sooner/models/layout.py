@@ -81,8 +81,7 @@ class DecoderLayout:
     def _add(self, name: str, rows: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> None:
         outputs = sum(rows.values()) // (1 + gated)
         # No later layer evens out the head's errors, and it is a small part of the whole.
-        is_head = name in ("embedding", "head") and self.head_name in rows
-        dtype = torch.int8 if is_head and self.dtype == INT4 else self.dtype
+        dtype = torch.int8 if self.head_name in rows and self.dtype == INT4 else self.dtype
         self.stacks[name] = Stack(MatrixSpec(outputs, inputs, dtype, gated), rows, bias)
 
 

@@ -28,7 +28,7 @@ class Network(ABC):
         self._matrices: dict[str, Matrix] = {"embedding": target.embedding}
         self._matrices |= {name: load_stack(stack, checkpoint, backend) for name, stack in layout.stacks.items()}
         if "head" not in self._matrices:  # A copy, since in int8 it takes half the time of the target's own.
-            rows = target_layout.stacks.get("head", target_layout.stacks["embedding"]).rows
+            rows = {target_layout.head_name: target.vocab_size}
             self._matrices["head"] = load_stack(Stack(layout.head, rows, False), target_layout.checkpoint, backend)
         self._passes = Passes(config, self._matrices, norms, layout.target.hidden_size)
         self._compile(layout, backend)
