@@ -38,6 +38,8 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(404, error="RepoNotFound")
         elif path.endswith("/revision/nope"):
             self.reply(404, error="RevisionNotFound")
+        elif "/tree/" in path and not self.server.has_tree:
+            self.reply(404)
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in files.items()]
             self.reply(200, json.dumps(tree).encode())
@@ -70,7 +72,7 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.files = {name: name.encode() for name in SMALL | SHARDS | UNWANTED}
     server.files[INDEX] = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
-    server.requests, server.gated = [], False
+    server.requests, server.gated, server.has_tree = [], False, True
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -100,7 +102,9 @@ def refusal(name, **options):
 
 
 @pytest.mark.parametrize("name", ["org/model", "org/model@v2", f"org/model@{COMMIT}"])
-def test_downloads_only_what_is_needed_and_only_once(hub, name, capfd):
+@pytest.mark.parametrize("has_tree", [True, False], ids=["hub", "mirror"])
+def test_downloads_only_what_is_needed_and_only_once(hub, name, has_tree, capfd):
+    hub.has_tree = has_tree
     assert contents(find_model(name, weights=False)) == SMALL
     folder = find_model(name, progress=False)
     assert contents(folder) == SMALL | SHARDS | {INDEX}

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -178,8 +179,7 @@ def _download(repo: str, revision: str | None, weights: bool, pickled: bool, pro
     small_files = _small_files(names)
     if not small_files:
         raise ModelError(f"{repo} {_explain_format(names)}")
-    # A snapshot also caches the listing, which tells later runs whether anything is missing.
-    folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=small_files, tqdm_class=_NoProgress))
+    folder = _download_small(repo, revision, small_files)
     commit = folder.name
 
     def fetch(name: str, *, show: bool = False) -> Path:
@@ -192,6 +192,18 @@ def _download(repo: str, revision: str | None, weights: bool, pickled: bool, pro
         for shard in shards:
             fetch(shard, show=progress)
     return folder
+
+
+def _download_small(repo: str, revision: str | None, names: list[str]) -> Path:
+    with suppress(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):  # A lasting fault recurs below.
+        # A snapshot also caches the listing, which tells later runs whether anything is missing.
+        folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=names, tqdm_class=_NoProgress))
+        if all((folder / name).exists() for name in names):  # On an error, it settles for what is cached.
+            return folder
+    # Some mirrors serve files, but no tree. Later runs then go by the essential files, so those come last.
+    for name in reversed(names):
+        path = Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=_NoProgress))
+    return path.parents[names[0].count("/")]
 
 
 def _check_space(repo: str, folder: Path, needed: int) -> None:
