@@ -1,7 +1,7 @@
 """Packs cached texts into batches. Their order depends on the seed alone, so a run can resume anywhere."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,17 +36,29 @@ class Batch(NamedTuple):
 
 def plan_epoch(shards: Sequence[Path], answer_tokens: int, seed: str) -> Iterator[list[Entry]]:
     """Groups of texts with about `answer_tokens` between them. Only a window of the index is in memory."""
-    generator, group, size = random.Random(seed), list[Entry](), 0
+    return pack(_shuffle(shards, random.Random(seed)), answer_tokens)
+
+
+def pack(entries: Iterable[Entry], answer_tokens: int) -> Iterator[list[Entry]]:
+    group, size = list[Entry](), 0
+    for entry in entries:
+        group.append(entry)
+        if (size := size + entry.answer_length - 1) >= answer_tokens:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def count_anchors(entries: Iterable[Entry]) -> int:
+    return sum(entry.answer_length - 1 for entry in entries)
+
+
+def _shuffle(shards: Sequence[Path], generator: random.Random) -> Iterator[Entry]:
     shuffled = generator.sample(shards, len(shards))
     for first in range(0, len(shuffled), _SHUFFLED_SHARDS):
         entries = [entry for shard in shuffled[first : first + _SHUFFLED_SHARDS] for entry in list_entries(shard)]
-        for entry in generator.sample(entries, len(entries)):
-            group.append(entry)
-            if (size := size + entry.answer_length - 1) >= answer_tokens:
-                yield group
-                group, size = [], 0
-    if group:
-        yield group
+        yield from generator.sample(entries, len(entries))
 
 
 def load_batch(entries: Sequence[Entry], most_anchors: int, seed: str, device: torch.device) -> Batch:

@@ -14,6 +14,7 @@ from sooner.train.recipe import Recipe
 ROPE_THETA = 100_000.0
 _SMALL_TARGET = 1024
 """Below this hidden size, a large head would cost more than all the rest of the drafter."""
+_SELF_ATTENTION_LOGIT = 6.0
 
 
 class Census(NamedTuple):
@@ -35,7 +36,7 @@ def take_census(texts: Iterable[Text], vocab_size: int, source: str) -> Census:
 
 
 def choose_feature_layers(recipe: Recipe, target: DecoderConfig) -> list[int]:
-    """By default early, middle and last. The final norm's output is left out, since vLLM cannot supply it."""
+    """By default early, middle and last. The final norm's output in the last one's place gained nothing."""
     count = target.num_layers
     layers = list(recipe.feature_layers or sorted({min(2, count // 4), count // 2, count - 1}))
     if len(set(layers)) < len(layers) or not all(0 <= layer <= count for layer in layers):
@@ -58,6 +59,8 @@ def new_settings(recipe: Recipe, method: str, target: DecoderConfig, census: Cen
         "draft_vocab_size": min(recipe.vocab_size or (8192 if is_small else 32000), target.vocab_size),
     }
     if method == "eagle3":
+        if is_small:  # The newest token gets in only through the values, and a few heads of them are too narrow.
+            settings["num_key_value_heads"] = target.num_heads
         return settings | {"norm_before_residual": True, "norm_output": True}
     rarest = target.vocab_size - 1 - int(census.token_counts.flip(0).argmin())
     settings |= {
@@ -98,6 +101,8 @@ def new_tensors(
         for name, shape in shapes.items()
     }
     tensors["fc.weight"] /= census.feature_scales.flatten()
+    if method == "eagle3":
+        _attend_to_self(tensors, head_dim)
 
     vocab_size, read = target.config.vocab_size, target.checkpoint.read
     ids = census.token_counts.argsort(descending=True, stable=True)[: settings["draft_vocab_size"]].sort().values
@@ -109,3 +114,10 @@ def new_tensors(
         tensors["confidence_head.proj.weight"] = torch.zeros(1, hidden + rank)
         tensors["confidence_head.proj.bias"] = torch.zeros(1)
     return tensors, ids
+
+
+def _attend_to_self(tensors: dict[str, torch.Tensor], head_dim: int) -> None:
+    """EAGLE-3 sees the newest token only through attention. Equal queries and keys show it from the first step."""
+    queries, keys = (tensors[f"layers.0.self_attn.{name}_proj.weight"] for name in "qk")
+    keys *= (_SELF_ATTENTION_LOGIT / head_dim**0.5) ** 0.5 / keys.norm(dim=1, keepdim=True)
+    queries.copy_(keys.unflatten(0, (-1, head_dim)).repeat_interleave(len(queries) // len(keys), dim=0).flatten(0, 1))

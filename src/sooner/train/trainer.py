@@ -13,7 +13,7 @@ import torch
 from sooner.backends.variants import variant_names
 from sooner.errors import FileError, ModelError, one_line
 from sooner.files import replacing
-from sooner.train.batches import load_batch, plan_epoch
+from sooner.train.batches import Batch, count_anchors, load_batch, pack, plan_epoch
 from sooner.train.cache import Entry
 from sooner.train.objective import count_accepted, loss_of
 from sooner.train.optimiser import Optimiser
@@ -29,6 +29,8 @@ CHECKS = 12
 MOST_SECONDS_BETWEEN_SAVES = 120
 _BLOCK_PASSES = 2
 """Blocks overlap, so a batch draws only enough anchors to guess each of its tokens this many times."""
+_CPU_PART_TOKENS = 128
+"""A CPU takes a batch in parts: attention over packed texts is mostly masked, and large logits miss every cache."""
 
 
 @dataclass
@@ -55,9 +57,7 @@ class Trainer:
         self._device = student.target_ids.device
         self._optimiser = Optimiser(student.parameters)
         self._rate = recipe.learning_rate or (FINE_TUNING_RATE if recipe.init else NEW_RATE)
-        self._most_anchors = 2 * recipe.batch_tokens
-        if not student.is_eagle:
-            self._most_anchors = max(recipe.batch_tokens * _BLOCK_PASSES // student.config.block_size, 1)
+        self._part_tokens = _CPU_PART_TOKENS if self._device.type == "cpu" else recipe.batch_tokens
         has_bfloat16 = (
             torch.cuda.is_bf16_supported() if self._device.type == "cuda" else "avx512bf16" in variant_names()
         )
@@ -100,26 +100,40 @@ class Trainer:
     def _step(self, number: int, entries: Sequence[Entry]) -> float:
         student, history = self._student, self.history
         parameters, progress = list(student.parameters.values()), history.step / history.steps
-        batch = load_batch(entries, self._most_anchors, f"{self._recipe.seed} {number}", self._device)
-        with self._mixed_precision:
-            guesses = student.guess(batch, self._recipe.unroll)
-        loss = loss_of(student, batch, guesses, progress)
-        gradients = [one.contiguous() for one in torch.autograd.grad(loss, parameters)]
-        self._team.average([*gradients, loss := loss.detach()])
+        gradients, loss = [torch.zeros_like(one) for one in parameters], torch.zeros((), device=self._device)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+        for index, part in enumerate(pack(entries, self._part_tokens)):
+            batch = self._load(part, f"{self._recipe.seed} {number} {index}")
+            with self._mixed_precision:
+                guesses = student.guess(batch, self._depth(number + index))
+            share = loss_of(student, batch, guesses, progress) * count_anchors(part) / count_anchors(entries)
+            share.backward()
+            loss += share.detach()
+        self._team.average([*gradients, loss])
         if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             raise ModelError("training diverged, and the best drafter so far is kept; lower --learning-rate")
         with self._mixed_precision:
             self._optimiser.step(self._rate * min((history.step + 1) / WARM_UP_STEPS, 1, (1 - progress) / DECAY_SHARE))
         return float(loss)
 
+    def _load(self, entries: Sequence[Entry], seed: str) -> Batch:
+        anchors = min(count_anchors(entries), 2 * self._recipe.batch_tokens)
+        if not self._student.is_eagle:
+            anchors = math.ceil(anchors * _BLOCK_PASSES / self._student.config.block_size)
+        return load_batch(entries, anchors, seed, self._device)
+
+    def _depth(self, turn: int) -> int:
+        """A CPU trains each further level of EAGLE-3 on half as many parts, since the first teaches the most."""
+        unroll = self._recipe.unroll
+        return min(((turn + 1) & ~turn).bit_length(), unroll) if self._device.type == "cpu" else unroll
+
     @torch.no_grad()
     def _check(self, on_best: Callable[[], None]) -> None:
         """The loss can go on falling while acceptance does not rise, so the best is chosen by acceptance."""
         accepted = anchors = 0
-        for entries in plan_epoch(self._held_out, self._recipe.batch_tokens, "") if self._team.leads else ():
-            batch = load_batch(entries, self._most_anchors, "", self._device)
+        for entries in plan_epoch(self._held_out, self._part_tokens, "") if self._team.leads else ():
+            batch = self._load(entries, "")
             with self._mixed_precision:
                 accepted += count_accepted(self._student, batch, self._student.guess(batch, self._recipe.unroll))
             anchors += len(batch.anchors)
