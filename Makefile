@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-triton test-gpu test-oracles lint
+.PHONY: install demo test test-replicas test-triton test-gpu test-oracles lint
 
 install: .venv/.built
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q
+
+# Ray runs in a network namespace that has only loopback. Needs Linux, and `ip` from iproute2.
+test-replicas: .venv/.ray
+	CUDA_VISIBLE_DEVICES= unshare -rn sh -c 'ip link set lo up && exec $(BIN)/pytest -q tests/replicas'
 
 # The GPU back end without a GPU: run in Triton's interpreter, and compiled for two architectures.
 test-triton: install
@@ -53,6 +57,10 @@ build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
 .venv/.built: .venv/.torch pyproject.toml $(NATIVE_SOURCES)
 	$(BIN)/pip install -q '$(TORCH)' scikit-build-core nanobind cmake ninja
 	$(BIN)/pip install -q --no-build-isolation --config-settings=build-dir=build/native -e '.[dev]'
+	touch $@
+
+.venv/.ray: .venv/.built
+	$(BIN)/pip install -q --no-build-isolation --config-settings=build-dir=build/native -e '.[ray]'
 	touch $@
 
 include csrc/suffix/sanitize.mk

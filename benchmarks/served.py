@@ -5,11 +5,44 @@ Each round gives both the same new prompts, in turns.
 
 import argparse
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import harness
 
 from sooner import LLM, SamplingParams
+
+Arm = Callable[[Sequence[harness.Conversation]], list[str]]
+
+
+def clients_of(url: str, options: dict[str, Any]) -> Arm:
+    """A streaming client for each prompt, all at once."""
+
+    def ask(messages: harness.Conversation) -> str:
+        with harness.post(f"{url}/v1/chat/completions", {"messages": messages, "stream": True, **options}) as response:
+            return "".join(event["choices"][0]["delta"].get("content", "") for event in harness.events(response))
+
+    def ask_all(wave: Sequence[harness.Conversation]) -> list[str]:
+        with ThreadPoolExecutor(len(wave)) as pool:
+            return list(pool.map(ask, wave))
+
+    return ask_all
+
+
+def time_in_turns(arms: Sequence[Arm], prompts: Sequence[harness.Conversation], width: int) -> list[list[float]]:
+    """Each round's seconds for each arm. The first round is left out: it touches the engines' memory first."""
+    rounds = []
+    for start in range(0, len(prompts), width):
+        texts, seconds = set(), [0.0] * len(arms)
+        for index in sorted(range(len(arms)), reverse=len(rounds) % 2 == 1):
+            started = time.perf_counter()
+            texts.add(tuple(arms[index](prompts[start : start + width])))
+            seconds[index] = time.perf_counter() - started
+        if len(texts) > 1:
+            raise SystemExit("the texts differ")
+        rounds.append(seconds)
+    return rounds[1:]
 
 
 def main() -> None:
@@ -22,36 +55,13 @@ def main() -> None:
 
     width, options = arguments.concurrency, {"temperature": 0.7, "seed": 1, "max_tokens": arguments.max_tokens}
     stories = harness.stories(width * (arguments.rounds + 1))
-    with (
-        LLM(arguments.model, progress=False) as llm,
-        harness.serving(arguments.model) as url,
-        ThreadPoolExecutor(width) as pool,
-    ):
-
-        def ask(messages: harness.Conversation) -> str:
-            with harness.post(
-                f"{url}/v1/chat/completions", {"messages": messages, "stream": True, **options}
-            ) as response:
-                return "".join(event["choices"][0]["delta"].get("content", "") for event in harness.events(response))
-
-        arms = {
-            "library": lambda wave: [reply.text for reply in llm.chat(wave, SamplingParams(**options))],
-            "server": lambda wave: list(pool.map(ask, wave)),
-        }
-        ratios = []
-        for number in range(arguments.rounds + 1):
-            texts, seconds = {}, {}
-            for name in sorted(arms, reverse=number % 2 == 1):
-                started = time.perf_counter()
-                texts[name] = arms[name](stories[number * width : (number + 1) * width])
-                seconds[name] = time.perf_counter() - started
-            if texts["library"] != texts["server"]:
-                raise SystemExit("the texts differ")
-            ratios.append(seconds["library"] / seconds["server"])
-        # The first round touches each engine's memory for the first time.
-        print(
-            f"{harness.describe(llm)}; {width} at a time: served / library = {harness.median_with_interval(ratios[1:])}"
-        )
+    with LLM(arguments.model, progress=False) as llm, harness.serving(arguments.model) as url:
+        arms = [
+            lambda wave: [reply.text for reply in llm.chat(wave, SamplingParams(**options))],
+            clients_of(url, options),
+        ]
+        ratios = [library / server for library, server in time_in_turns(arms, stories, width)]
+        print(f"{harness.describe(llm)}; {width} at a time: served / library = {harness.median_with_interval(ratios)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 // sooner._kernels: the Python face of the kernels. src/sooner/_kernels.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -139,10 +140,12 @@ void bind_program(nb::module_& module) {
                             std::move(key_norm), epsilon);
            })
       .def("select_outputs", &Program::select_outputs)
+      .def("pause", &Program::pause)
       .def(
           "run",
           [](BoundProgram& self, std::vector<SegmentFields> fields,
-             const std::vector<std::pair<int, Vector<float>>>& arrays, int threads) {
+             const std::vector<std::pair<int, Vector<float>>>& arrays, int threads,
+             const std::function<void(int)>& on_pause) {
             std::vector<Program::Binding> bindings;
             for (const auto& [value, array] : arrays) bindings.push_back({value, array.data(), array.size()});
             const nb::gil_scoped_release release;
@@ -150,9 +153,9 @@ void bind_program(nb::module_& module) {
             for (auto& [pages, start, tokens, parents, outputs] : fields) {
               segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs});
             }
-            self.run(segments, bindings, threads);
+            self.run(segments, bindings, threads, on_pause);
           },
-          "segments"_a, "bindings"_a.noconvert(), "threads"_a);
+          "segments"_a, "bindings"_a.noconvert(), "threads"_a, "on_pause"_a = nb::none());
 }
 
 // (row, temperature, top_k, top_p, min_p, key)

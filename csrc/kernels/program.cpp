@@ -138,9 +138,11 @@ void Program::select_outputs(int in, int out) {
   });
 }
 
-void Program::run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads) {
+void Program::run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads,
+                  const std::function<void(int)>& on_pause) {
   const std::lock_guard lock(running_);
   require_threads(threads);
+  require(on_pause || pauses_.empty(), "a program that pauses needs something to call");
   const Batch batch(segments, vocabulary_, store_.page_count());
   const auto floats_of = [&](int value) { return std::size_t(row_count(value, batch)) * values_[value].rows.stride(); };
   for (Value& value : values_) value.rows.data = nullptr;
@@ -162,9 +164,18 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
                   scores_.reserve<float>(scores_per_thread * threads),
                   score_stride,
                   scores_per_thread};
-  run_team(threads, [&](Worker& worker) {
-    for (const auto& operation : operations_) operation(pass, worker);
-  });
+  std::size_t done = 0;
+  const auto run_until = [&](std::size_t end) {
+    run_team(threads, [&](Worker& worker) {
+      for (std::size_t next = done; next < end; ++next) operations_[next](pass, worker);
+    });
+    done = end;
+  };
+  for (int pause = 0; pause < int(pauses_.size()); ++pause) {
+    run_until(pauses_[pause]);
+    on_pause(pause);
+  }
+  run_until(operations_.size());
 }
 
 }  // namespace sooner

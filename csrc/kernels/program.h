@@ -25,6 +25,8 @@ class Program {
   void attention(int layer, int qkv, int rotations, int out, Reach reach, std::vector<float> query_norm,
                  std::vector<float> key_norm, float epsilon);
   void select_outputs(int in, int out);
+  // Here a run's threads rest, while it calls `on_pause` with the number of earlier pauses.
+  void pause() { pauses_.push_back(operations_.size()); }
 
   // An input or a result: a value that lies in the caller's memory, which holds `floats` of them.
   struct Binding {
@@ -32,7 +34,8 @@ class Program {
     float* memory;
     std::size_t floats;
   };
-  void run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads);
+  void run(const std::vector<Segment>& segments, const std::vector<Binding>& bindings, int threads,
+           const std::function<void(int)>& on_pause);
 
  private:
   // Aligned, uninitialised memory that grows when a batch needs more.
@@ -79,6 +82,7 @@ class Program {
   int vocabulary_;
   std::vector<Value> values_;
   std::vector<std::function<void(const Pass&, Worker&)>> operations_;
+  std::vector<std::size_t> pauses_;
   std::size_t staged_bytes_per_row_ = 0;
   Scratch staged_, scores_;
   std::mutex running_;

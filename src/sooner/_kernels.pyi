@@ -1,7 +1,7 @@
 """The CPU kernels in csrc/kernels. Every call checks its arrays and raises ValueError or TypeError."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,12 @@ class Program:
         /,
     ) -> None: ...
     def select_outputs(self, source: int, out: int, /) -> None: ...
+    def pause(self) -> None:
+        """Here a run calls `on_pause` with the number of earlier pauses."""
     def run(
-        self, segments: Sequence[_Segment], bindings: Sequence[tuple[int, NDArray[np.float32]]], threads: int
+        self,
+        segments: Sequence[_Segment],
+        bindings: Sequence[tuple[int, NDArray[np.float32]]],
+        threads: int,
+        on_pause: Callable[[int], object] | None = None,
     ) -> None: ...

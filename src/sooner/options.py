@@ -11,6 +11,7 @@ QUANTISED = ("int8", "int4")
 WEIGHTS = ("auto", "float32", *QUANTISED)
 MAX_DRAFT_TOKENS = 512
 MAX_THREADS = 1024
+MAX_RANKS = 128
 CPU_CHUNK_SIZE, GPU_CHUNK_SIZE = 224, 2048
 
 
@@ -30,6 +31,7 @@ class Options:
     device: str = "auto"
     backend: str = "auto"
     threads: int | None = None
+    tensor_parallel: int = 1
     max_model_len: int | None = None
     max_batch: int = 64
     chunk_size: int | None = None
@@ -48,6 +50,7 @@ class Options:
         check_choice("weights", self.weights, WEIGHTS)
         check_choice("backend", self.backend, ("auto", "cpu", "triton", "reference", "transformers"))
         check_integer("max_batch", self.max_batch, 1, 4096)
+        check_integer("tensor_parallel", self.tensor_parallel, 1, MAX_RANKS)
         for name, low, high in (
             ("max_draft_tokens", 0, MAX_DRAFT_TOKENS),
             ("draft_tokens", 0, MAX_DRAFT_TOKENS),

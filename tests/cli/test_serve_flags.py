@@ -3,6 +3,7 @@
 import re
 import shlex
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from sooner.cli import serve
 from sooner.errors import ModelError
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.speculation import read_verifier_option
+from sooner.server.replicas import instance
 
 
 @pytest.fixture
@@ -41,6 +43,7 @@ def test_a_pasted_vllm_line(flags):
         "model": "org/model@v2",
         "max_model_len": 8192,
         "max_batch": 16,
+        "tensor_parallel": 1,
         "weights": "float32",
         "seed": -3,
         "kv_cache_gb": 2,
@@ -97,7 +100,7 @@ def test_speculative_config(flags, config, more, drafters, verifier):
     [
         ("--quantization awq", "--weights int8"),
         ("-q awq", "--weights int8"),
-        ("--tensor-parallel-size 4", "one device"),
+        ("--data-parallel-size 4", "--replicas"),
         ("--enable-lora", "merge the adapter"),
         ("--api-key ''", "key is empty"),
         ("--tool-call-parser mistral", "hermes"),
@@ -108,6 +111,10 @@ def test_speculative_config(flags, config, more, drafters, verifier):
         ("--record /dev/null/file", "cannot record"),
         ("--ssl-certfile absent.pem", "certificate"),
         ("--max-model-len long", "--max-model-len"),
+        ("--replicas 0", "--replicas must be"),
+        ("--replicas 2 --max-batch 0", "max_batch must be"),
+        ("--replicas 2 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("--ray-address auto", "needs --replicas"),
     ],
 )
 def test_refusals(flags, line, phrase):
@@ -121,6 +128,26 @@ def test_a_port_in_use_is_noticed_before_loading(flags):
         result, opened = flags(f"org/model --port {taken.getsockname()[1]}")
     result.assert_refused("cannot listen", "--port")
     assert not opened
+
+
+def test_replicas_name_the_extra_that_they_need(flags, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    flags("org/model --replicas 2")[0].assert_refused("pip install '.[ray]'")
+
+
+def test_what_replicas_cannot_use_is_noticed_before_ray_starts(flags, monkeypatch):
+    monkeypatch.setattr(instance, "check_installed", lambda: None)
+    monkeypatch.setitem(sys.modules, "ray", None)  # Importing it fails.
+    with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as taken:
+        deaf.bind(("127.0.0.1", 0))
+        for line, phrase in {
+            f"--port {taken.getsockname()[1]}": "cannot listen",
+            f"--ray-address 127.0.0.1:{deaf.getsockname()[1]}": "cannot reach Ray",
+            "--ray-address ray://127.0.0.1": "HOST:PORT",
+        }.items():
+            assert phrase in flags(f"org/model --replicas 2 {line}")[0].err
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    assert "need 4 GPUs, and there are 3" in flags("org/model --replicas 2 --tensor-parallel 2")[0].err
 
 
 def test_the_docs_name_every_flag(sooner):

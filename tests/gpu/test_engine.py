@@ -141,3 +141,13 @@ def test_failing_kernels_give_way_to_the_reference(shallow, monkeypatch, caplog,
     assert cause in caplog.text
     assert " on reference" in llm.settings
     assert len(llm.generate([1], PARAMS[0])[0].token_ids) == 7
+
+
+def test_two_ranks_give_the_text_of_one(load, shallow, plain, device):
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    with load(shallow, tensor_parallel=2, draft=Adversary(plain, nodes=4), draft_tokens=4) as llm:
+        assert "triton" in llm.settings
+        [reply] = llm.generate(PROMPTS[2], PARAMS[2])
+    assert reply.token_ids == plain[2].token_ids
+    assert reply.stats.accepted_tokens > 0

@@ -213,8 +213,8 @@ def test_prediction_caching_and_the_switch_show_in_the_figures(server):
     own = [figures[f"num_{name}"] for name in ("spec_steps", "draft_tokens", "accepted_draft_tokens")]
     assert [now - then for now, then in zip(after, before, strict=True)] == own
     for name in ("sooner:accepted_tokens_total", "vllm:spec_decode_num_accepted_tokens_per_pos_total"):
-        assert server.metric(name, model_name=server.name, engine="0") == after[2]
-    assert server.metric("vllm:time_to_first_token_seconds_count") > 1
+        assert server.metric(name, model_name=server.name) == after[2]
+    assert server.metric("vllm:time_to_first_token_seconds_count", engine="0") > 1
 
 
 def test_continuous_usage(server):

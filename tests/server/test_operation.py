@@ -116,7 +116,7 @@ def test_sigterm_drains_and_saves_and_the_record_can_be_replayed(start, tiny, tm
         server.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(60) == 0
-    assert (tmp_path / "store/suffix.safetensors").stat().st_size > 4 * 4000
+    assert max(file.stat().st_size for file in (tmp_path / "store").rglob("suffix.safetensors")) > 4 * 4000
     _, completion, chat = map(json.loads, record.read_text().splitlines())
     assert (completion["prompt"], completion["response"], chat["messages"][0]["content"]) == ("a prompt", text, "Hi")
     assert (

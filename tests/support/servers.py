@@ -1,7 +1,10 @@
 """A real `sooner serve` process."""
 
+import inspect
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -78,3 +81,37 @@ class Server:
 
     def wait_until_idle(self):
         wait_until(lambda: self.metric("vllm:num_requests_running") + self.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+class Replicas(Server):
+    """A server with two. It starts Ray, so only tests/replicas may use it."""
+
+    def __init__(self, model, log, *flags, **options):
+        super().__init__(model, log, "--replicas", 2, "--device", "cpu", *flags, **options)
+
+    def __exit__(self, *exception):
+        self.process.send_signal(signal.SIGINT)  # Killed, it would leave its replicas on a cluster.
+        try:
+            self.process.wait(120)
+        finally:
+            super().__exit__(*exception)
+
+    def by_replica(self, name, **labels):
+        return [self.metric(name, engine=engine, **labels) for engine in "01"]
+
+
+def failure_to_join(address, model):
+    """The last line of a server that cannot run on the local Ray instance at `address`."""
+    flags = ["--port", 0, "--replicas", 1, "--ray-address", address, "--threads", 1, "--kv-cache-gb", 0.1]
+    command = list(map(str, [sys.executable, "-m", "sooner", "serve", model, *flags]))
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert ended.returncode == 1, ended.stderr
+    return ended.stderr.splitlines()[-1]
+
+
+def shared_server_tests(*modules):
+    """Those of their tests that use the `server` fixture and start no other, by name."""
+    found = {name: test for module in modules for name, test in vars(module).items() if name.startswith("test_")}
+    fixtures = {name: inspect.signature(test).parameters for name, test in found.items()}
+    return {name: test for name, test in found.items() if "server" in fixtures[name] and "start" not in fixtures[name]}

@@ -1,9 +1,7 @@
 """Data, resuming, ranks, budgets and refusals."""
 
 import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ from sooner.text.tokenizer import Tokenizer
 from sooner.train import cache, job, trainer
 from sooner.train.corpus import Corpus
 from sooner.train.recipe import Recipe
+from support.torchrun import torchrun
 
 SHORT = ("--epochs", 1)
 
@@ -56,21 +55,8 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_bytes(command, tmp_path
 
 def test_two_ranks_share_the_answers_and_the_batches(command, tmp_path):
     assert execute(command(tmp_path / "one", "--epochs", 2)) == 0
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [*launch, "-m", "sooner", *command(tmp_path / "two", "--epochs", 2)],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    launch = torchrun("-m", "sooner", *command(tmp_path / "two", "--epochs", 2))
+    done = subprocess.run(**launch, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("tokens per step") == 1
     shards = [

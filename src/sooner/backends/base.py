@@ -107,6 +107,9 @@ class Ops(Protocol[Value]):
     def select_outputs(self, x: Value) -> Value:
         """The rows that need logits."""
 
+    def exchange(self, x: Value, function: Callable[[torch.Tensor], None]) -> Value:
+        """Lets `function` overwrite `x` in the middle of the pass. It may be given further rows, which mean nothing."""
+
 
 class KvStore(ABC):
     """The memory behind one model's KV pages."""

@@ -4,8 +4,8 @@ import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ class CpuBackend(Backend):
         program = _kernels.Program(self.variant, store.native, store.spec.heads)
         recorder = _Recorder(program, store.spec)
         results = forward(recorder)
-        return _Replay(program, recorder.inputs, results, self.threads)
+        return _Replay(program, recorder.inputs, results, recorder.exchanges, self.threads)
 
 
 class _CpuKvStore(KvStore):
@@ -90,6 +90,11 @@ class _Buffer:
     per_output: bool
 
 
+class _Exchange(NamedTuple):
+    buffer: _Buffer
+    function: Callable[[torch.Tensor], None]
+
+
 class _Recorder:
     """`Ops` that append to a native program."""
 
@@ -97,6 +102,7 @@ class _Recorder:
         self._program = program
         self._spec = spec
         self.inputs: list[_Buffer] = []
+        self.exchanges: list[_Exchange] = []
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
     def _buffer(self, width: int, *, per_output: bool = False) -> _Buffer:
@@ -153,6 +159,11 @@ class _Recorder:
         self._program.select_outputs(x.index, out.index)
         return out
 
+    def exchange(self, x: _Buffer, function: Callable[[torch.Tensor], None]) -> _Buffer:
+        self._program.pause()
+        self.exchanges.append(_Exchange(replace(x), function))  # A copy, so that the buffer can still be reused.
+        return x
+
 
 def _spell(norm: Norm | None) -> tuple[list[float], float]:
     return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
@@ -182,11 +193,17 @@ class _SharedRows:
 
 class _Replay:
     def __init__(
-        self, program: _kernels.Program, inputs: Sequence[_Buffer], results: Sequence[_Buffer], threads: int
+        self,
+        program: _kernels.Program,
+        inputs: Sequence[_Buffer],
+        results: Sequence[_Buffer],
+        exchanges: Sequence[_Exchange],
+        threads: int,
     ) -> None:
-        self.program = program
-        self._shared = {buffer.index: _SharedRows(buffer) for buffer in (*inputs, *results)}
-        self._inputs, self._results = ([self._shared[one.index] for one in group] for group in (inputs, results))
+        self.program, self._exchanges = program, exchanges
+        buffers = {buffer.index: buffer for buffer in (*inputs, *results, *(one.buffer for one in exchanges))}
+        self._shared = {index: _SharedRows(buffer) for index, buffer in buffers.items()}
+        self._inputs, self._results = ([one.index for one in group] for group in (inputs, results))
         self._threads = threads
 
     def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -194,8 +211,14 @@ class _Replay:
         for segment in segments:
             tokens += len(segment.tokens)
             outputs += segment.outputs
-        for shared, rows in zip(self._inputs, inputs, strict=True):
-            shared.view(tokens).copy_(rows)
-        results = [shared.view(outputs if shared.buffer.per_output else tokens) for shared in self._results]
-        self.program.run(segments, [(index, shared.memory) for index, shared in self._shared.items()], self._threads)
-        return results
+        views = {index: one.view(outputs if one.buffer.per_output else tokens) for index, one in self._shared.items()}
+        for index, rows in zip(self._inputs, inputs, strict=True):
+            views[index].copy_(rows)
+
+        def exchange(number: int) -> None:
+            buffer, function = self._exchanges[number]
+            function(views[buffer.index])
+
+        bindings = [(index, shared.memory) for index, shared in self._shared.items()]
+        self.program.run(segments, bindings, self._threads, exchange if self._exchanges else None)
+        return [views[index] for index in self._results]

@@ -144,6 +144,10 @@ class _EagerOps:
         parts = zip(x.split(self._row_counts), self._segments, strict=True)
         return torch.cat([rows[len(rows) - segment.outputs :] for rows, segment in parts])
 
+    def exchange(self, x: torch.Tensor, function: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        function(x)
+        return x
+
 
 def rotations_at(positions: torch.Tensor, inverse_frequencies: Sequence[float], scale: float) -> torch.Tensor:
     angles = positions.float()[:, None] * torch.tensor(inverse_frequencies, device=positions.device)

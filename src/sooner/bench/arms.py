@@ -13,7 +13,16 @@ DRAFT_OPTIONS = ("draft", "draft_tokens", "max_draft_tokens", "verifier")
 DEFAULT_CONCURRENCIES = (1, 8)
 MAX_CONCURRENCY = 4096
 _FIXED_SIZES = (4, 16)
-_INTEGERS = ("concurrency", "draft_tokens", "max_draft_tokens", "threads", "max_model_len", "max_batch", "chunk_size")
+_INTEGERS = (
+    "concurrency",
+    "tensor_parallel",
+    "draft_tokens",
+    "max_draft_tokens",
+    "threads",
+    "max_model_len",
+    "max_batch",
+    "chunk_size",
+)
 _NOT_COMPARABLE = ("draft_store", "progress", "seed", "tokenizer", "chat_template")
 
 

@@ -83,7 +83,8 @@ class EngineFlags(TypedDict, total=False):
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
     device: Annotated[str, _flag("NAME", "auto (a GPU if there is one), cpu, cuda or cuda:N.")]
     backend: Annotated[str, _flag("NAME", "auto, cpu, triton, reference or transformers.")]
-    threads: Annotated[int, _flag("N", "Default: the physical cores available.")]
+    threads: Annotated[int, _flag("N", "For each rank. Default: its share of the physical cores available.")]
+    tensor_parallel: Annotated[int, _flag("N", "Shard the model over N processes, each with a GPU if there are any.")]
     max_model_len: Annotated[int, _flag("N", "The context, in tokens. Default: the model's, if memory allows.")]
     max_batch: Annotated[int, _flag("N", f"The most requests that run at once. Default: {Options.max_batch}.")]
     chunk_size: Annotated[

@@ -1,11 +1,12 @@
 """The `sooner` command: its subcommands, and how each way of ending is reported."""
 
+import functools
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -18,12 +19,29 @@ from sooner.cli.run import run
 from sooner.cli.serve import serve
 from sooner.cli.train import train
 from sooner.errors import OptionError, SoonerError
+from sooner.parallel import torchrun
 
 FAILED, MISUSED = 1, 2
 
+
+def _on_first_rank(command: Callable[..., None]) -> Callable[..., None]:
+    """torchrun starts the command on every rank. The others must not read its input or take its port."""
+
+    @functools.wraps(command)
+    def run_or_follow(**values: Any) -> None:
+        if command is train or not torchrun.is_follower(values.get("engine", {}).get("tensor_parallel", 1)):
+            return command(**values)
+        signals.import_torch()
+        from sooner.loading.ranks import follow_torchrun
+
+        return follow_torchrun()
+
+    return run_or_follow
+
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (run, serve, bench, check, replay, train):
-    app.command()(expand_flag_groups(command))
+    app.command()(expand_flag_groups(_on_first_rank(command)))
 
 
 def _print_version(is_asked: bool) -> None:

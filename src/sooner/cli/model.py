@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sooner.cli import signals, terminal
 from sooner.cli.flags import EngineFlags
 from sooner.options import Options
+from sooner.signals import postponed
 
 if TYPE_CHECKING:
     from sooner.llm import LLM
@@ -27,5 +28,5 @@ def open_model(model: str, engine: EngineFlags, *, quiet: bool) -> Iterator[LLM]
             terminal.note(llm.settings)
         yield llm
     finally:
-        with signals.postponed():  # A second Ctrl-C must not cost the draft store.
+        with postponed():  # A second Ctrl-C must not cost the draft store.
             llm.close()

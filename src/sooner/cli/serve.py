@@ -14,16 +14,16 @@ from sooner.cli.flags import EngineFlags, option, parse_json
 from sooner.cli.model import open_model
 from sooner.cli.speculative_config import apply_speculative_config
 from sooner.errors import OptionError
+from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 from sooner.server.listening import Listener
 from sooner.server.recorder import Recorder
-from sooner.server.settings import ANY_MODEL, ServerSettings
+from sooner.server.replicas.fleet import Fleet
+from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
 
 logger = logging.getLogger("sooner")
 
 KEY_VARIABLES = ("SOONER_API_KEY", "VLLM_API_KEY")
-SERVING_CHUNK_SIZE = 64
-"""A CPU gains nothing from longer chunks, and every stream waits for each."""
 _THINK_TAG_PARSERS = ("auto", "deepseek_r1", "qwen3")
 
 
@@ -54,6 +54,10 @@ def serve(
     speculative_config: Annotated[str | None, option("JSON", "vLLM's way of naming a drafter.")] = None,
     ssl_certfile: Annotated[str | None, option("FILE", "Serve HTTPS with this certificate.")] = None,
     ssl_keyfile: Annotated[str | None, option("FILE", "Its private key.")] = None,
+    replicas: Annotated[int | None, option("N", "Run N copies on Ray Serve. Needs the ray extra.")] = None,
+    ray_address: Annotated[
+        str | None, option("HOST:PORT", "A Ray cluster for them, or auto. Default: a private local instance.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No line for each request.")] = False,
     engine: EngineFlags,
 ) -> None:
@@ -79,22 +83,31 @@ def serve(
     )
     if speculative_config is not None:
         apply_speculative_config(parse_json("speculative_config", speculative_config), engine)
+    if ray_address is not None and replicas is None:
+        raise OptionError("--ray-address needs --replicas; say how many to run")
+    fleet = None if replicas is None else Fleet(model, Options(**engine), replicas, ray_address)
+    logging.getLogger("sooner.requests").setLevel(logging.WARNING if quiet else logging.INFO)
 
     with ExitStack() as stack:
         listener = Listener(host, check_integer("--port", port, 0, 65535), ssl_certfile, ssl_keyfile)
         stack.enter_context(listener.socket)
-        recorder = None if record is None else stack.enter_context(closing(Recorder(record)))
-        if not _has_gpu(engine):
-            engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
-        llm = stack.enter_context(open_model(model, engine, quiet=False))
-        from sooner.server.app import Service
+        write = None if record is None else stack.enter_context(closing(Recorder(record))).write
+        if fleet:
+            if fleet.counts_local_gpus:
+                signals.import_torch()
+            terminal.note(f"Starting {terminal.counted(fleet.count, 'replica')}")
+            app = stack.enter_context(fleet.serving(settings, write, listener.url))
+        else:
+            if not _has_gpu(engine):
+                engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
+            llm = stack.enter_context(open_model(model, engine, quiet=False))
+            from sooner.server.app import Service
 
-        service = stack.enter_context(closing(Service(llm, settings, recorder)))
+            app = stack.enter_context(closing(Service(llm._engine, llm.default_params, settings, write))).app
         if not settings.api_keys and not ipaddress.ip_address(listener.host).is_loopback:
             logger.warning("anyone who can reach %s can use this server; consider --api-key", listener.url)
-        logging.getLogger("sooner.requests").setLevel(logging.WARNING if quiet else logging.INFO)
         with suppress(signals.Terminated):  # That is how a server is meant to end.
-            listener.serve(service.app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
+            listener.serve(app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
 
 
 def _has_gpu(engine: EngineFlags) -> bool:

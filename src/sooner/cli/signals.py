@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+from sooner.signals import STOPPING
+
 
 class Terminated(BaseException):
     """Unlike Ctrl-C, this also ends a chat."""
@@ -17,8 +19,7 @@ class Terminated(BaseException):
 
 def stopping() -> list[signal.Signals]:
     """The signals that end a command. Those that the parent has set to be ignored, as nohup does, stay so."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    return [number for number in STOPPING if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def exit_status(number: int) -> int:
@@ -41,16 +42,6 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
     finally:
         for number, old_handler in previous.items():
             signal.signal(number, old_handler)
-
-
-@contextmanager
-def postponed() -> Iterator[None]:
-    """A signal takes effect when the block is done."""
-    received: list[int] = []
-    with handled_by(lambda number, frame: received.append(number)):
-        yield
-    if received:
-        unwind(received[0], None)
 
 
 def import_torch() -> None:

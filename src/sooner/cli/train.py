@@ -1,6 +1,5 @@
 """`sooner train`: a drafter for the user's own model."""
 
-import os
 import shlex
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from sooner.cli.flags import EngineFlags, option
 from sooner.data import read_records
 from sooner.errors import OptionError
 from sooner.options import Options
+from sooner.parallel import torchrun
 from sooner.train.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def train(
     signals.import_torch()
     from sooner.train import job, report
 
-    leads = os.environ.get("RANK", "0") == "0"
+    leads = torchrun.rank() == 0
     with terminal.progress_bar(leads and engine.get("progress", True)) as bar:
         measurement = job.train(asked, {**options, "progress": False}, _Display(bar, leads))
     if measurement is None:

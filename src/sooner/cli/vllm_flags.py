@@ -14,7 +14,8 @@ logger = logging.getLogger("sooner")
 _RENAMED = {
     "--max-num-seqs": "--max-batch",
     "-sc": "--speculative-config",
-    "-tp": "--tensor-parallel-size",
+    "-tp": "--tensor-parallel",
+    "--tensor-parallel-size": "--tensor-parallel",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "--shutdown-timeout": "--drain-seconds",
@@ -56,7 +57,8 @@ _IGNORED = {
 }
 # The values at which each does nothing, and the remedy for any other.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
-    **{f"--{kind}-parallel-size": (("1",), "drop it: one device is used") for kind in ("tensor", "pipeline", "data")},
+    "--pipeline-parallel-size": (("1",), "use --tensor-parallel"),
+    "--data-parallel-size": (("1",), "use --replicas"),
     "--quantization": (("None",), "serve the original model with --weights int8"),
     "--kv-cache-dtype": (("auto",), "drop it, and size the pool with --kv-cache-gb"),
     "--load-format": (("auto", "safetensors"), "use safetensors weights"),

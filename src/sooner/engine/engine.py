@@ -127,9 +127,10 @@ class Engine:
         self.scheduler.running.clear()
         self.scheduler.waiting.clear()
         self.scheduler.pool.reset()
+        message = self.model.fault or f"the engine was interrupted ({one_line(error)}); send the request again"
         for request in requests:
             if request.reply is None:
-                request.finish("error", error=f"the engine was interrupted ({one_line(error)}); send the request again")
+                request.finish("error", error=message)
             self.model.free(request.pages)
             self.speculator.release(request.context)
 

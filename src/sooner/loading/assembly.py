@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from sooner.drafters.store import DraftStore
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
-from sooner.loading import budget, corpus
-from sooner.loading.devices import CPU, choose_device, free_memory
+from sooner.loading import budget, corpus, ranks
+from sooner.loading.devices import CPU, choose_device
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.learned import is_learned
 from sooner.loading.sharing import Sharing
@@ -25,6 +26,7 @@ from sooner.loading.speculation import check_shape, make_model_drafter, make_spe
 from sooner.loading.weights import explaining_memory, load_models
 from sooner.models.decoder import Decoder
 from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
+from sooner.parallel import torchrun
 from sooner.text.chat_template import read_template_option
 from sooner.verifiers import RejectionVerifier
 
@@ -44,11 +46,22 @@ class Assembly:
             if self.store:
                 self.store.save()
         finally:
+            self.engine.model.close()
             self.engine.speculator.close()
 
 
 def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> Assembly:
-    sharing = sharing or Sharing()
+    """On the other ranks of `torchrun` it never returns: they serve the first one's engine, and then exit."""
+    if torchrun.is_follower(options.tensor_parallel):
+        ranks.follow_torchrun()
+        raise SystemExit
+    with ExitStack() as undo:
+        assembly = _assemble(model, options, sharing or Sharing(), undo)
+        undo.pop_all()
+    return assembly
+
+
+def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -> Assembly:
     verifier = read_verifier_option(options.verifier)
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
     choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
@@ -67,14 +80,16 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
     for choice in choices.models:
         check_shape(choice, verifier)
     device = choose_device(options, is_native=any(source.config for source in (target, *drafts)))
-    cores = hardware.physical_cores()
-    threads = options.threads or (cores if device == CPU else 1)
+    if options.tensor_parallel > 1:
+        ranks.check(target, device, options.tensor_parallel)
+    threads = options.threads or ranks.default_threads(device, options.tensor_parallel)
+    has_spare_core = threads * ranks.neighbours(options.tensor_parallel) < hardware.physical_cores()
     corpora = [(suffix, corpus.read(path, tokenizer)) for suffix, path in choices.corpora]
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
-        runner, (decoder, *draft_decoders), networks, sampler = load_models(
-            [target, *drafts], learned, device, threads, options, sharing
+        runner, (decoder, *draft_decoders), networks, sampler, free = load_models(
+            [target, *drafts], learned, device, threads, options, sharing, undo
         )
         budget.check_context(decoder.max_positions, options)
         drafters = choices.drafters + [
@@ -89,7 +104,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
         chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
-        available = free_memory(device) - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
+        available = free - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
         pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, available, options, share)
         pool = PagePool(pages)
         decoder.allocate(pages)
@@ -97,7 +112,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         host = DraftHost(
             decoder.vocab_size,
             pool,
-            has_spare_core=threads < cores and verifier.keeps_text,
+            has_spare_core=has_spare_core and verifier.keeps_text,
             threads=threads,
             shares_noise=verifier.keeps_text,
             max_batch=options.max_batch,

@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ from rich.progress import DownloadColumn, Progress
 
 from sooner.errors import ModelError
 from sooner.loading import budget
-from sooner.loading.devices import free_memory, make_backend
+from sooner.loading.devices import CPU, free_memory, make_backend
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import load_network, open_layout
+from sooner.loading.ranks import Ranks, neighbours, open_shard
 from sooner.loading.sharing import Sharing
 from sooner.loading.sources import Source
 from sooner.models.base import Model
@@ -40,6 +41,8 @@ class Loaded(NamedTuple):
     networks: list[Network]
     """Of the first model's learned drafters."""
     sampler: Sampler
+    free_memory: int
+    """Beside the weights, on the rank that has the least."""
 
 
 def load_models(
@@ -49,7 +52,9 @@ def load_models(
     threads: int,
     options: Options,
     sharing: Sharing,
+    undo: ExitStack,
 ) -> Loaded:
+    """`undo` is told of the other ranks, so that they end if the engine does not come about."""
     with ExitStack() as stack:
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [
@@ -62,17 +67,19 @@ def load_models(
             else None
             for source, folder in zip(sources, folders, strict=True)
         ]
+        whole, count = layouts[0], options.tensor_parallel
+        if whole and count > 1:
+            layouts[0] = shard = open_shard(whole, sources[0].weights, 0, count)
+            stack.enter_context(shard.checkpoint)
         sizes = [
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]
         names = " with ".join(source.name for source in sources)
-        budget.check_weights_fit(
-            names,
-            sum(sizes) + sum(one.bytes for one in learned_layouts),
-            free_memory(device) + sharing.bytes,
-            options,
-        )
+        needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
+        needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
+        budget.check_weights_fit(names, needed, free_memory(device) + sharing.bytes, options)
 
+        ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
         backend = make_backend(device, options, threads, next(filter(None, layouts), None))
         backend.loaded = sharing.matrices
         bar = stack.enter_context(_progress_bar(options.progress))
@@ -80,20 +87,22 @@ def load_models(
         loaded: list[tuple[Model, torch.dtype, str]] = []
         for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
             if layout:
-                decoder = Decoder(layout, backend, lambda size: bar.advance(task, size))
+                load = ranks.load if ranks and not loaded else Decoder
+                decoder = load(layout, backend, lambda size: bar.advance(task, size))
                 loaded.append((decoder, layout.dtype, backend.description))
             else:
                 loaded.append(_adapt(source, folder, str(device), options.threads, sharing))
                 bar.advance(task, size)
         target, dtype, runner = loaded[0]
         networks = []
-        if isinstance(target, Decoder) and layouts[0]:
-            networks = [load_network(one, target, layouts[0], backend) for one in learned_layouts]
+        if isinstance(target, Decoder) and whole:
+            networks = [load_network(one, target, whole, backend) for one in learned_layouts]
     if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
-    runner = f"{str(dtype).removeprefix('torch.')} on {runner}"
+    runner = f"{str(dtype).removeprefix('torch.')} on {runner}" + f", {count} ranks" * (count > 1)
     sampler = _device_sampler(backend.guesses, threads) if layouts[0] and backend.guesses is not None else None
-    return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads))
+    free = ranks.least_free_memory() if ranks else free_memory(device)
+    return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads), free)
 
 
 def _device_sampler(guesses: torch.Tensor, threads: int) -> Sampler:

@@ -50,3 +50,11 @@ class Model(ABC):
 
     def wait(self) -> None:  # noqa: B027
         """Until the work that was queued on a GPU is done, so that it can be timed."""
+
+    @property
+    def fault(self) -> str | None:
+        """Why it can never run again, if so. Any thread may ask."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """End the processes that it has started."""

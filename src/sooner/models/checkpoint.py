@@ -1,6 +1,7 @@
 """A model's tensors, read one at a time from safetensors files."""
 
 import json
+import math
 from collections.abc import Iterator, KeysView, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -71,20 +72,23 @@ class Checkpoint:
     def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
         """A matrix in runs of rows, which reuse one buffer: fresh memory costs several times as much as reading."""
         self._check_shape(name, shape)
+        return self._read_rows(name, shape, range(shape[0]))
+
+    def _read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
         dtype, (file, offset) = self.dtype(name), self._places[name]
-        row_bytes = shape[1] * dtype.itemsize
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
         height = max(RUN_BYTES // row_bytes // 64, 1) * 64
         if len(self._buffer) < height * row_bytes:
             self._buffer = torch.empty(max(height * row_bytes, RUN_BYTES), dtype=torch.uint8)
-        for first in range(0, shape[0], height):
-            run = self._buffer[: min(height, shape[0] - first) * row_bytes]
+        for first in rows[::height]:
+            run = self._buffer[: min(height, rows.stop - first) * row_bytes]
             try:
                 file.seek(offset + first * row_bytes)
                 if file.readinto(run.numpy()) < len(run):  # type: ignore[attr-defined]
                     raise OSError("the file has shrunk")
             except OSError as error:
                 raise self._unreadable(name, error) from None
-            yield run.view(dtype).view(-1, shape[1])
+            yield run.view(dtype).view(-1, *shape[1:])
 
     def _unreadable(self, name: str, error: Exception) -> ModelError:
         return ModelError(f"cannot read {name} in {self.folder} ({one_line(error)}); download it again")

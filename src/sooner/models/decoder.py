@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,7 +17,11 @@ from sooner.models.layout import DecoderLayout, Stack
 
 class Decoder(Model):
     def __init__(
-        self, layout: DecoderLayout, backend: Backend, on_loaded: Callable[[int], object] = lambda size: None
+        self,
+        layout: DecoderLayout,
+        backend: Backend,
+        on_loaded: Callable[[int], object] = lambda size: None,
+        wrap_ops: Callable[[Ops[Any]], Any] = lambda ops: ops,
     ) -> None:
         """Reads the weights, telling `on_loaded` the size of each matrix."""
         config = layout.config
@@ -32,8 +37,10 @@ class Decoder(Model):
             on_loaded(stack.spec.bytes)
         self._kv = backend.kv_store(layout.kv)
         self.page_bytes = self._kv.page_bytes
-        self.embedding = matrices["embedding"]
-        self._backend, self._run = backend, partial(_run, config, matrices, norms)
+        self.embedding: Matrix | None = matrices["embedding"]
+        """None if it has only a part of the table."""
+        self._backend = backend
+        self._run = lambda shared, ops: _run(config, matrices, norms, shared, wrap_ops(ops))
         self._forward = backend.compile(partial(self._run, ()), self._kv)
         self._features = FeatureStore(config.hidden_size, layout.kv.dtype, backend.device)
         self.row_buckets, self.reads_stand_ins = backend.row_buckets, backend.guesses is not None
@@ -64,11 +71,14 @@ class Decoder(Model):
                 sources += physical_slots(pages, [start + nodes[depth] for depth in moved])
                 targets += physical_slots(pages, [start + depth for depth in moved])
         if sources:
-            self._kv.move(sources, targets)
-            self._features.move(sources, targets)
+            self._move(sources, targets)
 
     def wait(self) -> None:
         self._kv.wait()
+
+    def _move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._kv.move(sources, targets)
+        self._features.move(sources, targets)
 
 
 def _run(

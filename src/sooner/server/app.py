@@ -11,18 +11,18 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
+from sooner.engine.engine import Engine
 from sooner.errors import SoonerError
-from sooner.llm import LLM
+from sooner.sampling.params import SamplingParams
 from sooner.server import grammar_trial
 from sooner.server.choices import Choice
 from sooner.server.errors import ApiError, json_response
-from sooner.server.gate import Gate
+from sooner.server.gate import guards
 from sooner.server.metrics import Metrics
 from sooner.server.prompts import Prompter, prompts_of
 from sooner.server.protocol import (
@@ -33,27 +33,34 @@ from sooner.server.protocol import (
     Generation,
     TokenizeText,
 )
-from sooner.server.recorder import Recorder
+from sooner.server.recorder import Record
 from sooner.server.responses import GenerationResponse
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, MAX_CHOICES, ServerSettings
 
 
 class Service:
-    """An LLM behind HTTP. It takes the engine over until it is closed."""
+    """An engine behind HTTP. It takes the engine over until it is closed."""
 
-    def __init__(self, llm: LLM, settings: ServerSettings, recorder: Recorder | None = None) -> None:
-        self._engine = engine = llm._engine
+    def __init__(
+        self, engine: Engine, defaults: SamplingParams, settings: ServerSettings, record: Record | None
+    ) -> None:
+        self._engine = engine
         self._settings = settings
         self._names = [name for name in settings.model_names if name != ANY_MODEL]
-        self._recorder = recorder
-        self._prompter = Prompter(engine, llm.default_params, settings)
-        self._metrics = Metrics(engine, self._names[0])
+        self._record = record
+        self._prompter = Prompter(engine, defaults, settings)
+        metrics = Metrics(engine, self._names[0])
+        self.registry = metrics.registry
         threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
-        self._runner = EngineRunner(engine, self._metrics)
+        self._runner = EngineRunner(engine, metrics)
         self._room = engine.max_batch + settings.max_queue
         self._started = int(time.time())
         self.app = self._route()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._runner.is_healthy
 
     def close(self) -> None:
         self._runner.stop()
@@ -100,12 +107,12 @@ class Service:
         return json_response({"prompt": text, "content": text})
 
     async def health(self) -> Response:
-        if not self._runner.is_healthy:
+        if not self.is_healthy:
             raise ApiError("the engine has failed; see the server's log, and restart it", 503)
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(self, body: Generation, count: int, prepare: Callable[[], list[Choice]]) -> Response:
         name = self._resolve(body.model)
@@ -121,7 +128,7 @@ class Service:
         self._room -= count
         try:
             choices = await run_in_threadpool(prepare)
-            return GenerationResponse(body, choices, name, self._runner, self._recorder, make_room)
+            return GenerationResponse(body, choices, name, self._runner, self._record, make_room)
         except BaseException:
             make_room()
             raise
@@ -142,7 +149,13 @@ class Service:
 
     def _route(self) -> FastAPI:
         # The pages that FastAPI would add load their scripts from elsewhere.
-        app = FastAPI(title="Sooner", version=metadata.version("sooner"), docs_url=None, redoc_url=None)
+        app = FastAPI(
+            title="Sooner",
+            version=metadata.version("sooner"),
+            docs_url=None,
+            redoc_url=None,
+            middleware=guards(self._settings),
+        )
         app.post("/v1/chat/completions")(self.chat)
         app.post("/v1/completions")(self.completion)
         app.get("/v1/models")(self.models)
@@ -154,11 +167,6 @@ class Service:
         app.get("/", include_in_schema=False)(_playground)
         for kind in (SoonerError, RequestValidationError, HTTPException):
             app.add_exception_handler(kind, _report)
-        app.add_middleware(Gate, api_keys=self._settings.api_keys)
-        if origins := self._settings.allowed_origins:
-            app.add_middleware(
-                CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
-            )
         return app
 
 

@@ -20,6 +20,10 @@ def to_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def to_events(events: Sequence[Any], *, are_last: bool = False) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(event) for event in events) + b"data: [DONE]\n\n" * are_last
+
+
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
 

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sooner.server.errors import ApiError
-from sooner.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING
+from sooner.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, ServerSettings
 
 logger = logging.getLogger("sooner")
 
@@ -38,8 +40,24 @@ def log_failure(what: str, error: BaseException) -> None:
     logger.error("%s failed with %s in %s", what, type(error).__name__, frames)
 
 
+def guards(settings: ServerSettings) -> list[Middleware]:
+    """Outermost first: a browser's preflight request carries no key."""
+    gate = Middleware(Gate, api_keys=settings.api_keys)
+    if not (origins := settings.allowed_origins):
+        return [gate]
+    return [Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]), gate]
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Gate:
-    """Sets `scope["tenant"]` to a digest of the caller's key, or to None if the server has no keys."""
+    """Sets `scope["tenant"]` to a digest of the caller's key, or to None if the server has no keys.
+
+    In a replica the front's gate has already set it.
+    """
 
     def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
         self._app = app
@@ -61,7 +79,7 @@ class Gate:
 
         try:
             headers = Headers(scope=scope)
-            scope["tenant"] = None if scope["path"] in OPEN_PATHS else self._identify(headers)
+            scope.setdefault("tenant", None if scope["path"] in OPEN_PATHS else self._identify(headers))
             unread = [await _read_body(headers, receive)]
             await self._app(scope, replay, answer)
         except ApiError as error:

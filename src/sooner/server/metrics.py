@@ -4,7 +4,7 @@ import time
 from collections import Counter as Tally
 from collections.abc import Callable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from sooner.drafters.base import DraftContext, Outcome
 from sooner.engine.engine import Engine
@@ -49,10 +49,10 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    """The engine's thread records; any may render."""
+    """The engine's thread records; any may read `registry`."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._labels = labels = (model_name, "0")
         self._counters = {
@@ -83,9 +83,6 @@ class Metrics:
         for name, (text, read) in gauges.items():
             Gauge(name, text, _LABELS, registry=registry).labels(*labels).set_function(read)
         self._last_step: dict[DraftContext, float] = {}
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def record_step(self, outcomes: Sequence[Outcome], seconds: float) -> None:
         now = time.perf_counter()

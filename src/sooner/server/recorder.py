@@ -3,12 +3,15 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sooner.errors import FileError
 
 logger = logging.getLogger("sooner")
+
+Record = Callable[[dict[str, Any]], None]
 
 
 class Recorder:

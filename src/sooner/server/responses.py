@@ -11,9 +11,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from sooner.server.choices import Choice, Json
-from sooner.server.errors import ApiError, json_response, to_json
+from sooner.server.errors import ApiError, json_response, to_events
+from sooner.server.gate import until_disconnect
 from sooner.server.protocol import ChatRequest, Generation
-from sooner.server.recorder import Recorder
+from sooner.server.recorder import Record
 from sooner.server.runner import EngineRunner, Job
 from sooner.server.usage import speculation, usage
 
@@ -33,14 +34,14 @@ class GenerationResponse(Response):
         choices: Sequence[Choice],
         model_name: str,
         runner: EngineRunner,
-        recorder: Recorder | None,
+        record: Record | None,
         on_end: Callable[[], None],
     ) -> None:
         super().__init__()
         self._asked = body
         self._choices = choices
         self._runner = runner
-        self._recorder = recorder
+        self._record = record
         self._job = Job([choice.request for choice in choices], on_end=on_end, streams=body.stream)
         is_chat = isinstance(body, ChatRequest)
         self._head: Json = {
@@ -51,7 +52,7 @@ class GenerationResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        hang_up = asyncio.ensure_future(_until_disconnect(receive))
+        hang_up = asyncio.ensure_future(until_disconnect(receive))
         answer = asyncio.ensure_future(
             self._stream(send) if self._asked.stream else self._send_whole(scope, receive, send)
         )
@@ -96,7 +97,7 @@ class GenerationResponse(Response):
         try:
             while not all(choice.reply for choice in self._choices):
                 if events:
-                    await send({"type": "http.response.body", "body": _encode(events), "more_body": True})
+                    await send({"type": "http.response.body", "body": to_events(events), "more_body": True})
                 events = []
                 await self._await_news()
                 chunks = [choice.take(index) for index, choice in enumerate(self._choices)]
@@ -109,7 +110,7 @@ class GenerationResponse(Response):
             events[-1] |= self._closing(options.include_usage)
         except ApiError as error:
             events.append(error.body())
-        await send({"type": "http.response.body", "body": _encode(events) + b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": to_events(events, are_last=True)})
 
     async def _await_news(self) -> None:
         news = self._job.news
@@ -133,8 +134,8 @@ class GenerationResponse(Response):
             *(speed["tokens_per_second"], speed["tokens_per_step"]),
         )
         for choice in self._choices:
-            if self._recorder and choice.tokens_sent and (reply := choice.reply):
-                self._recorder.write({"id": self._head["id"], **choice.asked, "response": reply.text})
+            if self._record and choice.tokens_sent and (reply := choice.reply):
+                self._record({"id": self._head["id"], **choice.asked, "response": reply.text})
         return {"usage": counts, "metrics": figures} if with_usage else {"metrics": figures}
 
 
@@ -144,12 +145,3 @@ def _opened(chunk: Json) -> list[Json]:
         return [chunk]
     opening = {"role": chunk["delta"].pop("role"), "content": ""}
     return [{"index": chunk["index"], "logprobs": None, "finish_reason": None, "delta": opening}, chunk]
-
-
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def _encode(events: Sequence[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)

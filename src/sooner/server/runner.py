@@ -49,7 +49,7 @@ class EngineRunner:
 
     @property
     def is_healthy(self) -> bool:
-        return self._thread.is_alive() and self._failures < FAILURES_TO_DIE
+        return self._thread.is_alive() and self._failures < FAILURES_TO_DIE and not self._engine.model.fault
 
     @property
     def is_alive(self) -> bool:

@@ -21,6 +21,8 @@ MAX_STOP_CHARACTERS = 1024
 MAX_CHARACTERS_PER_TOKEN = 32
 """Text longer than this times the context is refused without being tokenised."""
 ANY_MODEL = "*"
+SERVING_CHUNK_SIZE = 64
+"""A CPU gains nothing from longer chunks, and every stream waits for each."""
 
 
 @dataclass(frozen=True, kw_only=True)

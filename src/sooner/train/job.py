@@ -1,6 +1,5 @@
 """A whole training job: answers, cache, drafter, training and the final measurement. Each stage can resume."""
 
-import hashlib
 import math
 import shutil
 import time
@@ -101,7 +100,7 @@ class _Job:
 
     def fill_cache(self, team: Team) -> Cache:
         recipe, corpus, asked = self._recipe, self._corpus, asdict(self._recipe)
-        origin = {"model": self._model_fingerprint(), "data": corpus.fingerprint, "feature_layers": self._layers}
+        origin = {"model": self._target.fingerprint(), "data": corpus.fingerprint, "feature_layers": self._layers}
         origin |= {name: asked[name] for name in _CACHED_WITH}
         if team.leads:
             self._estimate_size(recipe.cache_folder)
@@ -175,14 +174,6 @@ class _Job:
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
-
-    def _model_fingerprint(self) -> str:
-        """A fine-tune has its base's configuration, so some weights are read too."""
-        last = f"model.layers.{self._config.num_layers - 1}.mlp.down_proj.weight"
-        weights = self._target.checkpoint.read(last, (self._config.hidden_size, self._config.intermediate_size))
-        return hashlib.sha256(
-            (self._folder / "config.json").read_bytes() + weights.view(torch.uint8).numpy().tobytes()
-        ).hexdigest()
 
     def _estimate_size(self, folder: Path) -> None:
         size = self._corpus.most_tokens * bytes_per_token(len(self._layers), self._config.hidden_size)

@@ -1,6 +1,6 @@
 """The back ends' operations in differentiable PyTorch, so that training runs the very passes that inference does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,3 +84,7 @@ class TrainingOps:
 
     def select_outputs(self, x: torch.Tensor) -> torch.Tensor:
         return x if self.outputs is None else x[self.outputs]
+
+    def exchange(self, x: torch.Tensor, function: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        function(x)
+        return x

@@ -1,6 +1,5 @@
 """The processes that `torchrun` started, or this one alone."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import TypeVar
 
 import torch
 from torch import distributed
+
+from sooner.parallel import torchrun
 
 Value = TypeVar("Value")
 
@@ -41,13 +42,13 @@ class Team:
 
 def local_device(name: str) -> str:
     """Under `torchrun`, each process takes a GPU of its own."""
-    has_own = name in ("auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available()
-    return f"cuda:{os.environ['LOCAL_RANK']}" if has_own else name
+    has_own = name in ("auto", "cuda") and torchrun.size() > 1 and torch.cuda.is_available()
+    return f"cuda:{torchrun.local_rank()}" if has_own else name
 
 
 @contextmanager
 def joining(device: torch.device) -> Iterator[Team]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if torchrun.size() == 1:
         yield Team()
         return
     if device.type == "cuda":

@@ -1,8 +1,8 @@
 """How kernels are started, on a GPU or in Triton's interpreter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ class Launch:
 
     def run(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.constants)
+
+
+class Call(NamedTuple):
+    """Work that PyTorch queues between two kernels. A CUDA graph captures it with them."""
+
+    function: Callable[[torch.Tensor], None]
+    rows: torch.Tensor
+
+    def run(self) -> None:
+        self.function(self.rows)
 
 
 @contextmanager

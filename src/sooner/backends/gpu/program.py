@@ -11,7 +11,7 @@ import torch
 
 from sooner.backends.base import Norm, Reach
 from sooner.backends.gpu import attention, batch, product
-from sooner.backends.gpu.launch import Launch
+from sooner.backends.gpu.launch import Call, Launch
 from sooner.backends.gpu.product import GpuMatrix
 from sooner.backends.gpu.rows import Placement, place, rotate
 from sooner.backends.gpu.store import GpuKvStore
@@ -51,10 +51,10 @@ class Program:
         self.table = self._buffer("table", 1, torch.int32)
         self._guesses, self._attention_programs = guesses, attention_programs
         self._partials: Buffer | None = None
-        self._steps: list[Callable[[torch.Tensor, int], Launch]] = []
+        self._steps: list[Callable[[torch.Tensor, int], Launch | Call]] = []
         self._unused: defaultdict[tuple[Extent, int, torch.dtype], list[Buffer]] = defaultdict(list)
 
-    def launches(self, rows: int) -> list[Launch]:
+    def launches(self, rows: int) -> list[Launch | Call]:
         """For batches of up to `rows`, on the buffers as they are now."""
         return [step(self.table.tensor, rows) for step in self._steps]
 
@@ -114,6 +114,11 @@ class Program:
         result, out = self._value("outputs", x.width)
         self._place(x.buffer, out, Placement(x.width, selects_outputs=True))
         return result
+
+    def exchange(self, x: Activations, function: Callable[[torch.Tensor], None]) -> Activations:
+        buffer = x.buffer
+        self._steps.append(lambda _, rows: Call(function, buffer.tensor[: buffer.most(rows)]))
+        return x
 
     def _input_type(self, matrix: GpuMatrix) -> torch.dtype:
         return self.store.spec.dtype if matrix.bits else matrix.spec.dtype

@@ -9,7 +9,7 @@ import torch
 from sooner.backends.base import Segment
 from sooner.backends.gpu.attention import block_queries
 from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
-from sooner.backends.gpu.launch import Launch, running_on
+from sooner.backends.gpu.launch import Call, Launch, running_on
 from sooner.backends.gpu.program import Activations, Extent, Program
 from sooner.backends.memory import upload
 from sooner.options import GPU_CHUNK_SIZE
@@ -76,12 +76,12 @@ class Replay:
         self._graphs[bucket] = _capture(launches) if self._device.type == "cuda" else lambda: _run(launches)
 
 
-def _run(launches: Sequence[Launch]) -> None:
+def _run(launches: Sequence[Launch | Call]) -> None:
     for launch in launches:
         launch.run()
 
 
-def _capture(launches: Sequence[Launch]) -> Callable[[], None]:
+def _capture(launches: Sequence[Launch | Call]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with _CAPTURING:
         was_collecting = gc.isenabled()

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from sooner.backends.base import Backend, Matrix, Norm
+from sooner.backends.base import Backend, Norm
 from sooner.models.decoder import Decoder, load_stack
 from sooner.models.layout import DecoderLayout, Stack
 from sooner.models.learned.layout import LearnedLayout
@@ -25,8 +25,13 @@ class Network(ABC):
             name: Norm(checkpoint.read(f"{name}.weight", (width,)).float(), config.norm_eps)
             for name, width in layout.norms.items()
         }
-        self._matrices: dict[str, Matrix] = {"embedding": target.embedding}
-        self._matrices |= {name: load_stack(stack, checkpoint, backend) for name, stack in layout.stacks.items()}
+        self._matrices = {name: load_stack(stack, checkpoint, backend) for name, stack in layout.stacks.items()}
+        if "embedding" not in self._matrices:
+            table = target_layout.stacks["embedding"]
+            is_sharded = target.embedding is None
+            self._matrices["embedding"] = (
+                load_stack(table, target_layout.checkpoint, backend) if is_sharded else target.embedding
+            )
         if "head" not in self._matrices:  # A copy, since in int8 it takes half the time of the target's own.
             rows = {target_layout.head_name: target.vocab_size}
             self._matrices["head"] = load_stack(Stack(layout.head, rows, False), target_layout.checkpoint, backend)

@@ -1,0 +1,1 @@
+"""Tensor parallelism's processes, and how they talk."""

@@ -1,0 +1,79 @@
+"""The ranks that the leader starts on its own machine. None outlives it."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from sooner.parallel import torchrun
+
+LOST_ANOTHER = 75
+"""The exit status of a rank that ends only because another has."""
+
+
+class Children:
+    def __init__(self, module: str, port: int, size: int) -> None:
+        """Runs `python -m module PORT RANK` for every rank but the first."""
+        self.cause: str | None = None
+        """How the first of them failed, if one has."""
+        self.on_failure: Callable[[], None] = lambda: None
+        self._has_failed = threading.Event()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        environment = {name: value for name, value in os.environ.items() if name not in torchrun.VARIABLES}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        for rank in range(1, size):
+            # In a session of their own, they miss the terminal's Ctrl-C, after which the leader may go on.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(port), str(rank)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+            self._processes.append(process)
+            threading.Thread(target=self._watch, args=(rank, process), name=f"sooner-rank-{rank}", daemon=True).start()
+
+    def await_cause(self, seconds: float) -> str | None:
+        """A connection breaks a moment before its process is seen to end."""
+        self._has_failed.wait(seconds)
+        return self.cause
+
+    def end(self) -> None:
+        """They hold nothing that needs saving."""
+        self.cause = self.cause or "the ranks were stopped"
+        for process in list(self._processes):
+            process.kill()
+        for process in list(self._processes):
+            process.wait()
+            assert process.stdin
+            process.stdin.close()
+
+    def _watch(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
+        status = process.wait()
+        if self.cause is None and status not in (0, LOST_ANOTHER):
+            self.cause = f"rank {rank} {_describe(status)}"
+            self._has_failed.set()
+            self.end()
+            self.on_failure()
+
+
+def end_with_leader() -> None:
+    """For a child. Its input closes however the leader ends, even if no step is under way."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        os._exit(LOST_ANOTHER)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _describe(status: int) -> str:
+    if status > 0:
+        return f"failed with status {status}"
+    name = f"signal {-status}"
+    with suppress(ValueError):
+        name = signal.Signals(-status).name
+    return f"was killed by {name}" + ", perhaps for lack of memory" * (-status == signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Several copies of the server on Ray Serve, behind one address."""

@@ -1,0 +1,96 @@
+"""How requests and resources are divided among replicas. No Ray is needed."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from sooner import OptionError, hardware
+from sooner.options import Options
+from sooner.server.replicas import instance, placement
+from sooner.server.replicas.fleet import Fleet
+from sooner.server.replicas.placement import Demand, Placement
+
+SYSTEM = {"role": "system", "content": "Answer with care. " * 300}
+
+
+def demand(tenant=None, **body):
+    return Demand.of_generation(json.dumps(body).encode(), tenant)
+
+
+def place(where, asked, replicas="abc", held_by=None):
+    """The request ends at once, unless it is held by an ExitStack."""
+    with ExitStack() as brief:
+        return where.place((held_by or brief).enter_context(where.ticket(asked)), replicas)
+
+
+@pytest.mark.parametrize(
+    ("field", "first", "more"),
+    [
+        ("prompt", "x" * 100, "y" * 5000),
+        ("prompt", list(range(40)), [1] * 5000),
+        ("messages", [{"role": "user", "content": "Hi"}], [{"role": "assistant", "content": "y" * 5000}]),
+    ],
+)
+def test_a_continuation_follows_its_beginning_within_a_tenant_and_salt(field, first, more):
+    for other in ({"tenant": "other"}, {"cache_salt": "other"}):
+        where = Placement(100)
+        home = place(where, demand(**{field: first}))
+        assert place(where, demand(**{field: first + more})) == home
+        assert place(where, demand(**{field: first + more}, **other)) != home
+
+
+def test_conversations_with_one_system_prompt_spread_and_then_stay():
+    where = Placement(100)
+    chats = [[SYSTEM, {"role": "user", "content": f"Question {index}"}] for index in range(30)]
+    with ExitStack() as running:
+        homes = [place(where, demand(messages=chat), held_by=running) for chat in chats]
+    assert sorted(Counter(homes).values()) == [10, 10, 10]
+    assert [place(where, demand(messages=[*chat, {"content": "More"}])) for chat in chats] == homes
+
+
+@pytest.mark.parametrize(("capacity", "n", "followers"), [(100, 1, 2), (1, 1, 1), (100, 2, 1)])
+def test_a_busy_or_full_replica_is_passed_over(capacity, n, followers):
+    where = Placement(capacity)
+    with ExitStack() as running:
+        homes = [place(where, demand(prompt="same", n=n), held_by=running) for _ in range(followers + 1)]
+    assert homes.count(homes[0]) == followers
+
+
+def test_a_request_counts_only_where_and_while_it_runs():
+    where = Placement(1)
+    with where.ticket(demand(prompt="same")) as ticket:
+        assert (where.place(ticket, "a"), where.place(ticket, "b")) == ("a", "b")
+        assert {place(where, demand(prompt=text), "ab") for text in "xyz"} == {"a"}
+    where.place(ticket, "b")
+    assert {place(where, demand(prompt=text), "ab") for text in "uv"} == {"a", "b"}
+
+
+def test_old_prompts_are_forgotten(monkeypatch):
+    monkeypatch.setattr(placement, "REMEMBERED_PREFIXES", 2)
+    where = Placement(100)
+    homes = [place(where, demand(prompt=text), "abcd") for text in ("one", "two", "three", "two", "one")]
+    assert (homes[3] == homes[1], homes[4] == homes[0]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"\xff", b"3", b"[]", b"{}", b'{"prompt": []}', b'{"messages": {}}', b'{"prompt": "a", "n": Infinity}'],
+)
+def test_a_malformed_body_asks_for_nothing(body):
+    assert Demand.of_generation(body, None) == Demand()
+
+
+def test_every_reply_counts():
+    assert [demand(prompt=prompt, n=3).replies for prompt in ("a", [1, 2], ["a", "b"], [[1], [2]])] == [3, 3, 6, 6]
+
+
+def test_cores_and_gpus_are_shared_among_all_ranks(monkeypatch):
+    monkeypatch.setattr(instance, "check_installed", lambda: None)
+    monkeypatch.setattr(hardware, "physical_cores", lambda: 16)
+    fleet = Fleet("model", Options(tensor_parallel=2), 4, None)
+    assert fleet.share(uses_gpus=False) == (Options(tensor_parallel=2, threads=2, chunk_size=64), {"CPU": 4, "GPU": 0})
+    assert fleet.share(uses_gpus=True) == (fleet.options, {"CPU": 2, "GPU": 2})
+    with pytest.raises(OptionError, match="--threads and --kv-cache-gb"):
+        Fleet("model", Options(threads=2), 4, "auto").share(uses_gpus=False)
