@@ -129,6 +129,15 @@ def test_uses_files_that_were_fetched_singly(hub):
     assert hub.requests == []
 
 
+def test_completes_what_loading_a_tokenizer_left(monkeypatch):
+    for name in SMALL - {"generation_config.json"}:
+        huggingface_hub.hf_hub_download("org/model", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(find_model("org/model", weights=False)) < SMALL
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert contents(find_model("org/model", weights=False)) == SMALL
+
+
 def test_unknown_model_and_revision():
     assert "neither a folder nor a model on the Hub" in refusal("org/other")
     assert "no revision 'nope'" in refusal("org/model@nope")

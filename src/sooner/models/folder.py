@@ -65,6 +65,9 @@ def find_model(
     except ModelError:
         raise
     except Exception as error:  # The Hub's client lets through whatever its transports raise.
+        with suppress(OSError):
+            if cached := _cached(repo, revision or None, weights, pickled, last_resort=True):
+                return cached
         raise ModelError(_explain_failure(text, error)) from error
 
 
@@ -155,7 +158,7 @@ def _small_files(names: Collection[str]) -> list[str]:
     return [name for pattern in _SMALL_FILES for name in names if fnmatch(name, pattern)]
 
 
-def _cached(repo: str, revision: str | None, weights: bool, pickled: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, weights: bool, pickled: bool, *, last_resort: bool = False) -> Path | None:
     """The cached snapshot, if it has every file that is needed."""
     config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
     if not isinstance(config, str):
@@ -165,6 +168,8 @@ def _cached(repo: str, revision: str | None, weights: bool, pickled: bool) -> Pa
         needed = _small_files([file.path for file in hub.get_cached_repo_tree(repo, revision=revision)])
     except hub_errors.CachedRepoTreeNotFoundError:  # Files that were fetched singly leave no listing.
         needed = list(_ESSENTIAL_FILES)
+        if not last_resort and not any(folder.glob("*.safetensors")):
+            needed.append("generation_config.json")  # AutoTokenizer caches the others without it.
     try:
         needed += [path.name for path in weight_files(folder, pickled=pickled)] if weights else []
     except ModelError:
