@@ -95,6 +95,13 @@ def test_unusable_values_get_one_line(tmp_path, stored, cause):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("stored", "context"), [(32768, 131072), (131072, 131072), (200000, 200000)])
+def test_yarn_lengthens_the_context(tmp_path, stored, context):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    write(tmp_path, model_type="qwen2", max_position_embeddings=stored, rope_scaling=yarn)
+    assert DecoderConfig.from_folder(tmp_path).max_positions == context
+
+
 def test_generation_defaults_join_both_files(tmp_path):
     assert GenerationDefaults.from_folder(write(tmp_path, eos_token_id=0)) == GenerationDefaults(frozenset({0}), {})
     write(tmp_path, "generation_config.json", eos_token_id=[7, 9], temperature=0.6, top_k=None, top_p=0.9, max_length=5)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
 from sooner.models.folder import model_name, read_json, read_optional_json
-from sooner.models.rope import Rope, UnsupportedSettingError
+from sooner.models.rope import Rope, UnsupportedSettingError, context_length
 from sooner.sampling.params import SamplingParams
 
 logger = logging.getLogger("sooner")
@@ -107,6 +107,7 @@ class DecoderConfig:
             raise OptionError(f"head_dim must be even, not {head_dim}")
         num_layers, max_positions = size("num_hidden_layers", at_most=_MAX_LAYERS), size("max_position_embeddings")
         attention_bias = family in ("llama", "qwen3") and _flag(config, "attention_bias")
+        rope = Rope.from_config(config, head_dim, max_positions)
         return cls(
             vocab_size=size("vocab_size"),
             hidden_size=hidden_size,
@@ -116,14 +117,14 @@ class DecoderConfig:
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             norm_eps=check_number("rms_norm_eps", config["rms_norm_eps"], 0, above=True),
-            max_positions=max_positions,
+            max_positions=context_length(config, max_positions),
             tied_embeddings=_flag(config, "tie_word_embeddings"),
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and _flag(config, "mlp_bias"),
             qk_norm=family == "qwen3",
             windows=_windows(family, config, num_layers),
-            rope=Rope.from_config(config, head_dim, max_positions),
+            rope=rope,
         )
 
 

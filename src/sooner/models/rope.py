@@ -50,6 +50,15 @@ class Rope:
         return cls(tuple(frequencies.tolist()), scale)
 
 
+def context_length(config: Mapping[str, Any], max_positions: int) -> int:
+    """Qwen's instructions for long texts turn YaRN on, and leave max_position_embeddings as it was."""
+    stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    original = "original_max_position_embeddings"
+    if stored.get("rope_type", stored.get("type")) != "yarn" or not stored.get(original):
+        return max_positions
+    return max(max_positions, int(_positive(stored, original) * _positive(stored, "factor", 1)))
+
+
 def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
     stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(stored, dict):
