@@ -5,12 +5,14 @@ import re
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 
-from sooner import LLM, DraftTree, RequestError, SamplingParams
+from sooner import LLM, DraftTree, RequestError, SamplingParams, StructuredOutputs
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
 from sooner.sampling import MultinomialProcessor, TopKNucleusProcessor
+from sooner.sampling.grammar import GrammarCompiler
 from support.decoders import chain_logits, load_decoder
 from support.engines import Adversary, Oracle
 from support.tiny import EOS_TOKEN_ID
@@ -161,6 +163,7 @@ def test_a_finished_grammar_ends_the_answer_whatever_else_is_asked(rig):
         ({"structured_outputs": {"regex": "(a"}}, "cannot be used"),
         ({"structured_outputs": {"json": {"type": "colour"}}}, "cannot be used"),
         ({"structured_outputs": {"json": {"$ref": "https://example.invalid/schema"}}}, "cannot be used"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, '"lenient": true'),
         ({"structured_outputs": {"grammar": "root ::= missing"}}, "grammar cannot be"),
         ({"structured_outputs": {"regex": "a", "starts_after": "two"}}, "one token"),
         ({"logit_bias": {999: 1}}, "logit_bias holds token id 999"),
@@ -211,6 +214,14 @@ def test_n_gives_the_replies_of_consecutive_seeds_from_one_prefill(tiny_folder):
     singles = [llm.generate(PROMPT, replace(params, n=1, seed=seed))[0].token_ids for seed in (5, 6, 7)]
     assert [reply.token_ids for reply in replies[:3]] == singles
     assert [reply.token_ids for reply in llm.generate_each([(PROMPT, params)])] == singles
+
+
+def test_grammars_pass_over_tokens_that_the_model_lacks(tiny_folder):
+    backend = tokenizers.Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
+    vocab_size = backend.get_vocab_size()
+    backend.add_special_tokens(["[PAD]"])
+    compiler = GrammarCompiler(backend.to_str, vocab_size, {EOS_TOKEN_ID})
+    assert compiler.compile(StructuredOutputs(choice=["[PAD]"]), []).at().forced() == list(b"[PAD]")
 
 
 def test_a_schema_on_a_real_tokenizer(smollm_folder):

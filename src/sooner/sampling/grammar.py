@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import llguidance
@@ -19,6 +20,8 @@ JSON_LAYOUT: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
 }
+_UNENFORCEABLE = ("Unimplemented keys", "Unknown format", "oneOf constraints")
+_BE_LENIENT = 'remove that, or add "x-guidance": {"lenient": true} to the schema to leave it unenforced'
 
 
 class GrammarState(NamedTuple):
@@ -97,7 +100,9 @@ class GrammarCompiler:
         except Exception as error:  # The converter from GBNF raises plain exceptions.
             raise RequestError(f"the grammar cannot be read ({one_line(error)[:300]}); correct it") from None
         if matcher.is_error():
-            raise RequestError(f"the schema or grammar cannot be used ({_first_line(matcher.get_error())}); correct it")
+            cause = _first_line(matcher.get_error())
+            remedy = _BE_LENIENT if any(phrase in cause for phrase in _UNENFORCEABLE) else "correct it"
+            raise RequestError(f"the schema or grammar cannot be used ({cause}); {remedy}")
         if structure.starts_after is not None and len(awaited) != 1:
             raise RequestError(f"starts_after must be one token of this model, not {structure.starts_after!r}")
         return Grammar(GrammarState(matcher, awaited[0] if awaited else None), tokens)
@@ -108,12 +113,20 @@ class GrammarCompiler:
         with self._lock:
             if self._vocabulary is None:
                 try:
-                    self._vocabulary = LLTokenizer(self._tokenizer_json(), self._vocab_size, self._eos_token_ids)
+                    self._vocabulary = self._index(self._tokenizer_json())
                 except ValueError as error:
                     raise RequestError(
                         f"grammars cannot read this tokenizer ({one_line(error)}); drop structured_outputs"
                     ) from None
             return self._vocabulary
+
+    def _index(self, source: str) -> LLTokenizer:
+        with suppress(ValueError):
+            return LLTokenizer(source, self._vocab_size, self._eos_token_ids)
+        # A tokenizer may add tokens, such as one for padding, that the model has no row for.
+        stored = json.loads(source)
+        stored["added_tokens"] = [added for added in stored["added_tokens"] if added["id"] < self._vocab_size]
+        return LLTokenizer(json.dumps(stored), self._vocab_size, self._eos_token_ids)
 
 
 def grammar_source(structure: StructuredOutputs) -> str:
