@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Literal
 
 import openai
@@ -10,6 +11,7 @@ import pydantic
 import pytest
 
 from sooner import LLM, SamplingParams
+from sooner.server.choices import take_in_order
 from support.servers import Server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -168,6 +170,36 @@ def test_required_and_named_calls_are_enforced(server, seed):
     [choice] = both_ways(server, tool_choice={"type": "function", "function": {"name": "get_time"}}, **options).choices
     assert [(call.function.name, call.function.arguments) for call in choice.message.tool_calls] == [("get_time", "{}")]
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+
+
+def test_allowed_tools_narrow_the_choice(server):
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    reply = server.chat(tools=[WEATHER, CLOCK], tool_choice=subset, seed=1, max_tokens=200)
+    assert {call.function.name for call in reply.choices[0].message.tool_calls} == {"get_time"}
+
+
+@pytest.mark.parametrize(
+    "more", [{"required": ["b"]}, {"allOf": [{"properties": {"b": {"type": "null"}}, "required": ["b"]}]}], ids=str
+)
+def test_arguments_may_be_named_outside_the_properties(server, more):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {}, **more}}}
+    reply = server.chat(tools=[tool], tool_choice="required", max_tokens=45)
+    assert '"arguments": {"b"' in reply.choices[0].message.content
+
+
+def test_a_schemas_own_options_keep_the_layout_of_a_call(server):
+    schema = {"properties": {"a": {"const": [1, 2]}}, "required": ["a"], "x-guidance": {"lenient": True}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    reply = server.chat(
+        tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=99, logit_bias={"10": 100}
+    )
+    assert reply.choices[0].message.tool_calls[0].function.arguments == '{"a": [1, 2]}'
+
+
+def test_streamed_choices_begin_in_order():
+    ready = SimpleNamespace(has_begun=True, take=lambda index: {"index": index})
+    quiet, waiting = (SimpleNamespace(has_begun=begun, take=lambda _: None) for begun in (True, False))
+    assert take_in_order([quiet, ready, waiting, ready]) == [{"index": 1}]
 
 
 def test_calls_in_llamas_style(start, tmp_path):

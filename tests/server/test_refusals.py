@@ -53,6 +53,7 @@ def assert_refused(answer, status, phrase):
         ({"logit_bias": {"100000": 1}}, "token id 100000"),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
         ({"best_of": 2}, "best_of is not supported; use n"),
+        ({"moderation": {"model": "any"}}, "moderation is not supported"),
         ({"bad_words": ["a"]}, "bad_words"),
         ({"chat_template": "{{ 1 }}"}, "--chat-template"),
         ({"temprature": 0}, "did you mean 'temperature'"),

@@ -29,7 +29,7 @@ class Choice(ABC):
         """Set once the last piece is taken, which can be a moment before the request has it."""
         self._body = body
         self._tokenizer = tokenizer
-        self._has_begun = False
+        self.has_begun = False
 
     def take(self, index: int) -> Json | None:
         """The tokens that came since the last call, or None if there is nothing to show yet."""
@@ -47,9 +47,9 @@ class Choice(ABC):
             choice["token_ids"] = [piece.token_id for piece in written]
         if self._body.return_guesses:
             choice["guesses"] = [{"text": piece.text, "drafter": piece.drafter} for piece in written]
-        if not self._has_begun:
+        if not self.has_begun:
             choice |= self.prompt_fields()
-        self._has_begun = True
+        self.has_begun = True
         return choice if has_news or len(choice) > 4 or choice["logprobs"] else None
 
     def prompt_fields(self) -> Json:
@@ -93,7 +93,7 @@ class ChatChoice(Choice):
 
     def _fill(self, choice: Json, pieces: Sequence[Piece]) -> bool:
         thoughts, content, calls = zip(*map(self._parse, pieces), strict=True)
-        message: Json = {} if self._has_begun else {"role": "assistant", "content": ""}
+        message: Json = {} if self.has_begun else {"role": "assistant", "content": ""}
         if any(content):
             message["content"] = "".join(content)
         if any(thoughts) and self._chat.include_reasoning:
@@ -159,7 +159,7 @@ class CompletionChoice(Choice):
     def _fill(self, choice: Json, pieces: Sequence[Piece]) -> bool:
         if self._only_echoes:
             pieces, self.tokens_sent, choice["finish_reason"] = [], 0, "length"
-        echoes = self._echo is not None and not self._has_begun
+        echoes = self._echo is not None and not self.has_begun
         choice["text"] = ((self._echo or "") if echoes else "") + "".join(pieces)
         if self._has_logprobs:
             prompt = (self.request.prompt_logprobs or []) if echoes else []
@@ -180,6 +180,17 @@ class CompletionChoice(Choice):
                 column.append(value)
             self._offset += len(text)
         return scores
+
+
+def take_in_order(choices: Sequence[Choice]) -> list[Json]:
+    """No choice begins before an earlier one: OpenAI's client numbers them as they arrive."""
+    chunks = []
+    for index, choice in enumerate(choices):
+        if chunk := choice.take(index):
+            chunks.append(chunk)
+        if not choice.has_begun:
+            break
+    return chunks
 
 
 def _finite(logprob: float) -> float:

@@ -3,7 +3,7 @@
 Long lists fail fast: an error for each of their items would hold up the event loop.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
 
@@ -61,6 +61,16 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=settings.MAX_TOOLS)
+
+
+class ToolSubset(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class JsonSchema(Body):
@@ -132,11 +142,21 @@ class Conversation(Body):
 
 
 class ChatRequest(Conversation, Generation):
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: StrictInt = 0
     include_reasoning: bool = True
+
+    @model_validator(mode="after")
+    def _keep_allowed_tools(self) -> Self:
+        """The model is told only of the tools that it may call."""
+        if isinstance(self.tool_choice, ToolSubset):
+            allowed = self.tool_choice.allowed_tools
+            names = {tool.function.name for tool in allowed.tools}
+            self.tools = [tool for tool in self.tools if tool.function.name in names]
+            self.tool_choice = allowed.mode
+        return self
 
 
 _SEVERAL = Field(max_length=settings.MAX_CHOICES, fail_fast=True)

@@ -10,7 +10,7 @@ from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from sooner.server.choices import Choice, Json
+from sooner.server.choices import Choice, Json, take_in_order
 from sooner.server.errors import ApiError, json_response, to_events
 from sooner.server.gate import until_disconnect
 from sooner.server.protocol import ChatRequest, Generation
@@ -100,10 +100,10 @@ class GenerationResponse(Response):
                     await send({"type": "http.response.body", "body": to_events(events), "more_body": True})
                 events = []
                 await self._await_news()
-                chunks = [choice.take(index) for index, choice in enumerate(self._choices)]
+                chunks = take_in_order(self._choices)
                 self._check()
                 running = {"usage": usage(self._choices, self._asked.n)} if options.continuous_usage_stats else {}
-                parts = [part for chunk in chunks if chunk for part in _opened(chunk)]
+                parts = [part for chunk in chunks for part in _opened(chunk)]
                 events = [{**self._head, "choices": [part], **running} for part in parts]
             if options.include_usage:
                 events.append({**self._head, "choices": []})

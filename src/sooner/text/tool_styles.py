@@ -97,10 +97,16 @@ def _tag(tag: str, tokenizer: Tokenizer) -> str:
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    # A function has no use for arguments that it does not list.
-    return {"additionalProperties": False, **schema} if "properties" in schema else schema
+    listed, required = schema.get("properties"), schema.get("required")
+    if not isinstance(listed, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        return schema
+    if isinstance(required, list):
+        schema["properties"] = listed | {name: {} for name in map(str, required) if name not in listed}
+    # A function has no use for arguments that it does not name.
+    return {"additionalProperties": False, **schema}
 
 
 def _json_rule(schema: Mapping[str, Any], *, lenient: bool) -> str:
-    options = {"x-guidance": JSON_LAYOUT | {"lenient": lenient}}
-    return f"%json {json.dumps(options | dict(schema))}"
+    own = schema.get("x-guidance")
+    options = JSON_LAYOUT | {"lenient": lenient} | (own if isinstance(own, dict) else {})
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
