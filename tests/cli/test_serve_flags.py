@@ -132,7 +132,7 @@ def test_a_port_in_use_is_noticed_before_loading(flags):
 
 def test_replicas_name_the_extra_that_they_need(flags, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    flags("org/model --replicas 2")[0].assert_refused("pip install '.[ray]'")
+    flags("org/model --replicas 2")[0].assert_refused("pip install 'ray[serve]")
 
 
 def test_what_replicas_cannot_use_is_noticed_before_ray_starts(flags, monkeypatch):

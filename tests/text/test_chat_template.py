@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from openai.types.chat import ChatCompletionMessage
 from transformers import AutoTokenizer
 
 from sooner.errors import RequestError
@@ -114,3 +115,16 @@ def test_failing_templates(source, cause):
 
 def test_a_namespace_carries_no_hooks():
     assert render("{{ namespace(__html__=1) is escaped }}") == "False"
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_a_message_is_continued_as_in_transformers(byte_folder, content):
+    (byte_folder / "chat_template.jinja").write_text("{% for m in messages %}<{{ " + content + " }}>{% endfor %}")
+    messages, options = [*HELLO, {"role": "assistant", "content": "Well, "}], {"continue_final_message": True}
+    expected = AutoTokenizer.from_pretrained(byte_folder).apply_chat_template(messages, tokenize=False, **options)
+    assert Tokenizer.from_folder(byte_folder).render_chat(messages, **options) == expected
+
+
+def test_openais_messages_and_roles():
+    messages = [{"role": "developer", "content": "a"}, ChatCompletionMessage(role="assistant", content="b")]
+    assert render("By a developer: {{ messages | join(' ', 'role') }}", messages) == "By a developer: system assistant"

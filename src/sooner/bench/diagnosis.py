@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sooner.bench.check import Acceptance, run_jobs
-from sooner.data.prompts import Framing, encode
+from sooner.data.prompts import Framing
 from sooner.errors import ModelError
 from sooner.llm import LLM
 from sooner.loading.draft_choices import ModelChoice
 from sooner.models.learned.config import LearnedConfig
 from sooner.sampling.params import SamplingParams
+from sooner.text.prompts import encode_prompt
 
 POOR = 0.6
 """The share of first guesses that pass. Neighbouring layers are alike, so even wrong ids can reach a half."""
@@ -88,6 +89,9 @@ class Diagnosis:
         with llm:
             tokenizer = llm.tokenizer if self.has_template else llm.tokenizer.with_template(CHATML)
             params, acceptance = SamplingParams(temperature=0, max_tokens=self.max_tokens), Acceptance()
-            jobs = [(encode(tokenizer, Framing(trial.uses_template).frame(prompt)), params) for prompt in self.prompts]
+            jobs = [
+                (encode_prompt(tokenizer, Framing(trial.uses_template).frame(prompt)), params)
+                for prompt in self.prompts
+            ]
             run_jobs(llm, jobs, acceptance, together=True)
             return acceptance.rate(llm._engine.speculator.hybrid.names[0])

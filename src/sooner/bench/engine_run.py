@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from sooner.bench.runs import Run, Sample, digest_of
 from sooner.bench.workload import Task
-from sooner.data.prompts import encode
 from sooner.engine.request import Request
 from sooner.errors import RequestError
 from sooner.loading.assembly import Assembly
+from sooner.text.prompts import encode_prompt
 
 TURN_SECONDS = 0.25
 """Short against a machine's moods, and long against the refilling of its caches."""
@@ -67,7 +67,7 @@ class EngineRun(Run):
 
     def _prepare(self, task: Task) -> Request:
         try:
-            return self._engine.prepare(encode(self._engine.tokenizer, task.prompt), task.params)
+            return self._engine.prepare(encode_prompt(self._engine.tokenizer, task.prompt), task.params)
         except RequestError as error:
             raise RequestError(f"line {task.line}: {error}") from None
 

@@ -12,7 +12,7 @@ from sooner.cli import terminal
 from sooner.cli.flags import EngineFlags
 from sooner.cli.model import open_model
 from sooner.data import read_records
-from sooner.data.prompts import Framing, encode
+from sooner.data.prompts import Framing
 from sooner.errors import FileError
 from sooner.replies import tokens_per_step
 from sooner.sampling.params import SamplingParams
@@ -78,8 +78,9 @@ def _read_prompts(path: str) -> list[Any]:
 
 def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens: int) -> tuple[bool, "Acceptance"]:
     from sooner.bench.check import Acceptance, first_difference, run_jobs
+    from sooner.text.prompts import encode_prompt
 
-    tokens = [encode(llm.tokenizer, Framing(uses_template).frame(prompt)) for prompt in prompts]
+    tokens = [encode_prompt(llm.tokenizer, Framing(uses_template).frame(prompt)) for prompt in prompts]
     is_same, acceptance = True, Acceptance()
     for label, temperature in (("greedy", 0.0), ("sampled", 0.8)):
         params = SamplingParams(temperature=temperature, seed=1, max_tokens=max_tokens, logprobs=2)

@@ -2,14 +2,11 @@
 
 import difflib
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sooner.data.record import Record
 from sooner.errors import OptionError
 from sooner.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from sooner.text.tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 Prompt = str | list[int] | Messages
@@ -48,11 +45,13 @@ def as_messages(prompt: Any) -> Messages | None:
     return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) else None
 
 
-def encode(tokenizer: "Tokenizer", prompt: Any) -> list[int]:
-    """Text as it is, token ids, or messages through the chat template."""
-    if messages := as_messages(prompt):
-        return tokenizer.encode_chat(messages)
-    return tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+def assistant_turns(messages: Messages) -> list[tuple[Messages, str | None]]:
+    """Each one's history, and its text if it has one."""
+    return [
+        (messages[:index], content if isinstance(content := message.get("content"), str) else None)
+        for index, message in enumerate(messages)
+        if index and message["role"] == "assistant"
+    ]
 
 
 def own_params(record: Record, params: SamplingParams) -> SamplingParams:

@@ -76,7 +76,7 @@ def _obstacle_to_triton(device: torch.device) -> str | None:
     try:
         launch = importlib.import_module("sooner.backends.gpu.launch")
     except (ImportError, AttributeError) as error:
-        return f"the GPU kernels need Triton 3.4 or later ({one_line(error)}); install it with: pip install triton"
+        return f"the GPU kernels need a recent Triton ({one_line(error)}); install it with: pip install triton"
     if device == CPU:
         return (
             None if launch.IS_INTERPRETED else "backend=triton needs a GPU; or set TRITON_INTERPRET=1 to simulate one"

@@ -5,9 +5,11 @@ from typing import Any
 
 from sooner.data import Record
 from sooner.data.lines import describe
+from sooner.data.prompts import assistant_turns
 from sooner.data.trace import Trace
 from sooner.errors import FileError, OptionError, RequestError
 from sooner.sampling.params import SamplingParams
+from sooner.text.prompts import encode_prompt
 from sooner.text.tokenizer import Tokenizer
 
 UNCATEGORISED = "all"
@@ -38,9 +40,7 @@ def _exchanges(record: Record) -> list[tuple[_Prompt, str]]:
     if record.response is not None:
         return [(record.prompt or messages, record.response)]
     exchanges: list[tuple[_Prompt, str]] = [
-        (messages[:index], message["content"])
-        for index, message in enumerate(messages)
-        if index and message["role"] == "assistant" and isinstance(message.get("content"), str)
+        (past, text) for past, text in assistant_turns(messages) if text is not None
     ]
     if not exchanges:
         raise RequestError("there is no response to replay; add a 'response', or an assistant's message")
@@ -50,8 +50,7 @@ def _exchanges(record: Record) -> list[tuple[_Prompt, str]]:
 def _encode(prompt: _Prompt, tokenizer: Tokenizer, what: str) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt, add_special_tokens=False)
-    if ids := [token for token in prompt if isinstance(token, int)]:
-        if max(ids) >= tokenizer.vocab_size:
-            raise RequestError(f"the {what} holds token id {max(ids)}; use ids from 0 to {tokenizer.vocab_size - 1}")
-        return ids
-    return tokenizer.encode_chat([message for message in prompt if isinstance(message, Mapping)])
+    ids = encode_prompt(tokenizer, prompt)
+    if max(ids, default=0) >= tokenizer.vocab_size:
+        raise RequestError(f"the {what} holds token id {max(ids)}; use ids from 0 to {tokenizer.vocab_size - 1}")
+    return ids

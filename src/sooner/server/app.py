@@ -37,6 +37,7 @@ from sooner.server.recorder import Record
 from sooner.server.responses import GenerationResponse
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, MAX_CHOICES, ServerSettings
+from sooner.server.templates import TemplateWorkers
 
 
 class Service:
@@ -49,7 +50,8 @@ class Service:
         self._settings = settings
         self._names = [name for name in settings.model_names if name != ANY_MODEL]
         self._record = record
-        self._prompter = Prompter(engine, defaults, settings)
+        self._templates = TemplateWorkers()
+        self._prompter = Prompter(engine, defaults, settings, self._templates.render)
         metrics = Metrics(engine, self._names[0])
         self.registry = metrics.registry
         threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
@@ -64,6 +66,7 @@ class Service:
 
     def close(self) -> None:
         self._runner.stop()
+        self._templates.close()
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         return await self._generate(body, body.n, lambda: self._prompter.chat(body, request.scope["tenant"]))

@@ -21,6 +21,7 @@ from sooner.server.protocol import ChatRequest, CompletionRequest, Conversation,
 from sooner.server.sampling import check_schema_size, read_params
 from sooner.server.settings import MAX_CHARACTERS_PER_TOKEN, MAX_OPTIONAL_PARTS, ServerSettings
 from sooner.text import reasoning, tool_calls
+from sooner.text.chat_template import Renderer
 from sooner.text.tool_styles import STYLES, detect_style, spell_out_tools
 
 COMPLETION_TOKENS = 16
@@ -34,9 +35,9 @@ def prompts_of(body: CompletionRequest) -> Sequence[Any]:
 
 
 class Prompter:
-    def __init__(self, engine: Engine, defaults: SamplingParams, settings: ServerSettings) -> None:
+    def __init__(self, engine: Engine, defaults: SamplingParams, settings: ServerSettings, renderer: Renderer) -> None:
         self._engine = engine
-        self._tokenizer = tokenizer = engine.tokenizer
+        self._tokenizer = tokenizer = engine.tokenizer.with_renderer(renderer)
         self._max_model_len = engine.max_model_len
         self._defaults = replace(
             defaults if settings.uses_model_defaults else SamplingParams(), **settings.sampling_defaults

@@ -1,22 +1,16 @@
 """Turns a conversation into a prompt, with the model's own template and as transformers would."""
 
-import json
 import os
-from collections.abc import Mapping
-from datetime import datetime
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Self
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from typing import Any, Self
 
 from sooner.data.lines import read_lines
 from sooner.errors import ModelError, OptionError, RequestError, one_line, suggest
 from sooner.models.folder import read_optional_json
+from sooner.text import sandbox
+
+Renderer = Callable[[str, Mapping[str, Any]], str]
 
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -26,7 +20,10 @@ _END_MARK = "SoonerContinuesHere"
 class ChatTemplate:
     """A model's templates by name, and the special tokens that they may mention."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], renderer: Renderer = sandbox.render
+    ) -> None:
+        self._renderer = renderer
         self._sources = sources
         self._special_tokens = special_tokens
 
@@ -35,6 +32,9 @@ class ChatTemplate:
         """None for a model without a template. `config` is the content of tokenizer_config.json."""
         sources = _read_template_files(folder) or _read_stored_templates(folder, config)
         return cls(sources, special_tokens) if sources else None
+
+    def rendered_by(self, renderer: Renderer) -> Self:
+        return type(self)(self._sources, self._special_tokens, renderer)
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
@@ -55,16 +55,18 @@ class ChatTemplate:
         checked = [_check_message(f"message {number}", message, source) for number, message in enumerate(messages, 1)]
         defaults = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         if continues := variables.pop("continue_final_message", False):
-            checked[-1]["content"] += _END_MARK
+            checked[-1]["content"] += f"{_END_MARK} "
             variables["add_generation_prompt"] = False
-        template = _compile(source)
         try:
-            prompt = template.render(defaults | variables | {"messages": checked})
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"the model's chat template refused these messages: {one_line(error)}") from error
-        if continues and _END_MARK not in prompt:
+            prompt = self._renderer(source, defaults | variables | {"messages": checked})
+        except sandbox.TemplateFaultError as fault:
+            raise RequestError(f"the model's chat template {one_line(fault)}") from fault
+        if not continues:
+            return prompt
+        before, mark, after = prompt.rpartition(_END_MARK)
+        if not mark:
             raise RequestError("the chat template leaves the last message out; drop continue_final_message")
-        return prompt.rpartition(_END_MARK)[0] if continues else prompt
+        return before if after.startswith(" ") else before.rstrip()  # The template trims its messages.
 
 
 def read_template_option(option: str | os.PathLike[str]) -> str:
@@ -74,9 +76,9 @@ def read_template_option(option: str | os.PathLike[str]) -> str:
     else:
         source = "".join(line for _, line in read_lines(os.path.expanduser(option)))
     try:
-        _compile(source)
-    except RequestError as error:
-        raise OptionError(str(error).removeprefix("the model's ").removesuffix(" or send text")) from None
+        sandbox.compile_template(source)
+    except sandbox.TemplateFaultError as fault:
+        raise OptionError(f"chat template {one_line(fault)}") from None
     return source
 
 
@@ -103,14 +105,16 @@ def _read_stored_templates(folder: Path, config: Mapping[str, Any]) -> dict[str,
 
 def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
     """A copy whose content is plain text."""
+    if hasattr(message, "model_dump"):  # As OpenAI's client returns them.
+        message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError(f"{where} has no role; write it as {{'role': 'user', 'content': 'Hello'}}")
     # Many templates would print a mistyped role, or drop its message, without complaint.
-    if role not in _ROLES and f"'{role}'" not in source and f'"{role}"' not in source:
+    if role not in _ROLES and not _names(source, role):
         raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), _ROLES)}")
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
-    checked = dict(message) if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if role == "developer" and role not in source:  # OpenAI's newer name for it
+    checked = dict(message) if reasoning is None else {**message, **dict.fromkeys(_REASONING_KEYS, reasoning)}
+    if role == "developer" and not _names(source, role):  # OpenAI's newer name for it
         checked["role"] = "system"
     content = message.get("content")
     if isinstance(content, list | tuple):
@@ -122,60 +126,11 @@ def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
     return checked
 
 
+def _names(source: str, role: str) -> bool:
+    return f"'{role}'" in source or f'"{role}"' in source
+
+
 def _text_of_part(where: str, part: Any) -> str:
     if isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(text := part.get("text"), str):
         return text
     raise RequestError(f"{where} has a part that is not text; send only parts like {{'type': 'text', 'text': 'Hello'}}")
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # The class's unbound methods, such as dict.update, would change a caller's data.
-        return attr == "fromkeys" if obj is dict else super().is_safe_attribute(obj, attr, value)
-
-
-class _PublicNamespace(Namespace):
-    """Hides underscored names, through which a template could plant hooks such as `__html__` for filters to call."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith("_") and name not in ("_Namespace__attrs", "__class__"):
-            raise AttributeError(name)
-        return super().__getattribute__(name)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters["tojson"] = _to_json
-    helpers = {
-        "namespace": _PublicNamespace,
-        "raise_exception": _raise_exception,
-        "strftime_now": lambda format: datetime.now().strftime(format),
-    }
-    try:
-        return sandbox.from_string(source, helpers)
-    except jinja2.TemplateSyntaxError as error:
-        raise RequestError(
-            f"the model's chat template is broken at line {error.lineno} ({one_line(error)}); correct it or send text"
-        ) from None

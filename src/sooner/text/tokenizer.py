@@ -13,7 +13,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from sooner.errors import ModelError, RequestError, one_line
 from sooner.models.folder import explain_damage, read_optional_json
-from sooner.text.chat_template import ChatTemplate
+from sooner.text.chat_template import ChatTemplate, Renderer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -82,6 +82,9 @@ class Tokenizer:
 
     def with_template(self, source: str) -> Self:
         return type(self)(self._backend, ChatTemplate({"default": source}, self._special_tokens), self._special_tokens)
+
+    def with_renderer(self, renderer: Renderer) -> Self:
+        return type(self)(self._backend, self._template and self._template.rendered_by(renderer), self._special_tokens)
 
     def template_mentions(self, text: str) -> bool:
         return self._template is not None and self._template.mentions(text)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sooner.data import Record, read_records
-from sooner.data.prompts import Framing, Prompt, as_messages, encode
+from sooner.data.prompts import Framing, Prompt, as_messages, assistant_turns
 from sooner.errors import FileError, OptionError, RequestError
+from sooner.text.prompts import encode_prompt
 from sooner.text.tokenizer import Tokenizer
 from sooner.train.recipe import Recipe
 
@@ -71,7 +72,9 @@ class Corpus:
             if record.error:
                 raise FileError(record.error)
             try:
-                exchanges = [(encode(self._tokenizer, prompt), answer) for prompt, answer in self._exchanges(record)]
+                exchanges = [
+                    (encode_prompt(self._tokenizer, prompt), answer) for prompt, answer in self._exchanges(record)
+                ]
                 if any(not prompt or max(prompt) >= self._vocab_size for prompt, _ in exchanges):
                     raise RequestError("the prompt is empty or has ids beyond the model's vocabulary; correct it")
             except (OptionError, RequestError) as error:
@@ -89,12 +92,8 @@ class Corpus:
         """Each of the assistant's turns, after the history as it was recorded."""
         prompt = self._framing.frame_record(record)
         messages = as_messages(prompt) or []
-        exchanges: list[tuple[Prompt, str | None]] = [
-            (messages[:index], message["content"] if isinstance(message["content"], str) else None)
-            for index, message in enumerate(messages)
-            if index and message["role"] == "assistant"
-        ]
-        return exchanges + [(prompt, record.response)] * (not messages or messages[-1]["role"] != "assistant")
+        is_open = not messages or messages[-1]["role"] != "assistant"
+        return [*assistant_turns(messages), *[(prompt, record.response)] * is_open]
 
     def _encode_answer(self, answer: str) -> list[int]:
         end = self._tokenizer.eos_token_id

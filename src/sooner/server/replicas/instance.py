@@ -38,7 +38,7 @@ _LOCAL_SETTINGS = {
 def check_installed() -> None:
     # Ray without its `serve` extra lacks grpc.
     if not all(importlib.util.find_spec(name) for name in ("ray", "grpc")):
-        raise SoonerError("--replicas needs the ray extra; in Sooner's folder, run: pip install '.[ray]'")
+        raise SoonerError("--replicas needs the ray extra; install it with: pip install 'ray[serve]>=2.61,<2.62'")
 
 
 @contextmanager

@@ -1,0 +1,26 @@
+"""A prompt in any of its forms, as token ids."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sooner.errors import RequestError
+from sooner.text.tokenizer import Tokenizer
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) -> list[int]:
+    """Text as it is, token ids, or messages through the chat template."""
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        return tokenizer.encode_chat(prompt, **template_kwargs)
+    return encode_plain(tokenizer, prompt)
+
+
+def encode_plain(tokenizer: Tokenizer, prompt: Any) -> list[int]:
+    if isinstance(prompt, str):
+        return tokenizer.encode(prompt)
+    if isinstance(prompt, bytes | bytearray):  # They would pass for token ids.
+        raise RequestError("a prompt must be text or a list of token ids, not bytes; decode them")
+    try:
+        return [operator.index(token) for token in prompt]
+    except TypeError:
+        raise RequestError("a prompt must be text or a list of token ids; for messages, use chat") from None
