@@ -2,12 +2,12 @@
 
 import itertools
 import logging
-import operator
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from sooner.loading.assembly import Assembly, assemble
 from sooner.options import Options
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
+from sooner.text.prompts import encode_plain, encode_prompt
 
 logger = logging.getLogger("sooner")
 
@@ -68,7 +69,7 @@ class LLM:
         items = prompts if isinstance(prompts, str) else _as_list(prompts)
         is_conversation = all(isinstance(item, Mapping) for item in items)  # One mistake, not a batch of them.
         is_lone = isinstance(items, str) or (len(items) > 0 and (isinstance(items[0], Integral) or is_conversation))
-        return self._complete([items] if is_lone else items, params, self._encode, is_lone)
+        return self._complete([items] if is_lone else items, params, partial(encode_plain, self.tokenizer), is_lone)
 
     def chat(
         self,
@@ -98,7 +99,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """A piece of text for each token, as it comes; the last carries the reply. Closing it early aborts."""
-        tokens = self._encode_either(prompt, chat_template_kwargs or {})
+        tokens = encode_prompt(self.tokenizer, prompt, **(chat_template_kwargs or {}))
         [params] = self._spread(params, 1)
         if params.n > 1:
             raise OptionError(f"a stream holds one reply, not n={params.n}; stream each of params.split()")
@@ -110,19 +111,29 @@ class LLM:
         Jobs are read a few batches ahead, so there may be any number. One that fails gets a reply with its `error`.
         A Reply among them keeps its place and is passed on. Closing the generator early aborts the rest.
         """
-        entries = itertools.chain.from_iterable(map(self._submit, jobs))
-        window: deque[Request | Reply] = deque()
+        with closing(self._generate_numbered(jobs, in_order=True)) as replies:
+            yield from (reply for _, reply in replies)
+
+    def _generate_numbered(self, jobs: Iterable[Job], *, in_order: bool) -> Generator[tuple[int, Reply], None, None]:
+        """Each reply with its place among them all."""
+        entries = enumerate(itertools.chain.from_iterable(map(self._submit, jobs)))
+        window: dict[int, Request | Reply] = {}
         size = READ_AHEAD_BATCHES * self._engine.max_batch
+
+        def ready() -> list[int]:
+            places = itertools.islice(window, 1 if in_order else None)
+            return [place for place in places if isinstance(one := window[place], Reply) or one.reply is not None]
+
         try:
             while True:
-                window.extend(itertools.islice(entries, size - len(window)))
+                window.update(itertools.islice(entries, size - len(window)))
                 if not window:
                     return
-                reply = self._await(window[0])
-                window.popleft()
-                yield reply
+                self._step_until(lambda: bool(ready()))
+                for place in ready():
+                    yield place, self._await(window.pop(place))
         finally:
-            self._abort(window)
+            self._abort(window.values())
 
     @property
     def _engine(self) -> Engine:
@@ -178,7 +189,7 @@ class LLM:
         if not (isinstance(job, tuple) and len(job) == 2):
             raise OptionError(f"a job must be a pair (prompt, params), not a {type(job).__name__}")
         [params] = self._spread(job[1], 1)
-        for entry in self._prepare(job[0], params, lambda item: self._encode_either(item, {})):
+        for entry in self._prepare(job[0], params, partial(encode_prompt, self.tokenizer)):
             if isinstance(entry, Request):
                 self._engine.add(entry)
             yield entry
@@ -209,21 +220,6 @@ class LLM:
         if not self._stepping.locked():  # Otherwise the next step does it.
             with self._stepping:
                 assembly.engine.settle()
-
-    def _encode_either(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self.tokenizer.encode_chat(prompt, **template_kwargs)
-        return self._encode(prompt)
-
-    def _encode(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        if isinstance(prompt, bytes | bytearray):  # They would pass for token ids.
-            raise RequestError("a prompt must be text or a list of token ids, not bytes; decode them")
-        try:
-            return [operator.index(token) for token in prompt]
-        except TypeError:
-            raise RequestError("a prompt must be text or a list of token ids; for messages, use chat") from None
 
     def _spread(self, params: Params, count: int) -> Sequence[SamplingParams]:
         if isinstance(params, SamplingParams | None):

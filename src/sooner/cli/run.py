@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 
 from sooner.cli import terminal
 from sooner.cli.answers import AnswerPrinter
-from sooner.cli.batch import Batch
+from sooner.cli.batch import Asking, Batch
 from sooner.cli.chat import GREETING, chat
 from sooner.cli.flags import EngineFlags, SamplingFlags, read_sampling_flags
 from sooner.cli.model import open_model
@@ -29,6 +30,9 @@ def run(
         str | None,
         typer.Option("--input", metavar="FILE", help="Answer every entry of a JSON Lines, CSV or text file."),
     ] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Keep --input's results in this JSON Lines file, and resume it.")
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per reply.")] = False,
@@ -45,6 +49,8 @@ def run(
     _refuse_both("PROMPT", prompt is not None, "--input", input_file is not None)
     _refuse_both("--raw", raw, "--system", system is not None)
     _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
+    if output is not None and input_file is None:
+        raise OptionError("--output holds the results of a batch; give --input FILE, or redirect the answer with >")
     overrides = read_sampling_flags(sampling)
     if prediction_file is not None:
         overrides["prediction"] = _read_text(prediction_file)
@@ -52,23 +58,24 @@ def run(
         overrides["seed"] = engine["seed"]
     SamplingParams(**overrides)  # Checked before the model loads.
 
-    batch = None if input_file is None else Batch(input_file)
-    if batch is None and prompt is None and not sys.stdin.isatty():
+    if input_file is None and prompt is None and not sys.stdin.isatty():
         prompt = _read_text(STANDARD_INPUT).removesuffix("\n")
-    if batch is None and prompt is None and overrides.get("n", 1) > 1:
+    if input_file is None and prompt is None and overrides.get("n", 1) > 1:
         raise OptionError("a chat goes on from one reply; drop --n, or give a PROMPT")
     if prompt == "":
         raise OptionError("the prompt is empty; give one after the model's name, pipe one in, or use --input FILE")
 
-    with open_model(model, engine, quiet=quiet) as llm:
+    with ExitStack() as stack:
+        batch = None if input_file is None else stack.enter_context(closing(Batch(input_file, output, as_json=as_json)))
+        llm = stack.enter_context(open_model(model, engine, quiet=quiet))
         if system is not None and not llm.tokenizer.has_chat_template:
             raise OptionError(f"{model} has no chat template; drop --system, or use its instruction-tuned version")
         params = replace(llm.default_params, **overrides)
         framing = Framing(is_chat=llm.tokenizer.has_chat_template and not raw, system=system)
         printer = AnswerPrinter(as_json=as_json, quiet=quiet, show_guesses=show_guesses)
         if batch is not None:
-            progress = engine.get("progress", not quiet)
-            if not batch.run(llm, params, framing, as_json=as_json, quiet=quiet, progress=progress):
+            asking = Asking(model, params, framing, engine.get("seed"))
+            if not batch.run(llm, asking, quiet=quiet, progress=engine.get("progress", not quiet)):
                 raise typer.Exit(1)
         elif prompt is not None:
             for one in params.split():

@@ -1,0 +1,77 @@
+"""`sooner run --input --output`."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from sooner.cli.results import Results
+from sooner.engine.engine import Engine
+
+ENTRIES = [{"prompt": "a", "max_tokens": count} for count in (20, 2, 3, 20, 4)]
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "replies.jsonl"
+
+
+@pytest.fixture
+def batch(run, tmp_path, output):
+    def invoke(*flags, entries=ENTRIES, output=output):
+        (path := tmp_path / "prompts.jsonl").write_text("".join(f"{json.dumps(entry)}\n" for entry in entries))
+        return run("--input", path, "--output", output, "--seed", 1, "--ignore-eos", "--draft", "none", *flags)
+
+    return invoke
+
+
+def read(path, *keys):
+    return [tuple(json.loads(line)[key] for key in keys) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("cut", [b"", b'{"num', b'{"number": 1, "request": "ab'])
+def test_what_has_finished_is_kept_and_the_rest_is_as_in_an_unbroken_run(batch, output, tmp_path, monkeypatch, cut):
+    steps, step = iter(range(100)), Engine.step
+
+    def interrupted(engine):
+        if next(steps) == 10:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", interrupted)
+        assert batch().status == 130
+    assert read(output, "line") == [(2,), (3,), (5,)], "they did not wait for the first"
+    early = output.read_bytes()
+    output.write_bytes(early + cut)
+
+    assert "2 answered, 3 kept from before" in batch().err
+    assert set(early.splitlines()) < set(output.read_bytes().splitlines())
+    assert batch(output=(unbroken := tmp_path / "unbroken.jsonl")).out == ""
+    assert read(output, "number", "line", "token_ids") == read(unbroken, "number", "line", "token_ids")
+    assert [number for (number,) in read(output, "number")] == [1, 2, 3, 4, 5]
+
+
+def test_corrected_and_added_entries_are_answered(batch, output):
+    assert batch("-n", 2, entries=[{"prompt": "a", "top_p": 2}, "b"]).status == 1
+    output.write_bytes(output.read_bytes().replace(b"\n", b"\r\n").rstrip())
+    assert "4 answered, 2 kept" in batch("-n", 2, entries=["a", "b", "c"]).err
+    assert read(output, "line", "error") == [(line, None) for line in (1, 1, 2, 2, 3, 3)]
+
+
+def test_nothing_else_is_overwritten(batch, run, output, tmp_path):
+    batch()
+    before = output.read_bytes()
+    for result in (batch("-q", "--temperature", 0.5), batch("-q", "--seed", 2), batch("-q", entries=["b"])):
+        result.assert_refused("result 1 in", "another model, prompt or options")
+    with closing(Results(str(output))):
+        batch().assert_refused("another run is writing")
+    assert output.read_bytes() == before
+
+    for text in ("notes\n", "notes", '{"prompt": "a"}\n'):
+        output.write_text(text)
+        batch().assert_refused("replies.jsonl, line 1", "no result")
+        assert output.read_text() == text
+    batch(output=tmp_path).assert_refused("no plain file")
+    batch(output=tmp_path / "absent/replies.jsonl").assert_refused("cannot write")
+    run("a", "--output", output).assert_refused("--input")
