@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from sooner.drafters import guard
 from sooner.drafters.base import Drafter
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
@@ -133,3 +134,13 @@ def test_an_abort_may_overtake_its_request(tiny_rig, plain):
     rig.drain()
     assert (aborted.reply.finish_reason, aborted.reply.token_ids) == ("abort", [])
     assert neighbour.reply.token_ids == plain[0].token_ids
+
+
+@pytest.mark.parametrize("is_misread", [False, True])
+def test_a_draft_model_that_never_guesses_right_is_reported(tiny_rig, model, plain, caplog, monkeypatch, is_misread):
+    monkeypatch.setattr(guard, "TRIAL_STEPS", 12)
+    drafter = DraftModel(load_decoder(model), "twin")
+    if is_misread:
+        drafter.draft = lambda contexts: [DraftTree([257], [-1], [0.9])] * len(contexts)
+    assert tokens(tiny_rig(drafter, draft_tokens=2).run(JOBS)) == tokens(plain)
+    assert caplog.text.count("drafter twin almost never guesses right") == is_misread

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sooner.drafters.base import DraftContext, Drafter
+from sooner.drafters.base import DraftContext, Drafter, Outcome
 from sooner.errors import one_line
 from sooner.sampling.sampler import Row
 from sooner.tree import ROOT, DeviceProposals, DraftTree
@@ -19,6 +19,11 @@ logger = logging.getLogger("sooner")
 
 Result = TypeVar("Result")
 
+TRIAL_STEPS, FEWEST_HITS = 64, 2
+"""A drafter with weights whose first guesses pass less often than this has been misread, or is for another model."""
+_FAIR_PRICE = 0.2
+"""Above this, a sound drafter may well offer nothing."""
+
 
 class Guard:
     def __init__(self, drafter: Drafter, vocab_size: int) -> None:
@@ -26,6 +31,8 @@ class Guard:
         self.name = drafter.name
         self.faults = 0
         self._vocab_size = vocab_size
+        self._trials_left, self._hits = TRIAL_STEPS if drafter.page_bytes else 0, 0
+        self._on_trial: dict[DraftContext, DraftTree] = {}
 
     def call(self, method: Callable[[Drafter], Result]) -> Result | None:
         try:
@@ -48,7 +55,19 @@ class Guard:
                     sound.append((context, checked))
             except Exception as error:
                 self._report(error)
+        if self._trials_left:
+            self._on_trial = {one: DraftTree() for one, _ in drafted if one.min_prob < _FAIR_PRICE} | dict(sound)
         return sound
+
+    def judge(self, outcomes: Sequence[Outcome]) -> None:
+        """A useless drafter leaves the text right, so nothing else would show it."""
+        for outcome in outcomes if self._on_trial else ():
+            if self._trials_left and (tree := self._on_trial.get(outcome.context)) is not None:
+                self._hits += (ROOT, outcome.new_tokens[0]) in tree.children()
+                self._trials_left -= 1
+                if not self._trials_left and self._hits < FEWEST_HITS:
+                    logger.warning("drafter %s almost never guesses right; `sooner check` looks for why", self.name)
+        self._on_trial = {}
 
     def _checked(self, tree: DraftTree) -> DraftTree:
         """A copy in plain ints and floats."""

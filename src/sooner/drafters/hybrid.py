@@ -112,6 +112,7 @@ class Hybrid:
                 candidates.learn(outcome.new_tokens)
         for member in self._members:
             member.gate.record_step(step_seconds)
+            member.guard.judge(outcomes)
         if outcomes:
             self.tell(lambda drafter: drafter.observe(outcomes, logits))
 

@@ -132,6 +132,8 @@ def _set_aside(path: Path, problem: str) -> None:
     kept = next(name for name in names if not name.exists())
     try:
         path.rename(kept)
+    except FileNotFoundError:  # Another process was quicker.
+        return
     except OSError as error:
         raise FileError(f"{path} {problem} and cannot be moved ({error.strerror}); remove it") from None
     logger.warning("%s %s; it is kept as %s, and not used", path, problem, kept.name)
