@@ -12,5 +12,13 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+option(SOONER_SANITIZE "Build with AddressSanitizer, for `make fuzz`" OFF)
+if(SOONER_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address)
+else()
+  add_compile_options(-O3)
+endif()
+
 add_subdirectory(csrc/kernels)
 add_subdirectory(csrc/suffix)

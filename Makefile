@@ -63,4 +63,4 @@ build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
 	$(BIN)/pip install -q --no-build-isolation --config-settings=build-dir=build/native -e '.[ray]'
 	touch $@
 
-include csrc/suffix/sanitize.mk
+include tests/native/native.mk

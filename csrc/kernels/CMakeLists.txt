@@ -1,7 +1,7 @@
 find_package(OpenMP COMPONENTS CXX)
 
 # "Same text" needs every sum rounded as written, so the compiler may not fuse multiply-adds by itself.
-add_compile_options(-O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE module.cpp dispatch.cpp team.cpp batch.cpp program.cpp kv_store.cpp)
 if(OpenMP_CXX_FOUND)

@@ -1,0 +1,233 @@
+"""Seeded, mostly plausible calls with an argument or two off. Each must work or raise; `make fuzz` watches memory."""
+
+import ctypes
+import json
+import math
+import random
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from sooner import DraftContext, DraftHost, FileError, _kernels, _suffix
+from sooner.drafters import store as store_module
+from sooner.drafters.recycle import RecycleDrafter
+from sooner.drafters.store import DraftStore
+from sooner.drafters.suffix import SuffixDrafter
+
+FORMATS = list(_kernels.Format)
+ODD_INTEGERS = [-(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 31, 32, 33, 2**31 - 1, 2**63]
+ODD_FLOATS = [0.0, -1.0, 1e-45, 1e38, math.inf, -math.inf, math.nan]
+LIBC = ctypes.CDLL(None)
+
+
+def exact(count, dtype):
+    """Zeros on a 64-byte boundary, with not a byte to spare before AddressSanitizer's guard."""
+    size, address = max(count, 0) * np.dtype(dtype).itemsize, ctypes.c_void_p()
+    assert LIBC.posix_memalign(ctypes.byref(address), ctypes.c_size_t(64), ctypes.c_size_t(size)) == 0
+    memory = (ctypes.c_char * size).from_address(address.value)
+    weakref.finalize(memory, LIBC.free, address)
+    array = np.frombuffer(memory, dtype)
+    array[:] = 0
+    return array
+
+
+class Fuzzer(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.worked, self.refused = Counter(), Counter()
+
+    def call(self, function, *arguments):
+        spoiled = self.spoil(arguments) if self.random() < 0.15 else arguments
+        try:
+            result = function(*spoiled)
+        except (ValueError, TypeError):
+            self.refused[function.__name__] += 1
+            return None
+        self.worked[function.__name__] += 1
+        return result
+
+    def spoil(self, value):
+        match value:
+            case bool():
+                return not value
+            case int():
+                return self.choice([value - 1, value + 1, self.choice(ODD_INTEGERS)])
+            case float():
+                return self.choice(ODD_FLOATS)
+            case np.ndarray() if value.size and self.random() < 0.5 and value.dtype.kind == "i":
+                changed = value.copy()
+                changed.flat[self.randrange(value.size)] = self.choice(ODD_INTEGERS[:-1])
+                return changed
+            case np.ndarray():
+                return self.choice(
+                    [value[:-1], value[1:], value[::2], value[:0], np.zeros_like(value, "i2"), value[None]]
+                )
+            case list() if self.random() < 0.3 or not value:
+                return self.choice([value[:-1], value + value[:1], [0]])
+            case list() | tuple() if value:
+                place = self.randrange(len(value))
+                return type(value)(self.spoil(one) if index == place else one for index, one in enumerate(value))
+            case _kernels.Format():
+                return self.choice(FORMATS)
+        return value
+
+    def floats(self, count):
+        array = exact(count, np.float32)
+        array[:] = np.random.default_rng(self.getrandbits(32)).normal(size=count)
+        if count and self.random() < 0.2:
+            array[self.randrange(count) :: self.choice([1, 7, count])] = self.choice(ODD_FLOATS)
+        return array
+
+    def assert_reached(self, *names):
+        assert [name for name in names if self.worked[name] < 20 or not self.refused[name]] == []
+
+
+@pytest.fixture(params=_kernels.supported_variants(), ids=lambda variant: variant.name)
+def kernels(request):
+    return request.param
+
+
+def make_matrix(fuzz, kernels, outputs, inputs):
+    gated = fuzz.random() < 0.2
+    matrix = _kernels.Matrix(kernels, fuzz.choice(FORMATS), outputs, inputs, gated)
+    fuzz.call(matrix.attach, exact(matrix.bytes, np.uint8), fuzz.choice([[], [0.5] * outputs * (1 + gated)]))
+    first, stored = fuzz.randrange(outputs), fuzz.choice(FORMATS[:3])
+    count = (outputs - first) * inputs
+    rows = fuzz.floats(count) if stored == _kernels.Format.float32 else exact(count, np.uint16)
+    fuzz.call(matrix.pack, rows.view(np.uint8).reshape(outputs - first, -1), stored, first, gated, fuzz.randint(1, 3))
+    return matrix
+
+
+def make_segment(fuzz, pages, vocabulary):
+    tail = fuzz.randint(1, min(pages * _kernels.PAGE_TOKENS, 30))
+    parents = [node - 1 if fuzz.random() < 0.6 else fuzz.randint(-1, node - 1) for node in range(tail)]
+    tokens = fuzz.choices(range(vocabulary), k=fuzz.randint(1, tail))
+    start = fuzz.randint(0, pages * _kernels.PAGE_TOKENS - tail)
+    return fuzz.sample(range(pages), pages), start, tokens, parents, fuzz.randint(0, len(tokens))
+
+
+def test_programs(kernels):
+    fuzz = Fuzzer(0)
+    for _ in range(400):
+        kv_heads, head_dim, hidden = fuzz.randint(1, 3), 2 * fuzz.randint(1, 40), fuzz.randint(1, 300)
+        heads, vocabulary, pages = kv_heads * fuzz.randint(1, 5), fuzz.randint(1, 70), fuzz.randint(1, 6)
+        store = _kernels.KvStore(fuzz.choice(FORMATS[:3]), 2, kv_heads, head_dim)
+        fuzz.call(store.attach, exact(pages * store.page_bytes, np.uint8))
+        program, call = _kernels.Program(kernels, store, heads), fuzz.call
+        widths = [hidden, head_dim, (heads + 2 * kv_heads) * head_dim, heads * head_dim, 2 * hidden + 1]
+        x, rotations, qkv, mixed, wide = (program.add_value(width, False) for width in widths)
+        last, logits = program.add_value(hidden, True), program.add_value(vocabulary, True)
+        table, head_norm = make_matrix(fuzz, kernels, vocabulary, hidden), fuzz.choice([[], [1.0] * head_dim])
+        call(program.embed, table, x)
+        call(program.rotations, [0.1] * (head_dim // 2), 1.0, rotations)
+        call(program.linear, make_matrix(fuzz, kernels, widths[qkv], hidden), x, qkv, [1.0] * hidden, 1e-5, False)
+        reach = (fuzz.choice([0, 0, 1, 5, 40]), fuzz.choice([0, 0, 1, 20]), fuzz.random() < 0.3)
+        call(program.attention, 1, qkv, rotations, mixed, reach, head_norm, head_norm, 1e-5)
+        call(program.linear, make_matrix(fuzz, kernels, hidden, widths[mixed]), mixed, x, [], 0.0, True)
+        call(program.place, x, wide, fuzz.randint(0, hidden + 1), [], 0.0)
+        call(program.select_outputs, x, last)
+        call(program.linear, table, last, logits, [], 0.0, False)
+        for _ in range(3):
+            segments = [make_segment(fuzz, pages, vocabulary) for _ in range(fuzz.randint(1, 3))]
+            floats = sum(segment[-1] for segment in segments) * (vocabulary + -vocabulary % _kernels.ROW_PADDING)
+            call(program.run, segments, [(logits, exact(floats, np.float32))], fuzz.randint(1, 2))
+        slots = range(pages * _kernels.PAGE_TOKENS)
+        call(store.move, fuzz.choices(slots, k=3), fuzz.choices(slots, k=3), 1)
+    fuzz.assert_reached("attach", "pack", "embed", "linear", "attention", "place", "select_outputs", "run", "move")
+
+
+def test_draws(kernels):
+    fuzz = Fuzzer(1)
+    for _ in range(1500):
+        rows, size = fuzz.randint(1, 5), fuzz.choice([1, 2, fuzz.randint(1, 70), fuzz.randint(1, 3000)])
+        logits = fuzz.floats(rows * size).reshape(rows, size)
+        choices = ([0.0, 0.7, 1e-30], [0, 1, 5, size], [1.0, 0.9, 1e-9], [0.0, 0.1, 1.0])
+        draws = [(row, *map(fuzz.choice, choices), fuzz.getrandbits(64)) for row in range(rows)]
+        assert all(-1 <= token < size for token in fuzz.call(kernels.draw, logits, draws, 2) or ())
+        ranked = fuzz.call(kernels.rank, logits, draws, fuzz.randint(1, min(size, 128)), 1.5, 1) or ()
+        assert all(0 <= token < size for tokens, _ in ranked for token in tokens)
+        fuzz.call(kernels.filter, logits, draws, exact(rows * size, np.float32).reshape(rows, size), 1)
+        fuzz.call(kernels.noise, 5, exact(size, np.uint32), exact(size, np.float32))
+        fuzz.call(kernels.read, logits[0], fuzz.randint(1, 4), 64, 1)
+    fuzz.assert_reached("draw", "rank", "filter", "noise", "read")
+
+
+def test_the_suffix_index():
+    fuzz = Fuzzer(2)
+
+    def texts(count):
+        lengths = [fuzz.choice([0, 1, 5, 200]) for _ in range(count)]
+        return np.array(fuzz.choices(range(4), k=sum(lengths)), np.int32), np.cumsum([0, *lengths])
+
+    for _ in range(60):
+        index = _suffix.Index(fuzz.choice([0, 1, 50, 5000]))
+        for _ in range(60):
+            one, ids = fuzz.randrange(4), np.array(fuzz.sample(range(4), 2))
+            fuzz.call(index.start, one, texts(1)[0], one % 2, fuzz.random() < 0.5, fuzz.random() < 0.5)
+            fuzz.call(index.extend, ids, texts(2))
+            limits = (np.int32([8, 64]), np.int32([4, 64]), np.array([0.0, 0.1]), np.array([0.0, 0.1]))
+            fuzz.call(index.draft, ids, *limits, True, fuzz.choice([None, texts(2)]), fuzz.choice([None, texts(2)]))
+            fuzz.call(index.add_responses, texts(2), np.uint64([0, 1]))
+            if fuzz.random() < 0.3:
+                fuzz.call(fuzz.choice([index.stop, index.forget]), one)
+        assert len(index.responses()[0]) <= 5000
+        index.close()
+    fuzz.assert_reached("start", "extend", "draft", "add_responses", "stop")
+
+
+STATES = {
+    SuffixDrafter: {
+        "tokens": np.int32([1, 2, 3] * 9),
+        "offsets": np.int64([0, 9, 27]),
+        "partitions": np.uint64([0, 5]),
+    },
+    RecycleDrafter: {
+        "partitions": np.zeros((2, 16), np.uint8),
+        "contexts": np.int32([[1, 2], [-1, 2]]),
+        "sightings": np.int32([1, 3]),
+        "tokens": np.int32([[3, 4, 5, 6]] * 2),
+        "probs": np.float32([[0.5, 0.2, 0.1, 0]] * 2),
+    },
+}
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_the_draft_store(kind, tmp_path):
+    """Arrays are changed beneath a right checksum too, or nothing would reach the drafter."""
+    fuzz, endings = Fuzzer(3), Counter()
+    for turn in range(600):
+        arrays, name = dict(STATES[kind]), fuzz.choice(list(STATES[kind]))
+        arrays[name] = np.ascontiguousarray(fuzz.spoil(arrays[name]) if turn % 3 else arrays[name])
+        metadata = {"sooner_draft_store": "1", "tokenizer": "t", "sha256": store_module._checksum(arrays)}
+        data = bytearray(safetensors.numpy.save(arrays, metadata))
+        if turn % 6 == 0:
+            data[fuzz.randrange(len(data))] = fuzz.choice([*b'0-9"[{', fuzz.randrange(256)])
+        elif turn % 6 == 3:
+            data = retyped(data, name, fuzz.choice(["BF16", "F8_E4M3", "BOOL", "F4", "U16", "C64", "F64"]))
+        drafter, folder = kind(), tmp_path / str(turn)
+        drafter.attach(DraftHost(vocab_size=20))
+        store = DraftStore(folder, "t")
+        (path := folder / f"{drafter.name}.safetensors").write_bytes(data)
+        try:
+            store.load([drafter])
+        except FileError:
+            endings["refused"] += 1
+        else:
+            endings["read" if path.exists() else "set aside"] += 1
+        assert [one.read_bytes() for one in folder.iterdir()] == [data]
+        [tree] = drafter.draft([DraftContext(0, [1, 2], 2, max_nodes=8, max_depth=8)])
+        assert all(0 <= token < 20 for token in tree.tokens)
+    assert endings.keys() == {"refused", "read", "set aside"}
+
+
+def retyped(data, name, dtype):
+    size = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + size])
+    start, end = header[name]["data_offsets"]
+    bits = {"BF16": 16, "U16": 16, "F4": 4, "C64": 64, "F64": 64}.get(dtype, 8)
+    header[name] |= {"dtype": dtype, "shape": [8 * (end - start) // bits]}
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data[8 + size :]
