@@ -1,0 +1,62 @@
+"""What every stage of a training job works from: the model, the data, the method and the clock."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from sooner.errors import FileError, ModelError, OptionError
+from sooner.loading.devices import choose_device
+from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.learned import is_learned, open_layout
+from sooner.loading.sources import inspect_model
+from sooner.models.checkpoint import Checkpoint
+from sooner.models.folder import find_model
+from sooner.models.layout import DecoderLayout
+from sooner.options import Options
+from sooner.train import blueprint
+from sooner.train.corpus import Corpus
+from sooner.train.export import settings_of
+from sooner.train.folders import has_content
+from sooner.train.recipe import KINDS, Recipe
+
+
+class Display(Protocol):
+    def note(self, line: str) -> None: ...
+
+    def progress(self, label: str, done: float, total: float) -> None: ...
+
+
+class Plan:
+    def __init__(self, recipe: Recipe, engine: Mapping[str, Any], display: Display, stack: ExitStack) -> None:
+        """Checks all that can be checked, and writes nothing. Checkpoints stay open as long as `stack`."""
+        self.recipe, self.engine, self.display, self.stack = recipe, engine, display, stack
+        self.started = time.perf_counter()
+        self.budget = 60 * recipe.minutes if recipe.minutes else math.inf
+        if has_content(recipe.out) and not (recipe.work / "run.json").exists():
+            raise FileError(f"{recipe.out} holds other files; choose an empty or new folder for --out")
+        options = Options.from_keywords(dict(engine))
+        self.source = source = inspect_model(recipe.model, options.weights, options, options.tokenizer)
+        if source.config is None:
+            raise ModelError(f"a drafter needs the native decoder, which does not run {source.name}; use a draft model")
+        self.config, self.device = source.config, choose_device(options)
+        self.max_length = min(recipe.max_length, self.config.max_positions)
+        self.corpus = Corpus(recipe, source.tokenizer, self.max_length, self.config.vocab_size)
+
+        if recipe.init and not is_learned(ModelChoice(recipe.init), options.progress):
+            raise OptionError(f"{recipe.init} is no EAGLE-3, DFlash or DSpark drafter; give one of those as --init")
+        self.init = open_layout(ModelChoice(recipe.init), source, stack, options.progress) if recipe.init else None
+        found = self.init and next(name for name, kind in KINDS.items() if kind == self.init.config.kind)
+        if found and recipe.method not in (None, found):
+            raise OptionError(f"{recipe.init} is a {found} drafter, not {recipe.method}; drop --method")
+        self.method: str = found or recipe.method or "eagle3"  # type: ignore[assignment, unused-ignore]
+        self.init_settings = settings_of(self.init) if self.init else None
+        self.feature_layers = list(
+            self.init.config.feature_layers if self.init else blueprint.choose_feature_layers(recipe, self.config)
+        )
+        self.folder = find_model(recipe.model, progress=options.progress)
+        self.target = DecoderLayout(self.config, stack.enter_context(Checkpoint(self.folder)), "auto")
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started

@@ -1,0 +1,98 @@
+"""Claims a run's folders, and fills the cache with as many answers as time and disk allow."""
+
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from sooner.errors import FileError
+from sooner.files import write_atomically
+from sooner.loading.assembly import assemble
+from sooner.loading.budget import GB
+from sooner.options import Options
+from sooner.train.cache import HELD_OUT, TRAINING, Cache, bytes_per_token
+from sooner.train.folders import claim_folder
+from sooner.train.harvest import Harvest, Recorder
+from sooner.train.plan import Plan
+from sooner.train.team import Team
+
+FORMAT = 1
+ANSWERS_UNTIL = 0.4
+"""A share of the time budget."""
+_RESUMED_WITH = (
+    "method",
+    "init",
+    "layers",
+    "block_size",
+    "vocab_size",
+    "epochs",
+    "batch_tokens",
+    "learning_rate",
+    "unroll",
+)
+_CACHED_WITH = ("seed", "temperature", "max_tokens")
+
+
+def fill_cache(plan: Plan, team: Team) -> Cache:
+    recipe, corpus, asked = plan.recipe, plan.corpus, asdict(plan.recipe)
+    origin = {
+        "model": plan.target.fingerprint(),
+        "data": corpus.fingerprint,
+        "feature_layers": plan.feature_layers,
+    }
+    origin |= {name: asked[name] for name in _CACHED_WITH}
+    if team.leads:
+        _estimate_size(plan, recipe.cache_folder)
+        if recipe.cache:  # A cache that does not fit must not leave a run behind that insists on these settings.
+            Cache(recipe.cache, origin)
+        settings = origin | {name: asked[name] for name in _RESUMED_WITH} | {"number of ranks": team.size}
+        claim_folder(recipe.work / "run.json", "sooner_training_run", FORMAT, settings)
+        Cache(recipe.cache_folder, origin)
+    team.agree()
+    cache = Cache(recipe.cache_folder, origin)
+    listing = recipe.work / "shards.txt"
+    is_whole = listing.exists() and all((cache.folder / name).exists() for name in listing.read_text().split())
+    if not team.agree(is_whole and bool(cache.shards(HELD_OUT))):
+        _harvest(plan, team, cache)
+        team.agree()
+        if team.leads:  # A resumed run trains on the same shards, even if the cache has grown.
+            write_atomically(listing, "\n".join(one.name for one in cache.shards(TRAINING)).encode())
+    team.agree()
+    return cache
+
+
+def _estimate_size(plan: Plan, folder: Path) -> None:
+    size = plan.corpus.most_tokens * bytes_per_token(len(plan.feature_layers), plan.config.hidden_size)
+    room = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    room += sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    plan.display.note(f"{plan.corpus.count:,} texts; their cache takes up to {size / GB:.2g} GB in {folder}")
+    if size > room and not plan.recipe.minutes:
+        raise FileError(
+            f"the cache may take {size / GB:.3g} GB, and {room / GB:.3g} GB is free; "
+            "use --cache on a larger disk, fewer --samples, a lower --max-tokens, or --minutes"
+        )
+
+
+def _harvest(plan: Plan, team: Team, cache: Cache) -> None:
+    recipe, corpus, recorder = plan.recipe, plan.corpus, Recorder(plan.feature_layers)
+    options = Options(**plan.engine, draft=[recorder], draft_tokens=1, max_model_len=plan.max_length)
+    assembly = assemble(recipe.model, options)
+    harvest, done = Harvest(assembly.engine, recorder, cache, team.rank, team.size), 0
+    started, asked = time.perf_counter(), 0
+
+    def advance(texts: int) -> None:
+        nonlocal done
+        done += texts
+        share = max(done / corpus.count, plan.elapsed() / (ANSWERS_UNTIL * plan.budget))
+        plan.display.progress(f"Answering: {done:,} texts", min(round(100 * share), 100), 100)
+
+    def has_time(owed_tokens: int) -> bool:
+        nonlocal asked
+        asked += 1
+        pace = (time.perf_counter() - started) / max(recorder.tokens, 1)
+        has_room = shutil.disk_usage(cache.folder).free > 2 * GB or not recipe.minutes
+        return asked == 1 or (has_room and plan.elapsed() + owed_tokens * pace < ANSWERS_UNTIL * plan.budget)
+
+    harvest.fill(HELD_OUT, corpus.held_out, (0, recipe.max_tokens, recipe.seed), lambda owed: True, advance)
+    harvest.fill(TRAINING, corpus.training(), (recipe.temperature, recipe.max_tokens, recipe.seed), has_time, advance)
+    assembly.close()
