@@ -6,6 +6,7 @@ import math
 import random
 import weakref
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -162,19 +163,25 @@ def test_the_suffix_index():
         lengths = [fuzz.choice([0, 1, 5, 200]) for _ in range(count)]
         return np.array(fuzz.choices(range(4), k=sum(lengths)), np.int32), np.cumsum([0, *lengths])
 
-    for _ in range(60):
-        index = _suffix.Index(fuzz.choice([0, 1, 50, 5000]))
-        for _ in range(60):
-            one, ids = fuzz.randrange(4), np.array(fuzz.sample(range(4), 2))
-            fuzz.call(index.start, one, texts(1)[0], one % 2, fuzz.random() < 0.5, fuzz.random() < 0.5)
+    def use(index):
+        active = [0]
+        index.start(0, texts(1)[0], 0, False, False)
+        for new in range(1, 40):
+            fuzz.call(index.start, new, texts(1)[0], new % 2, fuzz.random() < 0.5, fuzz.random() < 0.5)
+            active.append(new)
+            ids = np.array(fuzz.choices(active, k=2))
             fuzz.call(index.extend, ids, texts(2))
             limits = (np.int32([8, 64]), np.int32([4, 64]), np.array([0.0, 0.1]), np.array([0.0, 0.1]))
             fuzz.call(index.draft, ids, *limits, True, fuzz.choice([None, texts(2)]), fuzz.choice([None, texts(2)]))
             fuzz.call(index.add_responses, texts(2), np.uint64([0, 1]))
-            if fuzz.random() < 0.3:
-                fuzz.call(fuzz.choice([index.stop, index.forget]), one)
-        assert len(index.responses()[0]) <= 5000
-        index.close()
+            if len(active) > 2:
+                fuzz.call(index.stop, stopped := active.pop(fuzz.randrange(len(active))))
+                fuzz.call(index.forget, fuzz.choice([stopped, 99]))
+            assert len(index.responses()[0]) <= 5000
+
+    for _ in range(400):
+        with suppress(RuntimeError):  # An update for an unknown request ends the index. SuffixIndex sends none.
+            use(_suffix.Index(fuzz.choice([0, 1, 50, 5000])))
     fuzz.assert_reached("start", "extend", "draft", "add_responses", "stop")
 
 

@@ -103,7 +103,7 @@ class DraftStore:
             return None
         except OSError as error:
             raise FileError(f"cannot read {path} ({one_line(error)}); check its permissions") from None
-        except (SafetensorError, TypeError) as error:
+        except (SafetensorError, TypeError, AttributeError) as error:  # The last two, for types that NumPy lacks.
             raise ValueError(error) from None
         if metadata.get("sha256") != _checksum(arrays):
             raise ValueError("its checksum is wrong")
