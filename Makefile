@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton test-gpu test-oracles lint
+.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-wheel lint
 
 install: .venv/.built
 
@@ -17,7 +17,7 @@ demo: install
 		"Write a Python function that merges two sorted lists, and explain how it works."
 
 test: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile
 
 # Ray runs in a network namespace that has only loopback. Needs Linux, and `ip` from iproute2.
 test-replicas: .venv/.ray
@@ -37,12 +37,21 @@ test-gpu:
 test-oracles: install build/oracles/.built
 	SOONER_ORACLE_PYTHON=build/oracles/bin/python $(BIN)/pytest -q tests/learned/test_oracles.py tests/train -k "oracles or speculators"
 
+# The wheel is built from the sdist, and installed without extras into an environment of its own.
+test-wheel: install build/wheel/.torch
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	build/wheel/bin/pip uninstall -q -y sooner
+	build/wheel/bin/pip install -q '$(TORCH)' dist/*.whl
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/wheel
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-.venv/.torch build/oracles/.torch:
+.venv/.torch build/oracles/.torch build/wheel/.torch:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --no-index --no-deps '$(TORCH)' 2>/dev/null \
 		|| $(@D)/bin/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) '$(TORCH)' \

@@ -46,6 +46,10 @@ class Options:
                 raise OptionError(f"unknown option {name!r}; {suggest(name, known)}")
         return cls(**keywords)
 
+    @property
+    def may_use_gpu(self) -> bool:
+        return "cpu" not in (self.device, self.backend)
+
     def __post_init__(self) -> None:
         check_choice("weights", self.weights, WEIGHTS)
         check_choice("backend", self.backend, ("auto", "cpu", "triton", "reference", "transformers"))

@@ -25,9 +25,9 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, model, log: Path, *flags, key=None, program=("-m", "sooner"), env=None):
+    def __init__(self, model, log: Path, *flags, key=None, program=(sys.executable, "-m", "sooner"), env=None):
         self.log, self.key = log, key
-        command = [sys.executable, *program, "serve", model, "--port", 0, "--threads", 1, "--kv-cache-gb", 0.2, *flags]
+        command = [*program, "serve", model, "--port", 0, "--threads", 1, "--kv-cache-gb", 0.2, *flags]
         with log.open("w") as file:
             self.process = subprocess.Popen(list(map(str, command)), stderr=file, stdout=file, env=env)
         try:

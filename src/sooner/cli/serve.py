@@ -114,7 +114,7 @@ def _has_gpu(engine: EngineFlags) -> bool:
     signals.import_torch()
     import torch
 
-    return torch.cuda.is_available() and "cpu" not in (engine.get("device"), engine.get("backend"))
+    return torch.cuda.is_available() and Options(**engine).may_use_gpu
 
 
 def _read_keys(given: list[str] | None) -> list[str]:

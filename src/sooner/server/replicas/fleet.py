@@ -73,7 +73,7 @@ class Fleet:
             with instance.joined_cluster(self.ray_address):
                 from sooner.server.replicas.deployment import cluster_has_gpus
 
-                yield self.share(self._may_use_gpus and (self.options.device == "cuda" or cluster_has_gpus()))
+                yield self.share(self.options.may_use_gpu and (self.options.device == "cuda" or cluster_has_gpus()))
 
     def share(self, uses_gpus: bool) -> tuple[Options, dict[str, int]]:
         options, ranks = self.options, self.options.tensor_parallel
@@ -88,13 +88,9 @@ class Fleet:
         return options, {"CPU": threads * ranks, "GPU": 0}
 
     @property
-    def _may_use_gpus(self) -> bool:
-        return "cpu" not in (self.options.device, self.options.backend)
-
-    @property
     def counts_local_gpus(self) -> bool:
         """Only that takes torch into the front."""
-        return self.ray_address is None and self._may_use_gpus
+        return self.ray_address is None and self.options.may_use_gpu
 
     def _finds_local_gpus(self) -> bool:
         if not self.counts_local_gpus:
