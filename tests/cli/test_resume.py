@@ -7,6 +7,7 @@ import pytest
 
 from sooner.cli.results import Results
 from sooner.engine.engine import Engine
+from support.tiny import save_tiny_model
 
 ENTRIES = [{"prompt": "a", "max_tokens": count} for count in (20, 2, 3, 20, 4)]
 
@@ -18,9 +19,11 @@ def output(tmp_path):
 
 @pytest.fixture
 def batch(run, tmp_path, output):
-    def invoke(*flags, entries=ENTRIES, output=output):
+    def invoke(*flags, entries=ENTRIES, output=output, **options):
         (path := tmp_path / "prompts.jsonl").write_text("".join(f"{json.dumps(entry)}\n" for entry in entries))
-        return run("--input", path, "--output", output, "--seed", 1, "--ignore-eos", "--draft", "none", *flags)
+        return run(
+            "--input", path, "--output", output, "--seed", 1, "--ignore-eos", "--draft", "none", *flags, **options
+        )
 
     return invoke
 
@@ -53,22 +56,32 @@ def test_what_has_finished_is_kept_and_the_rest_is_as_in_an_unbroken_run(batch, 
 
 
 def test_corrected_and_added_entries_are_answered(batch, output):
-    assert batch("-n", 2, entries=[{"prompt": "a", "top_p": 2}, "b"]).status == 1
+    assert batch("-n", 2, entries=[{"prompt": "a", "n": 3, "top_p": 2}, "b"]).status == 1
     output.write_bytes(output.read_bytes().replace(b"\n", b"\r\n").rstrip())
-    assert "4 answered, 2 kept" in batch("-n", 2, entries=["a", "b", "c"]).err
-    assert read(output, "line", "error") == [(line, None) for line in (1, 1, 2, 2, 3, 3)]
+    assert "5 answered, 2 kept" in batch("-n", 2, entries=[{"prompt": "a", "n": 3}, "b", "c"]).err
+    assert read(output, "line", "error") == [(line, None) for line in (1, 1, 1, 2, 2, 3, 3)]
 
 
-def test_nothing_else_is_overwritten(batch, run, output, tmp_path):
+def test_a_pipe_resumes(run, output):
+    run("--input", "-", "--output", output, stdin=b"a\n")
+    assert "1 answered, 1 kept" in run("--input", "-", "--output", output, stdin=b"a\nb\n").err
+
+
+def test_nothing_else_is_overwritten(batch, run, model, output, tmp_path):
     batch()
-    before = output.read_bytes()
-    for result in (batch("-q", "--temperature", 0.5), batch("-q", "--seed", 2), batch("-q", entries=["b"])):
-        result.assert_refused("result 1 in", "another model, prompt or options")
+    output.write_bytes(before := output.read_bytes().partition(b"\n")[2])
+    save_tiny_model(tmp_path / model.name, seed=1)
+    for result in (
+        *(batch("-q", *flags) for flags in (("--temperature", 0.5), ("--seed", 2), ("--weights", "int8"))),
+        *(batch("-q", entries=entries) for entries in (["a", "b"], ENTRIES[:1], [one | {"id": 1} for one in ENTRIES])),
+        batch("-q", model=tmp_path / model.name),
+    ):
+        result.assert_refused("result 2 in", "another model, prompt or options")
     with closing(Results(str(output))):
         batch().assert_refused("another run is writing")
     assert output.read_bytes() == before
 
-    for text in ("notes\n", "notes", '{"prompt": "a"}\n'):
+    for text in ("notes\n", "notes", '{"prompt": "a"}\n', '{"number": 1, "prompt": "a"}'):
         output.write_text(text)
         batch().assert_refused("replies.jsonl, line 1", "no result")
         assert output.read_text() == text

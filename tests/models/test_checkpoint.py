@@ -1,7 +1,9 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import save_file
 
@@ -95,3 +97,17 @@ def test_bad_index(weights, shard, cause):
     weights.with_name("model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ModelError, match=cause):
         Checkpoint(weights.parent)
+
+
+def test_the_fingerprint_notices_any_changed_tensor_but_not_sharding(tmp_path):
+    module = save_tiny_model(tmp_path / "base")
+    save_tiny_model(tmp_path / "sharded", shard=True)
+    shutil.copytree(tmp_path / "base", tmp_path / "tuned")
+    tensors = module.state_dict()
+    tensors["model.layers.0.self_attn.q_proj.weight"] += 1
+    safetensors.torch.save_file(tensors, tmp_path / "tuned/model.safetensors")
+    found = []
+    for name in ("base", "sharded", "tuned"):
+        with Checkpoint(tmp_path / name) as checkpoint:
+            found.append(checkpoint.fingerprint())
+    assert found[0] == found[1] != found[2]

@@ -2,72 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 import logging
 import os
-import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from sooner.cli import terminal
 from sooner.cli.answers import describe_speed
+from sooner.cli.asking import Asking, Question
 from sooner.cli.results import Results
 from sooner.data import Record, read_records
 from sooner.data.lines import describe
-from sooner.data.prompts import Framing, own_params
-from sooner.errors import FileError, OptionError
+from sooner.errors import FileError
 from sooner.replies import Reply, Stats
-from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from sooner.llm import LLM, Job
 
 logger = logging.getLogger("sooner")
-
-_DEFAULTS = vars(SamplingParams())
-
-
-@dataclass(frozen=True)
-class Asking:
-    """What makes an entry into requests."""
-
-    model: str
-    params: SamplingParams
-    framing: Framing
-    seed: int | None
-
-    def jobs(self, record: Record, number: int) -> list[Job]:
-        """One for each reply. Seeds follow the first reply's `number`, so that a resumed run gives the same text."""
-        if record.error:
-            return [Reply(error=record.error) for _ in range(self.params.n)]
-        try:
-            prompt, params = self.framing.frame_record(record), own_params(record, self.params)
-        except OptionError as error:
-            return [Reply(error=str(error)) for _ in range(self.params.n)]
-        if params.seed is None and self.seed is not None:
-            params = replace(params, seed=random.Random(f"{self.seed} {number}").getrandbits(52))  # It fits JSON.
-        return [(prompt, one) for one in params.split()]
-
-    def digest(self, job: Job) -> str:
-        """Defaults are left out, so that an option of a later release changes nothing."""
-        if isinstance(job, Reply):
-            return ""
-        options = sorted((name, value) for name, value in vars(job[1]).items() if value != _DEFAULTS[name])
-        return hashlib.sha256(ascii((Path(self.model).name, job[0], options)).encode()).hexdigest()[:16]
-
-
-class _Asked(NamedTuple):
-    number: int
-    record: Record
-    digest: str
 
 
 class Batch:
@@ -75,9 +33,9 @@ class Batch:
         """Reads the first entry, so that a missing or empty file is noticed before a model loads."""
         self._path, self._as_json = os.path.expanduser(path), as_json
         records = read_records(path)
-        self._records = itertools.chain([next(records)], records)
+        self._records: Iterable[Record] = itertools.chain([next(records)], records)
         self._results = None if output is None else Results(output)
-        self._unanswered: dict[int, _Asked] = {}
+        self._unanswered: dict[int, Question] = {}
         self._read_error: FileError | None = None
         self._has_warned_of_turns = False
 
@@ -87,6 +45,8 @@ class Batch:
 
     def run(self, llm: LLM, asking: Asking, *, quiet: bool, progress: bool) -> bool:
         """Whether every entry succeeded."""
+        if self._results and self._results.is_resumed:
+            self._check_earlier_results(self._results, asking)
         tally, bar = _Tally(), terminal.progress_bar(progress)
         task = bar.add_task("Answering", total=None if bar.disable else self._count_replies(asking))
         shares_screen = not bar.disable and not self._results and sys.stdout.isatty()
@@ -96,7 +56,7 @@ class Batch:
                 bar.update(task, completed=tally.total)
                 if shares_screen:
                     bar.stop()
-                self._write(self._unanswered.pop(place), reply)
+                self._write(asking, self._unanswered.pop(place), reply)
                 if shares_screen:
                     bar.start()
         if self._read_error:
@@ -107,38 +67,43 @@ class Batch:
             terminal.note(tally.describe())
         return not tally.failures
 
+    def _check_earlier_results(self, results: Results, asking: Asking) -> None:
+        """All of them, before anything is added."""
+        if os.path.isfile(self._path):
+            records: Iterable[Record] = read_records(self._path)
+        else:  # A pipe can be read only once.
+            records = self._records = list(self._records)
+        results.check((one.key, asking.digest(one)) for one in asking.questions(records))
+
     def _jobs(self, asking: Asking, tally: _Tally) -> Iterator[Job]:
-        number, places = 1, itertools.count()
+        places = itertools.count()
         try:
-            for record in self._records:
-                if len(record.turns or ()) > 1 and not self._has_warned_of_turns:
-                    self._has_warned_of_turns = True
-                    logger.warning("only the first of an entry's 'turns' is answered, as on line %d", record.line)
-                for job in asking.jobs(record, number):
-                    asked, number = _Asked(number, record, asking.digest(job) if self._results else ""), number + 1
-                    if self._results and self._results.holds(asked.number, asked.digest):
-                        tally.kept += 1
-                    else:
-                        self._unanswered[next(places)] = asked
-                        yield job
+            for question in asking.questions(self._records):
+                if len(question.record.turns or ()) > 1 and not self._has_warned_of_turns:
+                    self._has_warned_of_turns, line = True, question.record.line
+                    logger.warning("only the first of an entry's 'turns' is answered, as on line %d", line)
+                if self._results and self._results.holds(question.key):
+                    tally.kept += 1
+                else:
+                    self._unanswered[next(places)] = question
+                    yield question.job
         except FileError as error:  # The entries before the damage are still answered.
             self._read_error = error
 
     def _count_replies(self, asking: Asking) -> int | None:
         """None for a pipe, which can be read only once."""
         try:
-            records = read_records(self._path)
-            return sum(len(asking.jobs(record, 0)) for record in records) if os.path.isfile(self._path) else None
+            return sum(1 for _ in asking.questions(read_records(self._path))) if os.path.isfile(self._path) else None
         except FileError:
             return None
 
-    def _write(self, asked: _Asked, reply: Reply) -> None:
-        record = asked.record
+    def _write(self, asking: Asking, question: Question, reply: Reply) -> None:
+        record = question.record
         if reply.error and not record.error:
             reply.error = f"{describe(self._path)}, line {record.line}: {reply.error}"
         result = {"line": record.line, "id": record.id, "category": record.category} | reply.to_dict()
         if self._results:
-            self._results.add(asked.number, asked.digest, result)
+            self._results.add(question.key, asking.digest(question), result)
         elif self._as_json:
             terminal.write(json.dumps(result) + "\n")
         elif not reply.error:

@@ -91,7 +91,7 @@ class EngineFlags(TypedDict, total=False):
         int, _flag("N", f"The most prompt tokens in one step. Default: {CPU_CHUNK_SIZE}; on a GPU {GPU_CHUNK_SIZE}.")
     ]
     kv_cache_gb: Annotated[
-        float, _flag("GB", "Memory for the KV cache. Default: up to half of what is free; on a GPU 85%.")
+        float, _flag("GB", "Memory for each rank's KV cache. Default: up to half of what is free; on a GPU 85%.")
     ]
     progress: Annotated[bool, _switch("--progress/--no-progress", "Show progress bars on a terminal (the default).")]
 

@@ -10,7 +10,8 @@ import typer
 
 from sooner.cli import terminal
 from sooner.cli.answers import AnswerPrinter
-from sooner.cli.batch import Asking, Batch
+from sooner.cli.asking import Asking
+from sooner.cli.batch import Batch
 from sooner.cli.chat import GREETING, chat
 from sooner.cli.flags import EngineFlags, SamplingFlags, read_sampling_flags
 from sooner.cli.model import open_model
@@ -74,7 +75,7 @@ def run(
         framing = Framing(is_chat=llm.tokenizer.has_chat_template and not raw, system=system)
         printer = AnswerPrinter(as_json=as_json, quiet=quiet, show_guesses=show_guesses)
         if batch is not None:
-            asking = Asking(model, params, framing, engine.get("seed"))
+            asking = Asking(model, engine, params, framing)
             if not batch.run(llm, asking, quiet=quiet, progress=engine.get("progress", not quiet)):
                 raise typer.Exit(1)
         elif prompt is not None:

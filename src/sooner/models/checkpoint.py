@@ -1,5 +1,6 @@
 """A model's tensors, read one at a time from safetensors files."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterator, KeysView, Mapping
@@ -16,6 +17,7 @@ from sooner.models.folder import explain_damage, weight_files
 _WEIGHT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TYPES = _WEIGHT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
 RUN_BYTES = 8 << 20
+_SAMPLED_BYTES = 4096
 
 
 class Checkpoint:
@@ -24,7 +26,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, Any] = {}  # By tensor name.
-        self._places: dict[str, tuple[IO[bytes], int]] = {}
+        self._places: dict[str, tuple[IO[bytes], int, int]] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8)
         with ExitStack() as opened:
             for path in weight_files(folder):
@@ -52,6 +54,14 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._header(name).get_shape())
 
+    def fingerprint(self) -> str:
+        """A fine-tune has its base's configuration, and may change few tensors, so the start of each is read."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for name, (file, start, end) in sorted(self._places.items()):
+            file.seek(start)
+            digest.update(name.encode() + file.read(min(end - start, _SAMPLED_BYTES)))
+        return digest.hexdigest()
+
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Checks that all these weights are there, in a floating-point type and with these shapes."""
         if missing := [name for name in shapes if name not in self]:
@@ -75,7 +85,7 @@ class Checkpoint:
         return self._read_rows(name, shape, range(shape[0]))
 
     def _read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
-        dtype, (file, offset) = self.dtype(name), self._places[name]
+        dtype, (file, offset, _) = self.dtype(name), self._places[name]
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         height = max(RUN_BYTES // row_bytes // 64, 1) * 64
         if len(self._buffer) < height * row_bytes:
@@ -130,9 +140,10 @@ def _open(path: Path) -> Any:
         raise ModelError(f"cannot read {path} ({one_line(error)}); check the file and its permissions") from None
 
 
-def _locate_tensors(file: IO[bytes]) -> dict[str, tuple[IO[bytes], int]]:
-    """From a header that safetensors has checked."""
+def _locate_tensors(file: IO[bytes]) -> dict[str, tuple[IO[bytes], int, int]]:
+    """Where each begins and ends, from a header that safetensors has checked."""
     size = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(size))
     header.pop("__metadata__", None)
-    return {name: (file, 8 + size + entry["data_offsets"][0]) for name, entry in header.items()}
+    spans = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: (file, 8 + size + start, 8 + size + end) for name, (start, end) in spans.items()}

@@ -1,6 +1,5 @@
 """Which tensors of a checkpoint make up each of the decoder's matrices and norms."""
 
-import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -50,14 +49,6 @@ class DecoderLayout:
     @property
     def bytes(self) -> int:
         return sum(stack.spec.bytes for stack in self.stacks.values())
-
-    def fingerprint(self) -> str:
-        """A fine-tune has its base's configuration, so some weights are read too."""
-        config, digest = self.config, hashlib.sha256((self.checkpoint.folder / "config.json").read_bytes())
-        last = f"model.layers.{config.num_layers - 1}.mlp.down_proj.weight"
-        for run in self.checkpoint.read_runs(last, (config.hidden_size, config.intermediate_size)):
-            digest.update(run.view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
 
     def _vocabulary_tables(self) -> tuple[str, str]:
         """The names of the embedding and of the head. As in transformers, stored weights overrule the tying flag."""

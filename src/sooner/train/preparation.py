@@ -36,7 +36,7 @@ _CACHED_WITH = ("seed", "temperature", "max_tokens")
 def fill_cache(plan: Plan, team: Team) -> Cache:
     recipe, corpus, asked = plan.recipe, plan.corpus, asdict(plan.recipe)
     origin = {
-        "model": plan.target.fingerprint(),
+        "model": plan.target.checkpoint.fingerprint(),
         "data": corpus.fingerprint,
         "feature_layers": plan.feature_layers,
     }
