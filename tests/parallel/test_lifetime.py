@@ -5,18 +5,21 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from sooner import SamplingParams
 from sooner.errors import ModelError, OptionError, SoonerError
 from sooner.loading import ranks
-from sooner.models.layout import DecoderLayout
-from sooner.parallel import group
+from sooner.models.checkpoint import Checkpoint
+from sooner.parallel import group, rendezvous
 from support.architectures import tiny_module
 from support.learned import load
-from support.servers import wait_until
+from support.servers import Server, wait_until
 
 PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True)
 
@@ -53,12 +56,44 @@ def test_other_architectures_and_other_numbers_than_torchruns_are_refused(target
 def test_failures_at_the_start_name_their_cause(target, monkeypatch):
     with pytest.raises(OptionError, match="kv_cache_gb"):
         load(target, tensor_parallel=2, kv_cache_gb=1e6)
-    monkeypatch.setattr(DecoderLayout, "fingerprint", lambda self: "another model's")
+    monkeypatch.setattr(Checkpoint, "fingerprint", lambda self: "another model's")
     with pytest.raises(ModelError, match=r"rank 1: its copy of .* differs"):
         load(target, tensor_parallel=2)
     monkeypatch.setattr(ranks, "_CHILD_MODULE", "sooner.missing")
     with pytest.raises(ModelError, match="rank 1 failed with status 1"):
         load(target, tensor_parallel=2)
+
+
+def test_a_rank_of_another_release_tells_the_leader(monkeypatch):
+    store, releases = rendezvous.open_local(), iter(["1", "2", "2", "1"])
+    monkeypatch.setattr(rendezvous, "version", lambda name: next(releases))
+
+    def let_it_try():
+        with pytest.raises(ModelError, match="rank 1 has Sooner 2, rank 0 1"):
+            rendezvous.accept(store, 1)
+
+    with pytest.raises(ModelError, match="rank 1 has Sooner 2, rank 0 1"):
+        rendezvous.offer(store, 2, {}, let_it_try)
+
+
+def test_patience_is_for_connecting_and_steps_but_not_for_waiting(monkeypatch):
+    monkeypatch.setattr(group, "STEP_PATIENCE", group.STEP_PATIENCE / 60)
+    store, cpu = rendezvous.open_local(), torch.device("cpu")
+    with pytest.raises(group.LostRankError):
+        group.Group(rendezvous.open_local(), 0, 2, cpu, is_local=True)
+
+    def follow():
+        follower = group.Group(rendezvous.visit_local(store.port), 1, 2, cpu, is_local=True)
+        return follower.listen(), follower.collect("b")
+
+    with ThreadPoolExecutor(1) as pool:
+        following, leader = pool.submit(follow), group.Group(store, 0, 2, cpu, is_local=True)
+        time.sleep(2.5)
+        leader.tell("go")
+        time.sleep(2.5)
+        assert following.done() is False
+        assert leader.collect("a") == ["a", "b"]
+        assert following.result() == ("go", ["a", "b"])
 
 
 def test_ranks_listen_on_loopback_and_survive_ctrl_c_within_a_pass(target, monkeypatch):
@@ -90,6 +125,13 @@ def test_a_rank_that_dies_fails_every_request_and_takes_the_others_along(target)
             with pytest.raises(SoonerError, match=r"^rank 2 was killed by SIGKILL.*start it again$"):
                 attempt()
         assert ranks_of() == []
+
+
+def test_an_idle_server_reports_a_dead_rank(target, tmp_path):
+    with Server(target, tmp_path / "log", "--tensor-parallel", 2) as server:
+        ranks_of(psutil.Process(server.process.pid))[0].kill()
+        wait_until(lambda: server.fetch("/health")[0] == 503)
+        assert server.log.read_text().count("rank 1 was killed by SIGKILL") == 1
 
 
 def test_a_rank_that_hangs_is_given_up(target, monkeypatch):

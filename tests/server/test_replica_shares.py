@@ -92,5 +92,8 @@ def test_cores_and_gpus_are_shared_among_all_ranks(monkeypatch):
     fleet = Fleet("model", Options(tensor_parallel=2), 4, None)
     assert fleet.share(uses_gpus=False) == (Options(tensor_parallel=2, threads=2, chunk_size=64), {"CPU": 4, "GPU": 0})
     assert fleet.share(uses_gpus=True) == (fleet.options, {"CPU": 2, "GPU": 2})
+    monkeypatch.setattr(hardware, "available_memory", lambda: 10**10)
+    with pytest.raises(OptionError, match="take 12 GB"):
+        Fleet("model", Options(kv_cache_gb=3), 4, None).share(uses_gpus=False)
     with pytest.raises(OptionError, match="--threads and --kv-cache-gb"):
         Fleet("model", Options(threads=2), 4, "auto").share(uses_gpus=False)

@@ -4,7 +4,6 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -35,7 +34,6 @@ _LONGEST_ERROR = 600
 class _Job:
     """What the leader asks of the others. Their own flags count for nothing."""
 
-    release: str
     model: str
     fingerprint: str
     size: int
@@ -72,10 +70,8 @@ class Ranks:
         size, folder = options.tensor_parallel, whole.checkpoint.folder
         # Other hosts have caches of their own.
         model = os.fspath(target.given) if torchrun.size() > 1 else str(folder.resolve())
-        job = _Job(
-            *(version("sooner"), model, whole.fingerprint(), size),
-            *(target.weights, options.backend, str(device), options.threads),
-        )
+        fingerprint = whole.checkpoint.fingerprint()
+        job = _Job(model, fingerprint, size, target.weights, options.backend, str(device), options.threads)
         self._device, self._size = device, size
         # The sums run in PyTorch, whose threads must keep off the other ranks' cores.
         torch.set_num_threads(options.threads or default_threads(device, size))
@@ -120,10 +116,7 @@ def follow_torchrun() -> None:
 
 
 def follow(store: distributed.Store, rank: int, local_rank: int, *, is_local: bool) -> None:
-    offered = rendezvous.accept(store)
-    if offered["release"] != version("sooner"):
-        raise ModelError(f"rank {rank} has Sooner {version('sooner')}, rank 0 {offered['release']}; install the same")
-    job = _Job(**offered)
+    job = _Job(**rendezvous.accept(store, rank))
     first = torch.device(job.device)
     device = torch.device("cuda", first.index + local_rank) if first.type == "cuda" else first
     group = Group(store, rank, job.size, device, is_local=is_local)
@@ -148,7 +141,7 @@ def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderS
     folder = find_model(job.model, progress=False)
     with Checkpoint(folder) as checkpoint:
         whole = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, job.weights)
-        if whole.fingerprint() != job.fingerprint:
+        if checkpoint.fingerprint() != job.fingerprint:
             raise ModelError(f"its copy of {job.model} differs from that of rank 0; name a revision, or copy it again")
         layout = open_shard(whole, job.weights, group.rank, job.size)
     with layout.checkpoint:

@@ -75,8 +75,10 @@ class Group:
         """Every rank's short report. It waits as long as the slowest takes, and can be interrupted meanwhile."""
         own = _as_tensor(json.dumps(report).encode().ljust(4 * _FIRST_BYTES))
         parts = [torch.empty_like(own) for _ in range(self.size)]
+        options = c10d.AllgatherOptions()
+        options.timeout = _FOREVER
         with _noticing_loss():
-            work = self._host.allgather([parts], [own])
+            work = self._host.allgather([parts], [own], options)
             while not work.is_completed():
                 time.sleep(_POLL_SECONDS)
             work.wait()
@@ -96,11 +98,12 @@ class Group:
 
 
 def _gloo(store: distributed.Store, rank: int, size: int, is_local: bool) -> Any:
+    """The patience is for connecting. Every operation brings its own."""
     gloo: Any = c10d.ProcessGroupGloo
     if not is_local:
-        return gloo(store, rank, size, _FOREVER)
+        return gloo(store, rank, size, STEP_PATIENCE)
     options = gloo._Options()  # By default it would listen on the address that the host's name has.
-    options._devices, options._timeout, options._threads = [gloo.create_device(hostname=LOOPBACK)], _FOREVER, 1
+    options._devices, options._timeout, options._threads = [gloo.create_device(hostname=LOOPBACK)], STEP_PATIENCE, 1
     return gloo(store, rank, size, options)
 
 

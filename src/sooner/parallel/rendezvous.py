@@ -6,11 +6,12 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from importlib.metadata import version
 from typing import Any
 
 from torch import distributed
 
-from sooner.errors import OptionError, one_line
+from sooner.errors import ModelError, OptionError, one_line
 from sooner.parallel.group import LOOPBACK, LostRankError
 
 JOINING_SECONDS = 600
@@ -43,21 +44,28 @@ def visit_torchrun() -> distributed.Store:
 
 def offer(store: distributed.Store, size: int, job: dict[str, Any], is_hopeless: Callable[[], object]) -> None:
     """Returns once all others have taken the job. It polls, so that Ctrl-C and a rank's death are noticed."""
-    store.set("job", json.dumps(job))
+    store.set("job", json.dumps([version("sooner"), job]))
     deadline = time.monotonic() + JOINING_SECONDS
     while (joined := store.add("joined", 0)) < size - 1:
+        if store.check(["refusal"]):
+            raise ModelError(store.get("refusal").decode())
         if is_hopeless() or time.monotonic() > deadline:
             raise LostRankError(f"only {joined + 1} of {size} ranks joined")
         time.sleep(_POLL_SECONDS)
 
 
-def accept(store: distributed.Store) -> dict[str, Any]:
+def accept(store: distributed.Store, rank: int) -> dict[str, Any]:
     """The leader may take any time, since it downloads the model first."""
     try:
         while not store.check(["job"]):
             time.sleep(10 * _POLL_SECONDS)
-        job: dict[str, Any] = json.loads(store.get("job"))
+        release, job = json.loads(store.get("job"))
+        if release != version("sooner"):
+            store.set(
+                "refusal", refusal := f"rank {rank} has Sooner {version('sooner')}, rank 0 {release}; install the same"
+            )
+            raise ModelError(refusal)
         store.add("joined", 1)
     except RuntimeError as error:
         raise LostRankError(str(error)) from error
-    return job
+    return dict(job)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -12,6 +13,8 @@ from sooner.engine.engine import Engine
 from sooner.engine.request import Request
 from sooner.server.gate import log_failure
 from sooner.server.metrics import Metrics
+
+logger = logging.getLogger("sooner")
 
 FAILURES_TO_DIE = 3
 """Steps in a row. One may be a request's doing; several mean that the engine is broken."""
@@ -42,6 +45,7 @@ class EngineRunner:
         self._has_work = threading.Event()
         self._is_stopping = False
         self._failures = 0
+        self._fault: str | None = None
         self._next_send = 0.0
         self._thread = threading.Thread(target=self._serve, name="sooner-engine", daemon=True)
         release_threads()
@@ -49,7 +53,7 @@ class EngineRunner:
 
     @property
     def is_healthy(self) -> bool:
-        return self._thread.is_alive() and self._failures < FAILURES_TO_DIE and not self._engine.model.fault
+        return self._thread.is_alive() and self._failures < FAILURES_TO_DIE and not self._notice_fault()
 
     @property
     def is_alive(self) -> bool:
@@ -68,6 +72,12 @@ class EngineRunner:
         self._is_stopping = True
         self._has_work.set()
         self._thread.join()
+
+    def _notice_fault(self) -> str | None:
+        if not self._fault and (fault := self._engine.model.fault):
+            self._fault = fault
+            logger.error("%s", fault)
+        return self._fault
 
     def _serve(self) -> None:
         try:
@@ -95,7 +105,8 @@ class EngineRunner:
         try:
             outcomes = self._engine.step()
         except Exception as error:  # The engine has failed its requests, and is ready for others.
-            log_failure("a step", error)
+            if not self._notice_fault():
+                log_failure("a step", error)
             self._failures += 1
         else:
             self._failures *= not outcomes

@@ -83,6 +83,11 @@ class Fleet:
             raise OptionError(
                 "replicas on a cluster's CPUs may share a node; give each its --threads and --kv-cache-gb"
             )
+        needed, free = (options.kv_cache_gb or 0) * self.count * ranks, hardware.available_memory() / 1e9
+        if not self.ray_address and needed > free:  # Starting together, each would find room for its own.
+            raise OptionError(
+                f"the replicas' KV pools take {needed:g} GB, and {free:.1f} GB is free; lower --kv-cache-gb"
+            )
         threads = options.threads or max(hardware.physical_cores() // (self.count * ranks), 1)
         options = replace(options, threads=threads, chunk_size=options.chunk_size or SERVING_CHUNK_SIZE)
         return options, {"CPU": threads * ranks, "GPU": 0}
