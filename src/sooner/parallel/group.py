@@ -1,9 +1,11 @@
 """What the ranks of one engine say to each other. Nothing here uses torch.distributed's global group."""
 
 import json
+import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -97,6 +99,21 @@ class Group:
         return tensor.numpy().tobytes()
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started here do not take a core from another when they wake.
+
+    With no core to spare, gloo's socket thread would displace its own worker, and then spin on that worker's lock.
+    """
+    with ExitStack() as restore:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # Sandboxes may forbid it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+@_starting_patient_threads()
 def _gloo(store: distributed.Store, rank: int, size: int, is_local: bool) -> Any:
     """The patience is for connecting. Every operation brings its own."""
     gloo: Any = c10d.ProcessGroupGloo
