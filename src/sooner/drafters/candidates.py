@@ -18,7 +18,9 @@ class Candidates:
         self._votes: list[tuple[int, float]] = []  # the most trusted proposer of each node, and its odds
         self._agreeing: list[int] = []
         self._speaking: dict[int, int] = {}  # who proposed any child of a node
-        self._cells: list[Cell] = []
+        # Of each tree that was asked for, each node's cell and odds. A costly drafter is judged against the tree
+        # before it, so that one must keep learning too: were it left too low, the drafter would never rest.
+        self._estimates: list[list[tuple[Cell, float]]] = []
         self._tree: DraftTree | None = None
 
     def add(self, source: int, tree: DraftTree) -> None:
@@ -44,10 +46,11 @@ class Candidates:
         """Every path once, with calibrated probabilities."""
         if self._tree is None:
             self._tree = tree = DraftTree()
-            self._cells = []
+            estimates: list[tuple[Cell, float]] = []
+            self._estimates.append(estimates)
             for (parent, token), (source, odds), agreeing in zip(self._nodes, self._votes, self._agreeing, strict=True):
                 chance, cell = self._calibration.estimate(source, agreeing, self._speaking[parent] & ~agreeing, odds)
-                self._cells.append(cell)
+                estimates.append((cell, odds))
                 tree.add(token, parent, chance if parent == ROOT else chance * tree.probs[parent])
                 tree.sources.append(self._names[self._claimant if agreeing >> self._claimant & 1 else source])
         return self._tree
@@ -61,6 +64,7 @@ class Candidates:
                 break
             followers[node] = token
             node = self._nodes.get((node, token))
-        for (parent, token), (_, odds), cell in zip(self._nodes, self._votes, self._cells, strict=True):
+        for node, (parent, token) in enumerate(self._nodes):
             if parent in followers:
-                self._calibration.learn(cell, odds, followers[parent] == token)
+                for cell, odds in dict(one[node] for one in self._estimates if node < len(one)).items():
+                    self._calibration.learn(cell, odds, followers[parent] == token)
