@@ -30,9 +30,15 @@ class FeatureStore:
         self._tables = {layer: self._zeros(pages * PAGE_TOKENS) for layer in self.layers}
 
     def write(self, segments: Sequence[Segment], features: Sequence[torch.Tensor]) -> None:
-        slots = upload(_slots_of(segments, shift=0), self._device)
+        slots = _slots_of(segments, shift=0)
+        # One request's step mostly fills a run of slots, and a slice takes under half the time of an index.
+        run = range(slots[0], slots[0] + len(slots))
+        index = None if slots == list(run) else upload(slots, self._device)
         for table, rows in zip(self._tables.values(), features, strict=True):
-            table[slots] = rows.to(self._dtype)
+            if index is None:
+                table[run.start : run.stop] = rows
+            else:
+                table[index] = rows.to(self._dtype)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         if self._tables:
