@@ -88,6 +88,16 @@ def test_it_recovers_when_the_text_turns_predictable():
     assert simulation.run(1, 1500) > 2.5 * plain(cpu, 1, 1500)
 
 
+def test_a_cheap_drafter_outlasts_a_slow_first_call_and_a_hard_opening():
+    class Trained(Guesser):
+        def _chain(self, context):
+            self.seconds = 0.001
+            self.accuracy = self.claims = 0.6 if len(context.tokens) - context.prompt_length > 20 else 0.01
+            return super()._chain(context)
+
+    assert Simulation(gpu, [Trained(0, seconds=0.04)]).run(1, 250) > 1.5 * plain(gpu, 1, 250)
+
+
 def test_a_modest_drafter_is_believed_once_it_proves_right():
     simulation = Simulation(cpu, [Guesser(0.95, claims=0.6)])
     assert simulation.run(1, 2000) > 4 * plain(cpu, 1, 2000)

@@ -8,10 +8,14 @@ from sooner.drafters.base import DraftContext
 PROBE_SHARE = 0.006
 """The share of all time that a drafter may waste on showing that it has begun to pay."""
 TRIAL_CALLS = 8
+LONG_TRIAL_CALLS, LONG_TRIAL_TOKENS = 100, 3
+"""A hard passage says little, so a trial goes on for this many calls while it has lost less than these tokens' time."""
+FIRST_TOUCH_SECONDS = 0.05
+"""A drafter's first work also maps its memory, which can take as long as dozens of calls. This much is forgiven."""
 HORIZON_STEPS = 60
 """The most steps of a request over which its catching up may pay."""
 _SMOOTHING = 0.1
-_RESERVE_STEPS = 2
+_RESERVE_STEPS = 4
 
 
 class Gate:
@@ -22,6 +26,7 @@ class Gate:
         self._balance = 0.0
         self._saving_for = 0.0
         self._calls = 0
+        self._step_seconds = 0.0
         self._seconds_per_token = 0.0
         self._wanted: Counter[DraftContext] = Counter()  # steps in which cheaper drafters left room for this one
         self._usually_wanted = float(HORIZON_STEPS)
@@ -34,7 +39,7 @@ class Gate:
         return self._gains.get(size, (0.0, 0))[0]
 
     def is_open(self, batch: int) -> bool:
-        return self._calls < TRIAL_CALLS or self._balance > 0 or self.gain(batch) > 0
+        return self._is_on_trial(batch) or self._balance > 0 or self.gain(batch) > 0
 
     def admit(self, contexts: Sequence[DraftContext], backlogs: Sequence[int], batch: int) -> list[DraftContext]:
         """The requests for which an open gate's drafter can afford to catch up."""
@@ -44,7 +49,8 @@ class Gate:
         self._saving_for = 0.0
         for backlog, context in sorted(zip(backlogs, contexts, strict=True), key=lambda pair: pair[0]):
             cost = backlog * self._seconds_per_token
-            if not backlog or cost < gain * self._steps_left(context) or (self._calls < TRIAL_CALLS and not admitted):
+            is_tried = not admitted and self._is_on_trial(batch, cost)
+            if not backlog or cost < gain * self._steps_left(context) or is_tried:
                 admitted.append(context)
             elif 0 < cost < balance:
                 admitted.append(context)
@@ -61,23 +67,35 @@ class Gate:
             self._usually_wanted += 0.4 * (min(steps, HORIZON_STEPS) - self._usually_wanted)
 
     def record_catch_up(self, tokens: int, seconds: float) -> None:
-        weight = min(tokens / 256, 1.0) if self._seconds_per_token else 1.0
-        self._seconds_per_token += weight * (seconds / tokens - self._seconds_per_token)
-        self._balance -= seconds
+        measured = seconds / tokens
+        is_news = not 0 < self._seconds_per_token < 2 * measured  # No accident makes it that much faster.
+        self._seconds_per_token += (1.0 if is_news else min(tokens / 256, 1.0)) * (measured - self._seconds_per_token)
+        self._balance -= self._charge(seconds)
 
     def record_call(self, batch: int, eligible: int, admitted: int, saved_seconds: float, seconds: float) -> None:
+        seconds = self._charge(seconds)
+        self._balance += saved_seconds - seconds
+        self._calls += 1
+        if self._calls == 1:  # Its cost is unknown, and its saving was priced by a prompt's pass.
+            return
         # A call for a few requests bears the whole fixed cost. For all, that would be shared, and each would add
         # about the work of two tokens.
         cost = min(seconds / eligible + 2 * self._seconds_per_token * (1 - admitted / eligible), seconds / admitted)
         gain, samples = self._gains.get(batch.bit_length(), (0.0, 0))
         gain += max(1 / (samples + 1), _SMOOTHING) * (saved_seconds / admitted - cost - gain)
         self._gains[batch.bit_length()] = (gain, samples + 1)
-        self._balance += saved_seconds - seconds
-        self._calls += 1
 
     def record_step(self, seconds: float) -> None:
         """Past profit buys little patience: the balance is capped, unless a catch-up is being saved for."""
         self._balance = min(self._balance + PROBE_SHARE * seconds, _RESERVE_STEPS * seconds + self._saving_for)
+        self._step_seconds = min(seconds, 1.2 * self._step_seconds or seconds)  # A prompt's pass barely raises it.
+
+    def _charge(self, seconds: float) -> float:
+        return seconds if self._calls else max(seconds - FIRST_TOUCH_SECONDS, 0.0)
+
+    def _is_on_trial(self, batch: int, spending: float = 0.0) -> bool:
+        is_cheap = spending - self._balance < LONG_TRIAL_TOKENS * self._step_seconds / batch
+        return self._calls < (LONG_TRIAL_CALLS if is_cheap else TRIAL_CALLS)
 
     def _steps_left(self, context: DraftContext) -> float:
         """As many as other requests had, or as this one has had already."""
