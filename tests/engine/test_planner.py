@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from sooner.drafters.gate import Gate
 from support.simulation import Guesser, Simulation
 
 
@@ -124,6 +125,16 @@ def test_a_good_draft_model_spreads_to_the_whole_batch():
     simulation = Simulation(cpu, [Guesser(0.85, seconds=0.015, catch_up_seconds=0.0005)])
     simulation.run(4, 300, prompt_length=200)
     assert all(request.stats.tokens_per_step > 2 for request in simulation.requests)
+
+
+def test_a_draft_model_rests_if_it_loses_on_one_request_and_cannot_afford_the_others():
+    gate = Gate()
+    for _ in range(20):
+        gate.record_call(batch=8, eligible=8, admitted=1, saved_seconds=0.003, seconds=0.008)
+    assert gate.gain(8) > 0, "a call for all eight would pay"
+    assert not gate.is_open(8)
+    gate.record_call(batch=8, eligible=8, admitted=8, saved_seconds=0.024, seconds=0.012)
+    assert gate.is_open(8)
 
 
 def test_rows_go_to_the_surest_guesses_across_the_batch():

@@ -24,6 +24,8 @@ class Gate:
     def __init__(self) -> None:
         self._gains: dict[int, tuple[float, int]] = {}  # by batch size class: seconds per request and step, samples
         self._balance = 0.0
+        self._profit = 0.0  # what calls have really saved lately, net
+        self._stalled_size = 0  # the size class whose gain would need catch-ups that it cannot afford
         self._saving_for = 0.0
         self._calls = 0
         self._step_seconds = 0.0
@@ -39,7 +41,8 @@ class Gate:
         return self._gains.get(size, (0.0, 0))[0]
 
     def is_open(self, batch: int) -> bool:
-        return self._is_on_trial(batch) or self._balance > 0 or self.gain(batch) > 0
+        pays = self.gain(batch) > 0 and batch.bit_length() != self._stalled_size
+        return pays or self._balance > 0 or self._is_on_trial(batch)
 
     def admit(self, contexts: Sequence[DraftContext], backlogs: Sequence[int], batch: int) -> list[DraftContext]:
         """The requests for which an open gate's drafter can afford to catch up."""
@@ -78,6 +81,9 @@ class Gate:
         self._calls += 1
         if self._calls == 1:  # Its cost is unknown, and its saving was priced by a prompt's pass.
             return
+        self._profit += _SMOOTHING * (saved_seconds - seconds - self._profit)
+        is_stalled = self._calls > TRIAL_CALLS and admitted < eligible and self._profit < 0
+        self._stalled_size = batch.bit_length() if is_stalled else 0
         # A call for a few requests bears the whole fixed cost. For all, that would be shared, and each would add
         # about the work of two tokens.
         cost = min(seconds / eligible + 2 * self._seconds_per_token * (1 - admitted / eligible), seconds / admitted)
