@@ -66,5 +66,6 @@ class Candidates:
             node = self._nodes.get((node, token))
         for node, (parent, token) in enumerate(self._nodes):
             if parent in followers:
-                for cell, odds in dict(one[node] for one in self._estimates if node < len(one)).items():
+                odds_by_cell = dict(estimates[node] for estimates in self._estimates if node < len(estimates))
+                for cell, odds in odds_by_cell.items():  # A cell that several trees used learns once.
                     self._calibration.learn(cell, odds, followers[parent] == token)

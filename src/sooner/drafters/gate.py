@@ -71,8 +71,9 @@ class Gate:
 
     def record_catch_up(self, tokens: int, seconds: float) -> None:
         measured = seconds / tokens
-        is_news = not 0 < self._seconds_per_token < 2 * measured  # No accident makes it that much faster.
-        self._seconds_per_token += (1.0 if is_news else min(tokens / 256, 1.0)) * (measured - self._seconds_per_token)
+        # No accident halves the time, so an estimate that high is replaced, as is a missing one.
+        weight = min(tokens / 256, 1.0) if 0 < self._seconds_per_token < 2 * measured else 1.0
+        self._seconds_per_token += weight * (measured - self._seconds_per_token)
         self._balance -= self._charge(seconds)
 
     def record_call(self, batch: int, eligible: int, admitted: int, saved_seconds: float, seconds: float) -> None:
