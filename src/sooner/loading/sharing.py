@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from sooner.loading.budget import Allotment
+
 
 @dataclass
 class Sharing:
@@ -10,6 +12,8 @@ class Sharing:
 
     engines: int = 1
     """How many divide the free memory among their KV pools."""
+    allotment: Allotment | None = None
+    """Where replicas in other processes load beside this engine."""
     matrices: dict[Any, Any] = field(default_factory=dict)
     modules: dict[Any, Any] = field(default_factory=dict)
     """Models that transformers runs."""
