@@ -1,6 +1,7 @@
 """The engine's options: the keywords of `LLM`, and the flags of the command line."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from sooner.errors import OptionError, suggest
 
 QUANTISED = ("int8", "int4")
 WEIGHTS = ("auto", "float32", *QUANTISED)
+ALL_SETTINGS = "all"
 MAX_DRAFT_TOKENS = 512
 MAX_THREADS = 1024
 MAX_RANKS = 128
@@ -26,6 +28,7 @@ class Options:
     verifier: Any = "match"
     tokenizer: Any = None
     chat_template: str | os.PathLike[str] | None = None
+    ignore_settings: str | Sequence[str] = ()
     weights: str = "auto"
     seed: int | None = None
     device: str = "auto"
@@ -70,5 +73,9 @@ class Options:
             check_number("kv_cache_gb", self.kv_cache_gb, 0, above=True)
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise OptionError(f"chat_template must be a file or Jinja text, not {self.chat_template!r}")
+        names = [self.ignore_settings] if isinstance(self.ignore_settings, str) else self.ignore_settings
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            raise OptionError(f"ignore_settings must be names in generation_config.json, not {names!r}")
+        object.__setattr__(self, "ignore_settings", tuple(names))
         if not isinstance(self.draft_store, str | os.PathLike | None):
             raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from sooner.errors import ModelError
-from sooner.models.config import DecoderConfig, GenerationDefaults, UnsupportedArchitectureError
+from sooner.models.config import DecoderConfig, UnsupportedArchitectureError
 
 MIXED = ["sliding_attention", "full_attention"]
 
@@ -100,26 +100,3 @@ def test_yarn_lengthens_the_context(tmp_path, stored, context):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     write(tmp_path, model_type="qwen2", max_position_embeddings=stored, rope_scaling=yarn)
     assert DecoderConfig.from_folder(tmp_path).max_positions == context
-
-
-def test_generation_defaults_join_both_files(tmp_path):
-    assert GenerationDefaults.from_folder(write(tmp_path, eos_token_id=0)) == GenerationDefaults(frozenset({0}), {})
-    write(tmp_path, "generation_config.json", eos_token_id=[7, 9], temperature=0.6, top_k=None, top_p=0.9, max_length=5)
-    expected = GenerationDefaults(frozenset({0, 7, 9}), {"temperature": 0.6, "top_p": 0.9})
-    assert GenerationDefaults.from_folder(tmp_path) == expected
-
-
-def test_do_sample_false_means_greedy(tmp_path):
-    write(write(tmp_path), "generation_config.json", do_sample=False, temperature=0.6)
-    assert GenerationDefaults.from_folder(tmp_path).sampling == {"temperature": 0}
-
-
-def test_an_eos_that_is_no_id_is_refused(tmp_path):
-    with pytest.raises(ModelError, match=r"config\.json: eos_token_id"):
-        GenerationDefaults.from_folder(write(tmp_path, eos_token_id="</s>"))
-
-
-def test_a_bad_sampling_default_is_passed_over(tmp_path, caplog):
-    write(write(tmp_path), "generation_config.json", top_p=0, top_k=5)
-    assert GenerationDefaults.from_folder(tmp_path).sampling == {"top_k": 5}
-    assert "generation_config.json: top_p" in caplog.text

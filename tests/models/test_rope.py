@@ -60,3 +60,11 @@ def test_frequencies_equal_transformers_bit_for_bit(stored, head_dim):
 def test_what_cannot_be_run_is_named(stored, cause):
     with pytest.raises(OptionError, match=cause):
         Rope.from_config(stored, 16, 512)
+
+
+def test_attn_factor_scales_what_yarn_would_choose():
+    """As in DeepSeek-R1-0528-Qwen3-8B, whose makers chose it to cancel YaRN's scale."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    rope = Rope.from_config({"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}, 128, 131072)
+    assert rope.scale == pytest.approx(1.0)
+    assert rope.inverse_frequencies == Rope.from_config({"rope_scaling": yarn}, 128, 131072).inverse_frequencies

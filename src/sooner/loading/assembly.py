@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sooner import hardware
@@ -21,11 +21,11 @@ from sooner.loading.devices import CPU, choose_device
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.learned import is_learned
 from sooner.loading.sharing import Sharing
-from sooner.loading.sources import check_tokenizers, inspect_model
+from sooner.loading.sources import check_tokenizers, inspect_model, read_rules
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.loading.weights import explaining_memory, load_models
 from sooner.models.decoder import Decoder
-from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
+from sooner.options import ALL_SETTINGS, CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.parallel import torchrun
 from sooner.text.chat_template import read_template_option
 from sooner.verifiers import RejectionVerifier
@@ -68,13 +68,15 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     template = None if options.chat_template is None else read_template_option(options.chat_template)
     target = inspect_model(model, options.weights, options, options.tokenizer)
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)
+    rules = read_rules(target)
     if target.config:
         budget.check_context(target.config.max_positions, options)
     # Without a tokenizer for the target, there is none to compare a draft model's with.
     stand_in = None if tokenizer.vocab_size else tokenizer
     learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
     small = [choice for choice in choices.models if choice not in learned]
-    drafts = [inspect_model(choice.model, choice.weights, options, stand_in) for choice in small]
+    draft_options = replace(options, ignore_settings=ALL_SETTINGS)  # Only the target's settings shape the text.
+    drafts = [inspect_model(choice.model, choice.weights, draft_options, stand_in) for choice in small]
     for draft in drafts:
         check_tokenizers(target, draft)
     for choice in choices.models:
@@ -128,9 +130,8 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     for suffix, texts in corpora:
         corpus.preload(suffix, texts)
 
-    eos_token_ids = target.defaults.eos_token_ids | {token for token in [tokenizer.eos_token_id] if token is not None}
     seed = secrets.randbits(64) if options.seed is None else options.seed
-    intake = Intake(decoder, tokenizer, eos_token_ids, sampler, max_model_len, seed)
+    intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, max_model_len, seed)
     engine = Engine(decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "

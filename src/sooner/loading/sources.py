@@ -2,17 +2,19 @@
 
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sooner.errors import ModelError, OptionError
-from sooner.models.config import DecoderConfig, GenerationDefaults, UnsupportedArchitectureError
-from sooner.models.folder import find_model, model_name
+from sooner.models.config import DecoderConfig, UnsupportedArchitectureError
+from sooner.models.folder import find_model, model_name, refuse_adapter
+from sooner.models.generation import GenerationDefaults, refuse_setting
 from sooner.models.learned.files import is_learned_drafter
 from sooner.options import QUANTISED, Options
+from sooner.sampling.rules import ModelRules
 from sooner.text.tokenizer import Tokenizer
 
 
@@ -37,6 +39,7 @@ def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: 
             f"the model must be a Hub name, a folder or a transformers model, not a {type(given).__name__}"
         )
     folder = find_model(given, weights=False, progress=options.progress)
+    refuse_adapter(folder)
     config = _native_config(folder, options)
     if config is None and weights in QUANTISED:
         raise OptionError(
@@ -48,8 +51,25 @@ def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: 
         weights or ("int8" if config else "auto"),
         config,
         Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
-        GenerationDefaults.from_folder(folder),
+        GenerationDefaults.from_folder(folder, options.ignore_settings),
     )
+
+
+def read_rules(target: Source) -> ModelRules:
+    """Those of the model's own files, with what its tokenizer adds to them."""
+    rules, tokenizer = target.defaults.rules, target.tokenizer
+    if rules.stop_strings and not tokenizer.vocab_size:
+        raise refuse_setting(target.name, "stop_strings", "its stop_strings read the text, but no tokenizer= is given")
+    stop_token_ids = []
+    for string in rules.stop_strings:
+        ids = tokenizer.encode(string, add_special_tokens=False)
+        if any(map(tokenizer.is_special, ids)):
+            if len(ids) > 1:
+                cause = f"{string!r} in its stop_strings joins a special token to more text, which is not supported"
+                raise refuse_setting(target.name, "stop_strings", cause)
+            stop_token_ids += ids
+    own_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    return replace(rules, eos_token_ids=rules.eos_token_ids.union(own_eos), stop_token_ids=tuple(stop_token_ids))
 
 
 def check_tokenizers(target: Source, draft: Source) -> None:
@@ -87,7 +107,7 @@ def _inspect_loaded(module: Any, weights: str | None, options: Options, tokenize
     if weights not in (None, "auto"):
         raise OptionError(f"a loaded model runs as it is; drop weights={weights}, or give its name or folder instead")
     defaults = GenerationDefaults.from_settings(
-        module.config.to_dict(), module.generation_config.to_diff_dict(), Path(name)
+        module.config.to_dict(), module.generation_config.to_diff_dict(), name, options.ignore_settings
     )
     if tokenizer is not None:
         return Source(module, name, "auto", None, _read_tokenizer(tokenizer, options), defaults)

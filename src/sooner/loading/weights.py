@@ -68,6 +68,8 @@ def load_models(
             for source, folder in zip(sources, folders, strict=True)
         ]
         whole, count = layouts[0], options.tensor_parallel
+        if whole:  # Only the target: a draft model that is cut short cannot change the text.
+            whole.refuse_unused()
         if whole and count > 1:
             layouts[0] = shard = open_shard(whole, sources[0].weights, 0, count)
             stack.enter_context(shard.checkpoint)
@@ -77,6 +79,7 @@ def load_models(
         names = " with ".join(source.name for source in sources)
         needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
         needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
+        left = sharing.allotment.left_beside(names, needed, options) if sharing.allotment else None
         budget.check_weights_fit(names, needed, free_memory(device) + sharing.bytes, options)
 
         ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
@@ -91,7 +94,7 @@ def load_models(
                 decoder = load(layout, backend, lambda size: bar.advance(task, size))
                 loaded.append((decoder, layout.dtype, backend.description))
             else:
-                loaded.append(_adapt(source, folder, str(device), options.threads, sharing))
+                loaded.append(_adapt(source, folder, str(device), options.threads, sharing, is_draft=bool(loaded)))
                 bar.advance(task, size)
         target, dtype, runner = loaded[0]
         networks = []
@@ -102,6 +105,8 @@ def load_models(
     runner = f"{str(dtype).removeprefix('torch.')} on {runner}" + f", {count} ranks" * (count > 1)
     sampler = _device_sampler(backend.guesses, threads) if layouts[0] and backend.guesses is not None else None
     free = ranks.least_free_memory() if ranks else free_memory(device)
+    if left is not None:  # What is free just now depends on how far the other replicas have loaded.
+        free = left // neighbours(count)
     return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads), free)
 
 
@@ -120,7 +125,7 @@ def explaining_memory() -> Iterator[None]:
 
 
 def _adapt(
-    source: Source, folder: Path | None, device: str, threads: int | None, sharing: Sharing
+    source: Source, folder: Path | None, device: str, threads: int | None, sharing: Sharing, *, is_draft: bool
 ) -> tuple[Model, torch.dtype, str]:
     from sooner.models.adapter import TransformersModel
     from sooner.models.pretrained import load_pretrained
@@ -129,7 +134,7 @@ def _adapt(
         torch.set_num_threads(threads)
     key = (folder, source.weights, device)
     if folder and key not in sharing.modules:
-        sharing.modules[key] = load_pretrained(folder, source.weights, device)
+        sharing.modules[key] = load_pretrained(folder, source.weights, device, is_draft=is_draft)
     module = sharing.modules.get(key, source.given)
     return TransformersModel(module), module.dtype, f"transformers ({module.device})"
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from sooner.backends.base import Segment
 from sooner.cache.pages import PAGE_TOKENS
@@ -165,7 +165,8 @@ class TransformersModel(Model):
             chain = [(0, text[:3] + junk, range(-1, 11), 0), (3, text[3:], range(-1, 2), 2)]
             tree = [(0, text[:3], range(-1, 2), 0), (3, [text[3], *junk, *text[4:]], [-1, *[0] * 10, 10], 2)]
             layers = getattr(own_cache, "layers", [None])
-            is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+            # A DummyLayer stands for one that reads an earlier layer's keys and values.
+            is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for layer in layers)
             can_roll_back = (
                 is_plain and not getattr(self._module, "_is_stateful", False) and self._gives(expected, chain)
             )

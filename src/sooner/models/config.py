@@ -1,6 +1,5 @@
-"""What a model's config.json and generation_config.json say."""
+"""What a model's config.json says."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +7,8 @@ from typing import Any, Self
 
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
-from sooner.models.folder import model_name, read_json, read_optional_json
+from sooner.models.folder import model_name, read_json
 from sooner.models.rope import Rope, UnsupportedSettingError, context_length
-from sooner.sampling.params import SamplingParams
-
-logger = logging.getLogger("sooner")
 
 # What transformers assumes where config.json is silent.
 _LLAMA_DEFAULTS: dict[str, Any] = {
@@ -170,38 +166,3 @@ def _windows(family: str, config: Mapping[str, Any], num_layers: int) -> tuple[i
         if kind not in ("full_attention", "sliding_attention"):
             raise UnsupportedSettingError(f"layer type {kind!r}")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-@dataclass(frozen=True)
-class GenerationDefaults:
-    """Where a model's makers say that its replies end, and how they would sample it."""
-
-    eos_token_ids: frozenset[int]
-    sampling: dict[str, Any]
-    """Those of temperature, top_k, top_p, min_p and repetition_penalty that generation_config.json sets."""
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> Self:
-        generation = read_optional_json(folder / "generation_config.json")
-        return cls.from_settings(read_json(folder / "config.json"), generation, folder)
-
-    @classmethod
-    def from_settings(cls, config: Mapping[str, Any], generation: Mapping[str, Any], folder: Path) -> Self:
-        eos_token_ids: set[int] = set()
-        for name, stored in (("config", config), ("generation_config", generation)):
-            listed = stored.get("eos_token_id")
-            ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
-            if not all(type(token) is int for token in ids):
-                raise ModelError(f"{folder / name}.json: eos_token_id must be ids, not {listed!r}; correct the file")
-            eos_token_ids.update(token for token in ids if token >= 0)
-        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        sampling = {name: generation[name] for name in names if generation.get(name) is not None}
-        if generation.get("do_sample") is False:
-            sampling["temperature"] = 0.0
-        for name, value in list(sampling.items()):
-            try:
-                SamplingParams(**{name: value})
-            except OptionError as error:
-                logger.warning("%s: %s; it is ignored", folder / "generation_config.json", error)
-                del sampling[name]
-        return cls(frozenset(eos_token_ids), sampling)

@@ -23,10 +23,12 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLED_FILE = "pytorch_model.bin"
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (
     *_ESSENTIAL_FILES,
     "generation_config.json",
+    _ADAPTER_CONFIG,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -76,6 +78,21 @@ def model_name(folder: Path) -> str:
     repo = folder.parent.parent.name
     is_cached = folder.parent.name == "snapshots" and repo.startswith("models--")
     return repo.removeprefix("models--").replace("--", "/") if is_cached else str(folder)
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply an adapter, whether it lies beside the weights or only names them."""
+    if not (folder / _ADAPTER_CONFIG).exists():
+        return
+    if (folder / "config.json").exists():
+        remedy = "or, if the weights beside it are the ones to run, use a folder without it"
+    else:
+        base = read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
+        remedy = f"or run its base model{f' {base!r}' if base else ''} without it"
+    raise ModelError(
+        f"{model_name(folder)} holds a LoRA or other adapter ({_ADAPTER_CONFIG}), which is not supported; "
+        f"merge it into the weights with PEFT's merge_and_unload, {remedy}"
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from sooner.backends.base import KvSpec, MatrixSpec
 from sooner.backends.quantise import BITS, INT4
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.config import DecoderConfig
+from sooner.models.unused import refuse_unused
 
 WEIGHT_FORMATS = {"auto": None, "float32": torch.float32, "int8": torch.int8, "int4": INT4}
 
@@ -49,6 +50,10 @@ class DecoderLayout:
     @property
     def bytes(self) -> int:
         return sum(stack.spec.bytes for stack in self.stacks.values())
+
+    def refuse_unused(self) -> None:
+        used = {*tensor_shapes(self.stacks, self.norms), "lm_head.weight"}  # A tied head may be stored too.
+        refuse_unused(self.checkpoint.folder, self.checkpoint.names, used)
 
     def _vocabulary_tables(self) -> tuple[str, str]:
         """The names of the embedding and of the head. As in transformers, stored weights overrule the tying flag."""

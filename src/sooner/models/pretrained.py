@@ -1,24 +1,28 @@
 """Has transformers load a folder that the native decoder does not run."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from sooner.errors import ModelError, one_line
 from sooner.models.config import refuse_quantised
 from sooner.models.folder import model_name, read_json
+from sooner.models.unused import refuse_unused
 
 
 def check_causal(folder: Path) -> None:
     config = read_json(folder / "config.json")
     family, classes = config.get("model_type"), config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else None
-    expected = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(family))
+    expected = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES).get(str(family))
     # Classifiers and drafter heads share their model_type with the language model.
     is_generator = name in (None, expected) or str(name).endswith("ForConditionalGeneration")
     if not expected or not is_generator or config.get("is_encoder_decoder"):
@@ -27,12 +31,14 @@ def check_causal(folder: Path) -> None:
     refuse_quantised(folder, config)
 
 
-def load_pretrained(folder: Path, weights: str, device: str) -> Any:
+def load_pretrained(folder: Path, weights: str, device: str, *, is_draft: bool = False) -> Any:
     dtype = torch.float32 if weights == "float32" else "auto"
-    load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    # Some models that also take images are not listed as causal, but run on text alone.
+    is_listed = read_json(folder / "config.json").get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    loader: Any = transformers.AutoModelForCausalLM if is_listed else transformers.AutoModelForImageTextToText
     try:
         with _quietly():
-            module, report = load(
+            module, report = loader.from_pretrained(
                 folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, use_safetensors=True
             )
     except MemoryError:
@@ -43,7 +49,18 @@ def load_pretrained(folder: Path, weights: str, device: str) -> Any:
         ) from None
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random.
         raise ModelError(f"{model_name(folder)} lacks the tensor {missing[0]}; download it again, or use another model")
+    if not is_draft:
+        _refuse_unused(folder, module, report["unexpected_keys"])
     return module.to(device).eval()
+
+
+def _refuse_unused(folder: Path, module: Any, unexpected: Collection[str]) -> None:
+    parts = [part for part in (module.get_decoder(), module.get_output_embeddings()) if part is not None]
+    running = {id(weight) for part in parts for weight in part.parameters()}
+    used = [name for name, weight in module.named_parameters(remove_duplicate=False) if id(weight) in running]
+    # A checkpoint of the bare decoder, such as GPT-2's, has names without this prefix.
+    bare = [name.removeprefix(f"{module.base_model_prefix}.") for name in used]
+    refuse_unused(folder, unexpected, used + bare)
 
 
 @contextmanager

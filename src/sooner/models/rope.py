@@ -115,4 +115,4 @@ def _yarn_scale(factor: float, options: Mapping[str, Any]) -> float:
 
     if options.get("mscale") and options.get("mscale_all_dim"):
         return magnitude(_positive(options, "mscale")) / magnitude(_positive(options, "mscale_all_dim"))
-    return magnitude(1)
+    return magnitude(1) * _positive(options, "attn_factor", 1)  # YaRN's authors' name, which transformers passes over.

@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 4096
-_MAX_BIAS = 1e30
+MAX_BIAS = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to sample and when to stop, under vLLM's field names.
 
-    The order is: bias, penalties, grammar, `min_tokens`, the processor's filter, temperature, top-k, top-p, min-p.
+    The order is: the model's own bans and biases, `logit_bias`, penalties, grammar, `min_tokens`, the processor's
+    filter, temperature, top-k, top-p, min-p.
     """
 
     n: int = 1
@@ -50,7 +51,7 @@ class SamplingParams:
     min_tokens: int = 0
     """Tokens to write before any stop applies."""
     max_tokens: int | None = None
-    """None runs to the end of the context."""
+    """None runs to the end of the context, or to the limit in the model's generation_config.json."""
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
     include_stop_str_in_output: bool = False
@@ -129,7 +130,7 @@ def _check_bias(bias: Any) -> dict[int, float] | None:
         is_spelled = isinstance(token, str) and token.isascii() and token.isdigit() and len(token) < 20  # as in JSON
         token = check_integer("each id in logit_bias", int(token) if is_spelled else token, 0)
         is_ban = isinstance(value, float) and value == -math.inf
-        checked[token] = value if is_ban else check_number("each value in logit_bias", value, -_MAX_BIAS, _MAX_BIAS)
+        checked[token] = value if is_ban else check_number("each value in logit_bias", value, -MAX_BIAS, MAX_BIAS)
     return checked or None
 
 

@@ -13,6 +13,7 @@ from sooner.errors import SoonerError, one_line
 from sooner.sampling.noise import Stream, noise_key, uniform
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.penalties import Penalties
+from sooner.sampling.rules import NO_RULES, ModelRules
 from sooner.sampling.sampler import Draw, Logits, Row, Sampler, on_host
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Policy:
         vocab_size: int,
         stop_token_ids: Set[int] = frozenset(),
         grammar: Grammar | None = None,
+        rules: ModelRules = NO_RULES,
     ) -> None:
         """`tokens` holds the prompt, and grows by the output."""
         self.seed = seed
@@ -46,9 +48,17 @@ class Policy:
         self._filters = (self.temperature, min(params.top_k, vocab_size), params.top_p, params.min_p)
         self._vocab_size = vocab_size
         self._penalties = Penalties(params, tokens) if Penalties.are_set(params) else None
-        self._min_length = len(tokens) + params.min_tokens
-        self._stop_token_ids = [token for token in stop_token_ids if token < vocab_size]
-        self.adjusts = bool(self._penalties or grammar or processor or params.min_tokens)
+        self._rules, self._prompt_length = rules, len(tokens)
+        self._early_stops = [
+            (length, [token for token in ids if token < vocab_size])
+            for length, ids in (
+                (len(tokens) + params.min_tokens, stop_token_ids),
+                (rules.shortest_text(len(tokens)), rules.eos_token_ids),
+            )
+            if length > len(tokens)
+        ]
+        """Tokens that must wait until the text has some length."""
+        self.adjusts = bool(self._penalties or grammar or processor or self._early_stops or rules.change_logits)
         """Whether the model's logits need any change before the native filters."""
 
     def draw(self, row: int, depth: int, *, noisy: bool = True) -> Draw:
@@ -103,15 +113,17 @@ class Policy:
         return self.sampler.draw(logits[None], [Draw(0, 1.0, key=key)])[0]
 
     def _apply_rules(self, row: Row, path: Sequence[int], is_draft: bool) -> Row:
+        self._rules.apply(row, self.tokens, path, self._prompt_length)
         if self._penalties:
             self._penalties.apply(row, path)
         if self.grammar:
             self.grammar.at(path).mask(row)
-        if len(self.tokens) + len(path) < self._min_length:
-            stops = row[self._stop_token_ids]
-            row[self._stop_token_ids] = -np.inf
-            if row.max() == -np.inf:  # A finished grammar has the last word.
-                row[self._stop_token_ids] = stops
+        for length, ids in self._early_stops:
+            if len(self.tokens) + len(path) < length:
+                stops = row[ids]
+                row[ids] = -np.inf
+                if row.max() == -np.inf:  # A finished grammar has the last word.
+                    row[ids] = stops
         if self._processor and not (is_draft and self._processor._reads_text):
             processed = self._processor._process_after(torch.from_numpy(row)[None], self.tokens, path)
             row = processed.detach().to("cpu", torch.float32).reshape(len(row)).contiguous().numpy()
