@@ -77,6 +77,10 @@ class Engine:
                 request.finish("abort")
                 self._release(request)
 
+    def close(self) -> None:
+        self.model.close()
+        self.speculator.close()
+
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         trees = self.speculator.propose(chunks, self.scheduler)
         logits = self.model.forward([_segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
