@@ -7,6 +7,7 @@ from sooner.errors import FileError, ModelError, OptionError, RequestError, Soon
 from sooner.replies import Logprob, Piece, Reply, Stats
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
+from sooner.system import openmp as _openmp  # noqa: F401  It must see every fork from now on.
 from sooner.tree import DraftTree
 
 if TYPE_CHECKING:

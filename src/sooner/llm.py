@@ -18,6 +18,7 @@ from sooner.loading.assembly import Assembly, assemble
 from sooner.options import Options
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
+from sooner.system import forks
 from sooner.text.prompts import encode_plain, encode_prompt
 
 logger = logging.getLogger("sooner")
@@ -43,6 +44,8 @@ class LLM:
         self._assembly: Assembly | None = assembly
         self._stepping = threading.Lock()
         self._shut_down = weakref.finalize(self, assembly.close)
+        self._inherited: Assembly | None = None
+        forks.in_child(self, LLM._disown)
         self.tokenizer = assembly.engine.tokenizer
         self.settings = assembly.settings
         """One line on the weights, kernels, threads, memory and drafters in use."""
@@ -137,9 +140,19 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
+        if self._inherited is not None:
+            raise SoonerError(
+                "this LLM belongs to the process that this one was forked from; make one here, or use threads"
+            )
         if self._assembly is None:
             raise SoonerError("this LLM is closed; make another")
         return self._assembly.engine
+
+    def _disown(self) -> None:
+        """In a forked child. The engine's threads are missing, and its processes and draft store are the parent's."""
+        self._shut_down.detach()
+        self._stepping = threading.Lock()
+        self._inherited, self._assembly = self._inherited or self._assembly, None
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:
         try:

@@ -33,9 +33,9 @@ def test_a_gpu_is_the_default(gpu, options, expected):
     assert devices.choose_device(Options(**options)) == expected
 
 
-@pytest.mark.parametrize("cause", ["pip install triton", "Ampere or later, not a T4"])
+@pytest.mark.parametrize("cause", ["Triton 3.4 or later", "Ampere or later, not a T4"])
 def test_an_unusable_gpu_is_explained(gpu, monkeypatch, caplog, cause):
-    if "triton" in cause:
+    if "Triton" in cause:
         monkeypatch.setitem(sys.modules, "sooner.backends.gpu.launch", None)
     else:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))

@@ -72,6 +72,12 @@ class DraftStore:
         for drafter in self._drafters:
             self._save(drafter)
 
+    def save_periodically(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.save()
+
     def _load(self, drafter: Storable) -> None:
         path = self._path(drafter)
         try:

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +14,7 @@ from sooner.backends.reference import ReferenceBackend
 from sooner.errors import OptionError, one_line
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
+from sooner.system import openmp
 
 logger = logging.getLogger("sooner")
 
@@ -38,6 +40,19 @@ def choose_device(options: Options, *, is_native: bool = True) -> torch.device:
         logger.warning("running on the CPU, since %s", obstacle)
         return CPU
     return device
+
+
+def limit_threads(options: Options) -> Options:
+    """Where a fork has left OpenMP without its threads, the engine and PyTorch run on one."""
+    if not openmp.has_lost_team():
+        return options
+    torch.set_num_threads(1)
+    if options.threads != 1:
+        logger.warning(
+            "running on one thread, since this process was forked from one that had loaded OpenMP; "
+            "import sooner before the fork, or use multiprocessing's 'spawn' method"
+        )
+    return replace(options, threads=1)
 
 
 def make_backend(device: torch.device, options: Options, threads: int, native: DecoderLayout | None) -> Backend:
@@ -76,7 +91,10 @@ def _obstacle_to_triton(device: torch.device) -> str | None:
     try:
         launch = importlib.import_module("sooner.backends.gpu.launch")
     except (ImportError, AttributeError) as error:
-        return f"the GPU kernels need a recent Triton ({one_line(error)}); install it with: pip install triton"
+        return (
+            f"the GPU kernels need Triton 3.4 or later ({one_line(error)}), which comes with PyTorch 2.8; "
+            "install both with: pip install 'torch>=2.8' 'triton>=3.4'"
+        )
     if device == CPU:
         return (
             None if launch.IS_INTERPRETED else "backend=triton needs a GPU; or set TRITON_INTERPRET=1 to simulate one"

@@ -20,11 +20,21 @@ _PATIENCE = timedelta(seconds=JOINING_SECONDS)
 
 
 def open_local() -> distributed.TCPStore:
-    """On a free port. Left to bind by itself, the store would listen on every interface."""
+    """On a free port. Left to bind by itself, the store would listen on every interface.
+
+    In PyTorch 2.6, only the server without libuv takes a socket.
+    """
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return distributed.TCPStore(
-        LOOPBACK, port, None, True, _PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK,
+        port,
+        None,
+        True,
+        _PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,
     )
 
 

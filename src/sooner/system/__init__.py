@@ -1,0 +1,1 @@
+"""What Sooner needs of the operating system."""
