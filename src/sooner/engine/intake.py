@@ -1,5 +1,6 @@
 """Checks a prompt and its options against the model, and makes a request of them."""
 
+import copy
 import itertools
 from collections.abc import Collection, Sequence, Set
 
@@ -11,6 +12,7 @@ from sooner.sampling.grammar import GrammarCompiler
 from sooner.sampling.noise import Stream, noise_key
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.policy import Policy
+from sooner.sampling.rules import NO_RULES, ModelRules
 from sooner.sampling.sampler import Sampler
 from sooner.sampling.structure import StructuredOutputs
 from sooner.text.tokenizer import Tokenizer
@@ -27,6 +29,7 @@ class Intake:
         sampler: Sampler,
         max_model_len: int,
         seed: int,
+        rules: ModelRules = NO_RULES,
     ) -> None:
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
@@ -34,17 +37,21 @@ class Intake:
         self._eos_token_ids = frozenset(eos_token_ids)
         self._sampler = sampler
         self._seed = seed
+        self._rules = rules
         self._arrivals = itertools.count()
         self._grammars = GrammarCompiler(lambda: tokenizer.to_json(), model.vocab_size, eos_token_ids)
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams, *, stream: bool = False) -> Request:
         """A request for one reply, or RequestError. With `stream`, its pieces are kept for the caller to take."""
         self._check_length(len(prompt))
+        params = self._rules.complete(params, len(prompt))
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", params.logit_bias or ())
         if (params.stop or params.structured_outputs) and not self.tokenizer.vocab_size:
             raise RequestError("stop and structured_outputs read the text, but there is no tokenizer; give tokenizer=")
-        tokens, structure = list(prompt), StructuredOutputs.from_option(params.structured_outputs)
+        structure = StructuredOutputs.from_option(params.structured_outputs)
+        # The copy keeps an AnswerPrompt's type, which trims the reply's first space. A grammar may demand that space.
+        tokens = copy.copy(prompt) if isinstance(prompt, list) and not structure else list(prompt)
         grammar = self._grammars.compile(structure, tokens) if structure else None
         prediction = self._prediction(params)
         # A finished grammar allows nothing but the end.
@@ -53,7 +60,7 @@ class Intake:
 
         arrival = next(self._arrivals)
         seed = noise_key(self._seed, Stream.SEED, arrival) >> 11 if params.seed is None else params.seed  # fits JSON
-        policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar)
+        policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar, self._rules)
         context = DraftContext(arrival, tokens, len(tokens), params, seed, prediction, policy=policy)
         return Request(context, self.tokenizer, ending_ids, self.max_model_len, stream=stream)
 

@@ -10,7 +10,7 @@ from sooner.drafters.base import DraftContext, Drafter, Outcome
 from sooner.drafters.hybrid import Hybrid
 from sooner.engine.planner import FREE, Planner, Step
 from sooner.engine.scheduler import Chunk, Scheduler
-from sooner.engine.step_cost import Load
+from sooner.engine.step_cost import Load, StepCost
 from sooner.tree import DraftTree
 
 DEFAULT_MAX_NODES = 96
@@ -44,6 +44,7 @@ class Speculator:
         # To find the best few nodes, a draft model has to try more.
         self._slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
         self.planner = Planner(row_buckets) if draft_tokens is None and self.max_nodes else None
+        self.cost = self.planner.cost if self.planner else StepCost(row_buckets)
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
         self._branches_below = branches_below
@@ -57,6 +58,7 @@ class Speculator:
     def propose(self, chunks: Sequence[Chunk], scheduler: Scheduler) -> list[DraftTree]:
         """The guesses to verify after each chunk."""
         if not self.max_nodes:
+            self._load, self._forward_started = _measure(chunks).load, self._clock()
             return [_NO_GUESSES] * len(chunks)
         started = self._clock()
         step = _measure(chunks)
@@ -94,12 +96,11 @@ class Speculator:
         return [by_context.get(request.context, _NO_GUESSES) for request, _ in chunks]
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor) -> None:
-        if not self.max_nodes:
-            return
         seconds = self._clock() - self._forward_started
-        self.hybrid.observe([outcome for outcome in outcomes if outcome.context.params.speculate], logits, seconds)
-        if self.planner:
-            self.planner.cost.record(self._load, seconds)
+        if self.max_nodes:
+            self.hybrid.observe([outcome for outcome in outcomes if outcome.context.params.speculate], logits, seconds)
+        if self.planner or self._load.rows > 1:  # A lone plain request pays nothing for it.
+            self.cost.record(self._load, seconds)
 
     def preempt(self, context: DraftContext) -> None:
         self.hybrid.tell(lambda drafter: drafter.preempt(context))

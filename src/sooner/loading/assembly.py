@@ -46,8 +46,7 @@ class Assembly:
             if self.store:
                 self.store.save()
         finally:
-            self.engine.model.close()
-            self.engine.speculator.close()
+            self.engine.close()
 
 
 def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> Assembly:
@@ -131,7 +130,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         corpus.preload(suffix, texts)
 
     seed = secrets.randbits(64) if options.seed is None else options.seed
-    intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, max_model_len, seed)
+    intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, max_model_len, seed, rules)
     engine = Engine(decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "
