@@ -20,6 +20,10 @@ class RequestError(SoonerError, ValueError):
     """One request cannot be served; others are unaffected."""
 
 
+class PromptTooLongError(RequestError):
+    """A prompt leaves no room in the context."""
+
+
 class FileError(SoonerError):
     """A user's file cannot be read or written."""
 

@@ -13,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -22,6 +23,20 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def last_error(stream):
+    """The error with which a stream's text ends."""
+    *_, event, done, _ = stream.split("\n\n")
+    assert done == "data: [DONE]"
+    return json.loads(event.removeprefix("data: "))["error"]
 
 
 class Server:

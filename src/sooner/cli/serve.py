@@ -1,10 +1,12 @@
 """`sooner serve`: the OpenAI-compatible server."""
 
-import ipaddress
 import logging
 import os
-from contextlib import ExitStack, closing, suppress
-from typing import Annotated, Any
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,9 +19,14 @@ from sooner.errors import OptionError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 from sooner.server.listening import Listener
-from sooner.server.recorder import Recorder
+from sooner.server.recorder import Record, Recorder
 from sooner.server.replicas.fleet import Fleet
 from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
+from sooner.server.stopping import closes_in_time
+from sooner.signals import postponed
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger("sooner")
 
@@ -40,6 +47,9 @@ def serve(
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, option("ORIGIN", "Let this site's pages call it (CORS). Repeatable.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, option("NAME", "Answer to this name too, as behind a proxy. Repeatable.")
     ] = None,
     record: Annotated[str | None, option("FILE", "Append prompts and answers to a JSON Lines file.")] = None,
     max_queue: Annotated[int, option("N", "Requests that may wait; more get status 429.")] = ServerSettings.max_queue,
@@ -69,6 +79,7 @@ def serve(
     check_choice("--reasoning-parser", reasoning_parser, (*_THINK_TAG_PARSERS, "none"))
     check_choice("--generation-config", generation_config, ("auto", "none", "vllm"))
     check_integer("--drain-seconds", drain_seconds, 0)
+    check_integer("--port", port, 0, 65535)
     names = served_model_name or []
     settings = ServerSettings(
         model_names=names if set(names) - {ANY_MODEL} else [*dict.fromkeys([model, model.partition("@")[0]]), *names],
@@ -89,7 +100,7 @@ def serve(
     logging.getLogger("sooner.requests").setLevel(logging.WARNING if quiet else logging.INFO)
 
     with ExitStack() as stack:
-        listener = Listener(host, check_integer("--port", port, 0, 65535), ssl_certfile, ssl_keyfile)
+        listener = Listener(host, port, ssl_certfile, ssl_keyfile, allowed_hosts or ())
         stack.enter_context(listener.socket)
         write = None if record is None else stack.enter_context(closing(Recorder(record))).write
         if fleet:
@@ -98,16 +109,32 @@ def serve(
             terminal.note(f"Starting {terminal.counted(fleet.count, 'replica')}")
             app = stack.enter_context(fleet.serving(settings, write, listener.url))
         else:
-            if not _has_gpu(engine):
-                engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
-            llm = stack.enter_context(open_model(model, engine, quiet=False))
-            from sooner.server.app import Service
-
-            app = stack.enter_context(closing(Service(llm._engine, llm.default_params, settings, write))).app
-        if not settings.api_keys and not ipaddress.ip_address(listener.host).is_loopback:
+            app = stack.enter_context(_serving_alone(model, engine, settings, write))
+        if not settings.api_keys and not listener.is_loopback:
             logger.warning("anyone who can reach %s can use this server; consider --api-key", listener.url)
         with suppress(signals.Terminated):  # That is how a server is meant to end.
             listener.serve(app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
+
+
+@contextmanager
+def _serving_alone(
+    model: str, engine: EngineFlags, settings: ServerSettings, record: Record | None
+) -> Iterator["ASGIApp"]:
+    if not _has_gpu(engine):
+        engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
+    with open_model(model, engine, quiet=False) as llm:
+        from sooner.server.app import Service
+
+        service = Service(llm._engine, llm.default_params, settings, record)
+        try:
+            yield service.app
+        finally:
+            with postponed():
+                if not closes_in_time(service.close):
+                    llm.close()
+                    os._exit(
+                        signals.exit_status(signal.SIGINT) if isinstance(sys.exception(), KeyboardInterrupt) else 0
+                    )
 
 
 def _has_gpu(engine: EngineFlags) -> bool:

@@ -59,12 +59,12 @@ class Group:
             self._device.gather([parts] if parts else [], [columns], options).wait()
         return torch.cat(parts, dim=1) if parts else columns
 
-    def tell(self, message: Any) -> None:
+    def tell(self, message: Any, patience: timedelta | None = None) -> None:
         """From the leader to those who `listen`."""
         text = json.dumps(message, separators=(",", ":"), default=list).encode()
         framed = (len(text).to_bytes(8, "little") + text).ljust(_FIRST_BYTES)
         for part in filter(None, (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:])):
-            self._broadcast(part, STEP_PATIENCE)
+            self._broadcast(part, patience or STEP_PATIENCE)
 
     def listen(self) -> Any:
         framed = self._broadcast(bytes(_FIRST_BYTES), _FOREVER)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,7 @@ from sooner.parallel.group import Group, LostRankError
 
 STOP = "stop"
 _SECONDS_FOR_CAUSE = 2.0
+_PATIENCE_TO_STOP = timedelta(seconds=5)
 
 
 class Leader:
@@ -24,6 +26,7 @@ class Leader:
         """Without `torchrun`, the other ranks are new processes that run `module`. Each is handed the `job`."""
         self._children: Children | None = None
         self._fault: str | None = None
+        self._is_in_step = False
         if torchrun.size() > 1:
             if Leader._has_joined_torchrun:
                 raise OptionError("the ranks that torchrun started serve one engine; for several, drop torchrun")
@@ -51,6 +54,7 @@ class Leader:
         """For whatever all ranks must do together. If the leader drops out midway, they can never agree again."""
         if self.fault:
             raise ModelError(self.fault)
+        self._is_in_step = True
         try:
             yield
         except LostRankError as error:
@@ -61,11 +65,14 @@ class Leader:
             cause = str(error).partition(";")[0] if isinstance(error, SoonerError) else one_line(error)
             self._end(f"rank 0 failed in the middle of a step ({cause})")
             raise
+        finally:
+            self._is_in_step = False
 
     def close(self) -> None:
-        if not self.fault and not self._children:
+        """Another thread may be stuck within a step. Ranks that hear no stop end when they lose the leader."""
+        if not self.fault and not self._children and not self._is_in_step:
             with suppress(LostRankError):
-                self.group.tell([STOP])
+                self.group.tell([STOP], _PATIENCE_TO_STOP)
         self._end("the ranks were stopped")
 
     def _end(self, cause: str) -> None:

@@ -8,9 +8,11 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from sooner.errors import SoonerError
+from sooner.errors import PromptTooLongError, SoonerError
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_EVENT = b'data: {"error":'
+"""How an error begins within a stream."""
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _MAX_MESSAGE = 1000
 
@@ -40,8 +42,8 @@ class ApiError(SoonerError):
         if isinstance(error, RequestValidationError):
             return _explain(error.errors())
         if isinstance(error, HTTPException):
-            return cls(str(error.detail), error.status_code)
-        return cls(str(error))
+            return _explain_http(error)
+        return cls(str(error), code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -49,6 +51,20 @@ class ApiError(SoonerError):
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         return json_response(self.body(), self.status, headers or _HEADERS.get(self.status))
+
+
+def _explain_http(error: HTTPException) -> ApiError:
+    """The framework's own words name no cause. Clients take a bare "Not Found" for a wrong model."""
+    match error.status_code:
+        case 400:
+            return ApiError("the body cannot be read as JSON in UTF-8; encode it so")
+        case 404:
+            message = "this server has no such route; use /v1/chat/completions, or another that /openapi.json lists"
+            return ApiError(message, 404, code="unknown_route")
+        case 405:
+            allowed = (error.headers or {}).get("Allow", "another")
+            return ApiError(f"this route does not take that method; use {allowed}", 405, code="method_not_allowed")
+    return ApiError(str(error.detail), error.status_code)
 
 
 def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:

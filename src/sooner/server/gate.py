@@ -1,11 +1,13 @@
-"""Checks a request's key, size and nesting before anything parses it."""
+"""Checks a request's key, size and nesting before anything parses it, and ends it with an error if it fails."""
 
+import asyncio
 import hashlib
 import hmac
 import logging
 import re
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -13,12 +15,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sooner.server.errors import ApiError
+from sooner.server.errors import ApiError, to_events
 from sooner.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, ServerSettings
 
 logger = logging.getLogger("sooner")
 
 OPEN_PATHS = ("/", "/health")
+_LAST_WORD_SECONDS = 0.5
+"""A client that has stopped reading must not hold up the end of the server."""
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b"[]{}:")
 _STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
@@ -67,12 +71,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        has_answered = False
-
-        async def answer(message: Message) -> None:
-            nonlocal has_answered
-            has_answered = True
-            await send(message)
+        answer = _Answer(scope, receive, send)
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
@@ -81,15 +80,20 @@ class Gate:
             headers = Headers(scope=scope)
             scope.setdefault("tenant", None if scope["path"] in OPEN_PATHS else self._identify(headers))
             unread = [await _read_body(headers, receive)]
-            await self._app(scope, replay, answer)
+            if unread[0]["type"] == "http.request":  # Otherwise the client has left.
+                await self._app(scope, replay, answer.send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await answer.fail(error)
+        except asyncio.CancelledError:  # The drain has ended.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WORD_SECONDS):
+                    await answer.fail(
+                        ApiError("the server is stopping; send the request again", 503, code="shutting_down")
+                    )
+            raise
         except Exception as error:
             log_failure("a request", error)
-            if not has_answered:
-                await ApiError("the server failed on this request; its log says where", 500).response()(
-                    scope, receive, send
-                )
+            await answer.fail(ApiError("the server failed on this request; its log says where", 500))
 
     def _identify(self, headers: Headers) -> str | None:
         if not self._digests:
@@ -102,6 +106,28 @@ class Gate:
                 "the API key is missing or wrong; send Authorization: Bearer KEY", 401, code="invalid_api_key"
             )
         return digest
+
+
+class _Answer:
+    """Knows how far a response has come, and so in which form an error can still be sent."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._has_started = self._is_open_stream = False
+
+    async def send(self, message: Message) -> None:
+        await self._send(message)
+        if message["type"] == "http.response.start":
+            self._has_started = True
+            self._is_open_stream = "text/event-stream" in Headers(raw=message["headers"]).get("content-type", "")
+        elif not message.get("more_body"):
+            self._is_open_stream = False
+
+    async def fail(self, error: ApiError) -> None:
+        if not self._has_started:
+            await error.response()(self._scope, self._receive, self._send)
+        elif self._is_open_stream:
+            await self._send({"type": "http.response.body", "body": to_events([error.body()], are_last=True)})
 
 
 async def _read_body(headers: Headers, receive: Receive) -> Message:

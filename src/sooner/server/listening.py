@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ipaddress
+import re
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from sooner.errors import OptionError, SoonerError, one_line
@@ -15,12 +17,20 @@ if TYPE_CHECKING:
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so that they are the ones to close it."""
+_HOST_PATTERN = re.compile(r"[\w.*-]+", re.ASCII)
 
 
 class Listener:
     """Binds at once, so that a wrong address or certificate is noticed before a model loads."""
 
-    def __init__(self, host: str, port: int, certificate: str | None, key: str | None) -> None:
+    def __init__(
+        self, host: str, port: int, certificate: str | None, key: str | None, allowed_hosts: Sequence[str]
+    ) -> None:
+        for name in allowed_hosts:
+            if not _HOST_PATTERN.fullmatch(name):
+                raise OptionError(
+                    f"--allowed-hosts cannot be {name!r}; give a name such as llm.example.com, without scheme or port"
+                )
         self._certificate, self._key = certificate, key
         if certificate or key:
             try:
@@ -38,17 +48,26 @@ class Listener:
             raise _unavailable(f"{host}:{port}", error) from None
         self.host, port = self.socket.getsockname()[:2]
         self.url = f"http{'s' * bool(certificate)}://{f'[{self.host}]' if ':' in self.host else self.host}:{port}"
+        bound = ipaddress.ip_address(self.host)
+        self.is_loopback = (getattr(bound, "ipv4_mapped", None) or bound).is_loopback
+        # Elsewhere, the server cannot know the names that lead to it.
+        self._names = [host, *allowed_hosts] if self.is_loopback or allowed_hosts else None
 
     def serve(self, app: ASGIApp, drain_seconds: int, on_ready: Callable[[], None]) -> None:
         """Until a signal. Requests in flight then get `drain_seconds` to end, and the signal is raised again."""
         import uvicorn
+
+        from sooner.server.connection import Connection
+        from sooner.server.hosts import HostCheck
+        from sooner.server.refusals import RefusalLog
 
         try:
             self.socket.listen(_BACKLOG)
         except OSError as error:
             raise _unavailable(self.url, error) from None
         config = uvicorn.Config(
-            app,
+            RefusalLog(HostCheck(app, self._names) if self._names else app),
+            http=Connection,
             log_config=None,
             log_level="critical",
             access_log=False,
