@@ -6,7 +6,7 @@ import json
 import pydantic
 import pytest
 
-from sooner.server.protocol import ChatRequest, CompletionRequest
+from sooner.chat.protocol import ChatRequest, CompletionRequest
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 CHAT = "/v1/chat/completions"

@@ -48,7 +48,7 @@ class SamplingFlags(TypedDict, total=False):
     logprobs: Annotated[int, _flag("N", "With --json: each token's log-probability, and the N likeliest.")]
     prompt_logprobs: Annotated[int, _flag("N", "The same for the prompt.")]
     min_tokens: Annotated[int, _flag("N", "Tokens to write before any stop applies.")]
-    max_tokens: Annotated[int, _flag("N", "The longest answer. Default: to the end of the context.")]
+    max_tokens: Annotated[int, _flag("N", "The longest answer. Default: the model's own limit, or the end of the context.")]
     stop: Annotated[list[str], _flag("TEXT", "End the answer at this text. Repeatable.")]
     stop_token_ids: Annotated[list[int], _flag("ID", "End the answer at this token. Repeatable.")]
     include_stop_str_in_output: Annotated[bool, _switch("--include-stop-str-in-output", "Keep the text that ended it.")]
@@ -79,6 +79,9 @@ class EngineFlags(TypedDict, total=False):
     ]
     tokenizer: Annotated[str, _flag("MODEL", "Take the tokenizer from another Hub name or folder.")]
     chat_template: Annotated[str, _flag("FILE", "A Jinja chat template, or its text, in place of the model's.")]
+    ignore_settings: Annotated[
+        list[str], _flag("NAME", "Run without this setting of the model's generation_config.json, or all. Repeatable.")
+    ]
     weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
     device: Annotated[str, _flag("NAME", "auto (a GPU if there is one), cpu, cuda or cuda:N.")]

@@ -16,6 +16,15 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
+from sooner.chat.limits import MAX_CHOICES
+from sooner.chat.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    DetokenizeRequest,
+    Generation,
+    TokenizeText,
+)
 from sooner.engine.engine import Engine
 from sooner.errors import SoonerError
 from sooner.sampling.params import SamplingParams
@@ -24,19 +33,11 @@ from sooner.server.choices import Choice
 from sooner.server.errors import ApiError, json_response
 from sooner.server.gate import guards
 from sooner.server.metrics import Metrics
-from sooner.server.prompts import Prompter, prompts_of
-from sooner.server.protocol import (
-    ChatRequest,
-    CompletionRequest,
-    Conversation,
-    DetokenizeRequest,
-    Generation,
-    TokenizeText,
-)
+from sooner.server.prompts import ChoiceMaker
 from sooner.server.recorder import Record
 from sooner.server.responses import GenerationResponse
 from sooner.server.runner import EngineRunner
-from sooner.server.settings import ANY_MODEL, MAX_CHOICES, ServerSettings
+from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.server.templates import TemplateWorkers
 
 
@@ -51,7 +52,7 @@ class Service:
         self._names = [name for name in settings.model_names if name != ANY_MODEL]
         self._record = record
         self._templates = TemplateWorkers()
-        self._prompter = Prompter(engine, defaults, settings, self._templates.render)
+        self._choices = ChoiceMaker(engine, defaults, settings)
         metrics = Metrics(engine, self._names[0])
         self.registry = metrics.registry
         threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
@@ -69,11 +70,11 @@ class Service:
         self._templates.close()
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
-        return await self._generate(body, body.n, lambda: self._prompter.chat(body, request.scope["tenant"]))
+        return await self._generate(body, body.n, lambda: self._choices.chat(body, request.scope["tenant"]))
 
     async def completion(self, body: CompletionRequest, request: Request) -> Response:
-        count = body.n * len(prompts_of(body))
-        return await self._generate(body, count, lambda: self._prompter.completion(body, request.scope["tenant"]))
+        count = body.n * len(body.prompts)
+        return await self._generate(body, count, lambda: self._choices.completion(body, request.scope["tenant"]))
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe(name) for name in self._names]})
@@ -88,12 +89,12 @@ class Service:
             raise ApiError("give either prompt or messages", param="prompt")
         if text is None:
             try:
-                _, text = self._prompter.render(Conversation.model_validate(body.model_dump()))
+                _, text = self._choices.prompter.render(Conversation.model_validate(body.model_dump()))
             except ValidationError as error:
                 raise RequestValidationError(
                     [{**one, "loc": ("body", *one["loc"])} for one in error.errors()]
                 ) from None
-        tokens = self._prompter.encode(
+        tokens = self._choices.prompter.encode(
             text, body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         )
         spell = self._engine.tokenizer.token_bytes

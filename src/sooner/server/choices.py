@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from typing import Any
 
+from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.engine.request import Request
 from sooner.replies import Logprobs, Piece, Reply
-from sooner.server.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.text.reasoning import ReasoningSplitter
 from sooner.text.tokenizer import Tokenizer
 from sooner.text.tool_calls import ToolCall, ToolParser

@@ -10,10 +10,10 @@ from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
+from sooner.chat.protocol import ChatRequest, Generation
 from sooner.server.choices import Choice, Json, take_in_order
 from sooner.server.errors import ApiError, json_response, to_events
 from sooner.server.gate import until_disconnect
-from sooner.server.protocol import ChatRequest, Generation
 from sooner.server.recorder import Record
 from sooner.server.runner import EngineRunner, Job
 from sooner.server.usage import speculation, usage

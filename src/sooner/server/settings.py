@@ -9,17 +9,10 @@ MAX_NESTING = 128
 MAX_CONTAINERS = 100_000
 MAX_KEYS = 300_000
 """Objects and arrays, and their keys. Nothing else is served while a body is parsed."""
-MAX_SCHEMA_CHARACTERS = 256 * 2**10
 MAX_OPTIONAL_PARTS = 4096
 """In a grammar's patterns. A row of them costs its square, in the engine, when the answer reaches it."""
 MAX_CHOICES = 128
 """`n` times the number of prompts."""
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 512
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_CHARACTERS_PER_TOKEN = 32
-"""Text longer than this times the context is refused without being tokenised."""
 ANY_MODEL = "*"
 SERVING_CHUNK_SIZE = 64
 """A CPU gains nothing from longer chunks, and every stream waits for each."""

@@ -5,12 +5,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from sooner.chat.errors import BodyError
+from sooner.chat.limits import check_json_shape, check_schema_size
+from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation, Sampling, text_of
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
-from sooner.server.errors import ApiError
-from sooner.server.gate import check_json_shape
-from sooner.server.protocol import Generation, Sampling, text_of
-from sooner.server.settings import MAX_SCHEMA_CHARACTERS
 
 _OFF: tuple[Any, ...] = (False, 0, "", [], {})
 
@@ -51,27 +50,37 @@ _STRUCTURE_ALIASES = {
 _MISSPELLING_SIMILARITY = 0.88
 
 
-def read_params(body: Generation, defaults: SamplingParams, tenant: str | None, **more: Any) -> SamplingParams:
-    """`more` are the options that differ between the endpoints."""
+def read_params(
+    body: ChatRequest | CompletionRequest, defaults: SamplingParams, tenant: str | None = None
+) -> SamplingParams:
+    """What the body leaves out is as in `defaults`. A tenant shares cached prefixes with nobody else."""
     _refuse_unsupported(body)
-    options = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
+    options = {name: getattr(body, name) for name in Sampling.model_fields if name in body.model_fields_set}
     if body.seed == -1:  # "none" to vLLM and llama.cpp
         del options["seed"]
     if body.prediction:
         options["prediction"] = text_of(body.prediction.content, "")
     stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
-    salt = body.cache_salt if tenant is None else json.dumps([tenant, body.cache_salt])
+    salt = defaults.cache_salt if body.cache_salt is None else body.cache_salt
+    lengths = (body.max_completion_tokens, body.max_tokens, defaults.max_tokens)
+    length = next((length for length in lengths if length is not None), None)
     options |= {
+        "max_tokens": None if length == -1 else length,
         "stop": stops or defaults.stop,
-        "cache_salt": salt,
+        "cache_salt": salt if tenant is None else json.dumps([tenant, salt]),
         "structured_outputs": _read_structure(body) or defaults.structured_outputs,
     }
-    return replace(defaults, **options | more)
+    return replace(defaults, **options | _read_logprobs(body))
 
 
-def check_schema_size(text: str, param: str) -> None:
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise ApiError(f"{param} has more than {MAX_SCHEMA_CHARACTERS:,} characters; simplify it", param=param)
+def _read_logprobs(body: ChatRequest | CompletionRequest) -> dict[str, int | None]:
+    if isinstance(body, ChatRequest):
+        if body.top_logprobs and not body.logprobs:
+            raise BodyError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
+        return {"logprobs": body.top_logprobs if body.logprobs else None} if "logprobs" in body.model_fields_set else {}
+    if body.logprobs is None:
+        return {}
+    return dict.fromkeys(("logprobs", "prompt_logprobs") if body.echo else ("logprobs",), body.logprobs)
 
 
 def _read_structure(body: Generation) -> StructuredOutputs | None:
@@ -82,10 +91,10 @@ def _read_structure(body: Generation) -> StructuredOutputs | None:
     if (form := body.response_format) and form.type != "text":
         schema = form.json_schema.definition if form.json_schema else form.definition
         if schema is None and form.type == "json_schema":
-            raise ApiError("response_format has no json_schema; add one, or use json_object", param="response_format")
+            raise BodyError("response_format has no json_schema; add one, or use json_object", param="response_format")
         given["response_format"] = {"json_object": True} if schema is None else {"json": schema}
     if len(given) > 1:
-        raise ApiError(f"{' and '.join(given)} exclude each other; send one of them", param=next(iter(given)))
+        raise BodyError(f"{' and '.join(given)} exclude each other; send one of them", param=next(iter(given)))
     for param, option in given.items():
         check_schema_size(json.dumps(option), param)
         if isinstance(option.get("json"), str):
@@ -101,6 +110,6 @@ def _refuse_unsupported(body: Generation) -> None:
         if name in _UNSUPPORTED:
             harmless, remedy = _UNSUPPORTED[name]
             if value not in harmless and not (name == "best_of" and value == body.n):
-                raise ApiError(f"{name} is not supported; {remedy}", param=name, code="unsupported_parameter")
+                raise BodyError(f"{name} is not supported; {remedy}", param=name, code="unsupported_parameter")
         elif place < 64 and (near := difflib.get_close_matches(name[:64].lower(), known, 1, _MISSPELLING_SIMILARITY)):
-            raise ApiError(f"there is no option {name!r}; did you mean {near[0]!r}?", param=name[:64])
+            raise BodyError(f"there is no option {name!r}; did you mean {near[0]!r}?", param=name[:64])

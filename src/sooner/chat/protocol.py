@@ -3,13 +3,14 @@
 Long lists fail fast: an error for each of their items would hold up the event loop.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
 
-from sooner.server import settings
+from sooner.chat import limits
 
-Stop = Annotated[str, StringConstraints(max_length=settings.MAX_STOP_CHARACTERS)]
+Stop = Annotated[str, StringConstraints(max_length=limits.MAX_STOP_CHARACTERS)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
@@ -24,8 +25,8 @@ class Body(BaseModel):
 
 
 class TextPart(Body):
-    type: Literal["text", "input_text", "output_text"] = "text"
-    text: str
+    type: Literal["text", "input_text", "output_text", "refusal"] = "text"
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
@@ -48,6 +49,7 @@ class PastCall(Body):
 class Message(Body):
     role: str
     content: Content = ""
+    refusal: str = ""
     tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
 
 
@@ -65,7 +67,7 @@ class Tool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(max_length=settings.MAX_TOOLS)
+    tools: list[Tool] = Field(max_length=limits.MAX_TOOLS)
 
 
 class ToolSubset(Body):
@@ -96,7 +98,7 @@ class StreamOptions(Body):
 class Sampling(Body):
     """The fields that pass to `SamplingParams` as they are."""
 
-    n: StrictInt = Field(default=1, ge=1, le=settings.MAX_CHOICES)
+    n: StrictInt = Field(default=1, ge=1, le=limits.MAX_CHOICES)
     temperature: float | None = None
     top_k: StrictInt | None = None
     top_p: float | None = None
@@ -121,7 +123,7 @@ class Generation(Sampling):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: StrictInt | None = None
     max_completion_tokens: StrictInt | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=settings.MAX_STOPS)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)] = []
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
     prediction: Prediction | None = None
@@ -131,8 +133,8 @@ class Generation(Sampling):
 
 
 class Conversation(Body):
-    messages: list[Message] = Field(min_length=1, max_length=settings.MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field(default=[], max_length=settings.MAX_TOOLS)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field(default=[], max_length=limits.MAX_TOOLS)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -159,7 +161,7 @@ class ChatRequest(Conversation, Generation):
         return self
 
 
-_SEVERAL = Field(max_length=settings.MAX_CHOICES, fail_fast=True)
+_SEVERAL = Field(max_length=limits.MAX_CHOICES, fail_fast=True)
 
 
 class CompletionRequest(Generation):
@@ -167,6 +169,11 @@ class CompletionRequest(Generation):
     echo: bool = False
     logprobs: StrictInt | None = None
     add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> Sequence[Any]:
+        is_list = not isinstance(self.prompt, str) and self.prompt and not isinstance(self.prompt[0], int)
+        return self.prompt if is_list else [self.prompt]
 
 
 class TokenizeText(Body):
