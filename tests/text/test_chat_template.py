@@ -122,7 +122,7 @@ def test_a_message_is_continued_as_in_transformers(byte_folder, content):
     (byte_folder / "chat_template.jinja").write_text("{% for m in messages %}<{{ " + content + " }}>{% endfor %}")
     messages, options = [*HELLO, {"role": "assistant", "content": "Well, "}], {"continue_final_message": True}
     expected = AutoTokenizer.from_pretrained(byte_folder).apply_chat_template(messages, tokenize=False, **options)
-    assert Tokenizer.from_folder(byte_folder).render_chat(messages, **options) == expected
+    assert Tokenizer.from_folder(byte_folder).chat_prompt(messages, options).text == expected
 
 
 def test_openais_messages_and_roles():

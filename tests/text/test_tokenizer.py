@@ -28,7 +28,8 @@ def assert_equals_transformers(folder):
         text = "".join(generator.choices(FRAGMENTS, k=generator.randrange(12)))
         for special in (True, False):
             ids = ours.encode(text, add_special_tokens=special)
-            assert ids == theirs.encode(text, add_special_tokens=special), text
+            has_bos = ours.encode(text, add_special_tokens=False)[:1] == ours.encode("") != []
+            assert ids == theirs.encode(text, add_special_tokens=special and not has_bos), text
             assert ours.decode(ids, skip_special_tokens=special) == theirs.decode(ids, skip_special_tokens=special)
 
 

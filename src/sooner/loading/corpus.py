@@ -15,7 +15,7 @@ _RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 def read(path: str, tokenizer: Tokenizer) -> list[list[int]]:
     try:
-        return [tokenizer.encode(text, add_special_tokens=False) for text in _texts(path)]
+        return [tokenizer.encode_answer(text) for text in _texts(path)]
     except RequestError:
         raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 

@@ -28,7 +28,7 @@ def tokenise_traces(path: str, records: Iterable[Record], tokenizer: Tokenizer) 
             category = record.category or UNCATEGORISED
             prediction = _encode(params.prediction, tokenizer, "prediction") if params.prediction else []
             for prompt, response in _exchanges(record):
-                tokens = tokenizer.encode(response, add_special_tokens=False)
+                tokens = tokenizer.encode_answer(response)
                 yield Trace(category, _encode(prompt, tokenizer, "prompt"), tokens, prediction, params.cache_salt)
         except (OptionError, RequestError) as error:
             raise FileError(f"{describe(path)}, line {record.line}: {error}") from None

@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt, with the model's own template and as transformers would."""
 
 import os
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -12,9 +13,8 @@ from sooner.text import sandbox
 
 Renderer = Callable[[str, Mapping[str, Any]], str]
 
-_ROLES = ("system", "user", "assistant", "tool", "developer")
+ROLES = ("system", "user", "assistant", "tool", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_END_MARK = "SoonerContinuesHere"
 
 
 class ChatTemplate:
@@ -36,8 +36,17 @@ class ChatTemplate:
     def rendered_by(self, renderer: Renderer) -> Self:
         return type(self)(self._sources, self._special_tokens, renderer)
 
-    def mentions(self, text: str) -> bool:
-        return any(text in source for source in self._sources.values())
+    @property
+    def source(self) -> str:
+        """Of all its templates, for searching."""
+        return "\n".join(self._sources.values())
+
+    def check(self, messages: Any) -> list[dict[str, Any]]:
+        """Copies whose content is plain text."""
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
+        source = self.source
+        return [_check_message(f"message {number}", message, source) for number, message in enumerate(messages, 1)]
 
     def render(self, messages: Any, /, **variables: Any) -> str:
         """`variables` reach the template: `tools`, `add_generation_prompt`, `enable_thinking` and the like.
@@ -49,13 +58,11 @@ class ChatTemplate:
             raise RequestError(
                 f"none of the model's chat templates ({', '.join(self._sources)}) is the default; send text"
             )
-        source = self._sources[name]
-        if not isinstance(messages, list | tuple) or not messages:
-            raise RequestError("messages must be a non-empty list, such as [{'role': 'user', 'content': 'Hello'}]")
-        checked = [_check_message(f"message {number}", message, source) for number, message in enumerate(messages, 1)]
+        source, checked = self._sources[name], self.check(messages)
+        end_mark = f"SoonerContinuesHere{secrets.randbits(64)}"  # No message can hold it.
         defaults = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         if continues := variables.pop("continue_final_message", False):
-            checked[-1]["content"] += f"{_END_MARK} "
+            checked[-1]["content"] += f"{end_mark} "
             variables["add_generation_prompt"] = False
         try:
             prompt = self._renderer(source, defaults | variables | {"messages": checked})
@@ -63,7 +70,7 @@ class ChatTemplate:
             raise RequestError(f"the model's chat template {one_line(fault)}") from fault
         if not continues:
             return prompt
-        before, mark, after = prompt.rpartition(_END_MARK)
+        before, mark, after = prompt.rpartition(end_mark)
         if not mark:
             raise RequestError("the chat template leaves the last message out; drop continue_final_message")
         return before if after.startswith(" ") else before.rstrip()  # The template trims its messages.
@@ -104,14 +111,13 @@ def _read_stored_templates(folder: Path, config: Mapping[str, Any]) -> dict[str,
 
 
 def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
-    """A copy whose content is plain text."""
     if hasattr(message, "model_dump"):  # As OpenAI's client returns them.
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError(f"{where} has no role; write it as {{'role': 'user', 'content': 'Hello'}}")
     # Many templates would print a mistyped role, or drop its message, without complaint.
-    if role not in _ROLES and not _names(source, role):
-        raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), _ROLES)}")
+    if role not in ROLES and not _names(source, role):
+        raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), ROLES)}")
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
     checked = dict(message) if reasoning is None else {**message, **dict.fromkeys(_REASONING_KEYS, reasoning)}
     if role == "developer" and not _names(source, role):  # OpenAI's newer name for it

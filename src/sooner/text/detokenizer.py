@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from sooner.text.tokenizer import Tokenizer
+from sooner.text.tokenizer import AnswerPrompt, Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _LONGEST_PARTIAL_CHARACTER = 3
@@ -12,7 +12,8 @@ _LONGEST_PARTIAL_CHARACTER = 3
 class Detokenizer:
     """Works on each token's bytes, so a push costs the same however much came before.
 
-    The text is what decoding prompt and reply together would add to the prompt. Invalid bytes become U+FFFD.
+    The text is what decoding prompt and reply together would add to the prompt, except that a chat's answer is decoded
+    alone. Invalid bytes become U+FFFD.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Detokenizer:
             tail = self._bytes_of(token) + tail
             if len(tail) >= _LONGEST_PARTIAL_CHARACTER:
                 break
-        self._at_start = not tail
+        self._at_start = not tail or isinstance(prompt_ids, AnswerPrompt)
         self._utf8 = _Utf8Decoder("replace")
         self._utf8.decode(tail)  # A prompt of ids can end inside a character that the reply completes.
 

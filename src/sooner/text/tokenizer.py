@@ -4,25 +4,33 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
-from sooner.errors import ModelError, RequestError, one_line
-from sooner.models.folder import explain_damage, read_optional_json
+from sooner.errors import ModelError, RequestError
 from sooner.text.chat_template import ChatTemplate, Renderer
+from sooner.text.markers import Markers, MaskedText
+from sooner.text.masked_encoder import MaskedEncoder
+from sooner.text.spelled_tools import spell_out_tools
+from sooner.text.tokenizer_files import read_tokenizer
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_FOLDABLE = "\N{FULLWIDTH LESS-THAN SIGN}A\x01é"
+"""A normaliser that leaves these alone makes no marker out of other text."""
 
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
+
+
+class AnswerPrompt(list[int]):
+    """A prompt that ends where the assistant's turn begins, so that the reply is a text of its own."""
 
 
 class Tokenizer:
@@ -47,19 +55,7 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        backend = _read_backend(folder / "tokenizer.json")
-        config = read_optional_json(folder / "tokenizer_config.json")
-        legacy = read_optional_json(folder / "special_tokens_map.json")
-        # As in transformers, the older file has the last word unless the newer one lists the added tokens.
-        config = legacy | config if "added_tokens_decoder" in config else config | legacy
-        _apply_llama_spacing(backend, config, folder)
-        try:
-            special_tokens = _register_tokens(backend, config)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ModelError(
-                f"{folder} lists malformed special tokens ({one_line(error)}); download it again"
-            ) from None
-        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        backend, config, special_tokens = read_tokenizer(folder)
         return cls(backend, ChatTemplate.from_folder(folder, config, special_tokens), special_tokens)
 
     @classmethod
@@ -87,7 +83,7 @@ class Tokenizer:
         return type(self)(self._backend, self._template and self._template.rendered_by(renderer), self._special_tokens)
 
     def template_mentions(self, text: str) -> bool:
-        return self._template is not None and self._template.mentions(text)
+        return self._template is not None and text in self._template.source
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -100,29 +96,76 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str | MaskedText, *, add_special_tokens: bool = True) -> list[int]:
+        """A string is taken as given, control tokens included. One that begins with BOS gets no second."""
+        masked = MaskedText(text) if isinstance(text, str) else text
         if not self.vocab_size:
             raise RequestError("this model has no tokenizer; pass one as `tokenizer`, or give token ids")
         try:
-            text.encode()
+            masked.text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
-                f"the text has a lone surrogate ({text[error.start]!a}) at position {error.start}; send valid Unicode"
+                f"the text has a lone surrogate ({masked.text[error.start]!a}) at position {error.start}; "
+                "send valid Unicode"
             ) from None
-        # Unlike `encode`, this lets other threads run and tracks no offsets.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        if masked.originals:
+            ids = self._masked_encoder.encode(masked)
+        else:  # Unlike `encode`, this lets other threads run and tracks no offsets.
+            ids = self._backend.encode_batch_fast([masked.text], add_special_tokens=False)[0].ids
+        if add_special_tokens:
+            before, after = self._frame
+            ids = ids + after if ids[: len(before)] == before else before + ids + after
+        return AnswerPrompt(ids) if masked.opens_answer else ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
-        return self.encode(self.render_chat(messages, **template_kwargs), add_special_tokens=False)
+        """Control tokens come only from the template: where a message spells one, that stays text."""
+        return self.encode(self.chat_prompt(messages, template_kwargs), add_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> str:
-        """The prompt for the assistant's next turn, unless `add_generation_prompt=False`."""
+    def encode_answer(self, text: str) -> list[int]:
+        """What a model wrote. As in its history, special tokens stay text and its own tags do not."""
+        return self.encode(self._markers.mask_answer(text), add_special_tokens=False)
+
+    def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], *, spell_tools: bool = False
+    ) -> MaskedText:
+        """For `encode`: the prompt for the assistant's next turn, unless the template's `variables` say otherwise.
+
+        With `spell_tools`, tools, calls and results are written into the messages.
+        """
         if self._template is None:
             raise RequestError(
                 "this model has no chat template; send a plain prompt, or use its instruction-tuned version"
             )
-        return self._template.render(messages, **template_kwargs)
+        masked, variables, stand_ins = self._markers.mask_chat(self._template.check(messages), variables)
+        if spell_tools:
+            masked = spell_out_tools(masked, variables.pop("tools", None) or ())
+        opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
+        return replace(stand_ins.attach(self._template.render(masked, **variables)), opens_answer=bool(opens_answer))
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> str:
+        prompt = self.chat_prompt(messages, template_kwargs)
+        return prompt.text.translate(str.maketrans(dict(prompt.originals)))
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after a text."""
+        sample = tokenizers.Encoding()
+        sample.pad(1, pad_id=self.vocab_size)
+        ids = self._backend.post_process(sample).ids
+        place = ids.index(self.vocab_size)
+        return ids[:place], ids[place + 1 :]
+
+    @cached_property
+    def _markers(self) -> Markers:
+        special = [*self._special_tokens.values(), *(self._added[token].content for token in self._special_ids)]
+        normalizer = self._backend.normalizer
+        folds = normalizer is not None and not normalizer.normalize_str(_FOLDABLE).endswith(_FOLDABLE)
+        source = self._template.source if self._template else ""
+        return Markers(special, self.added_tokens, source, normalizer.normalize_str if folds else None)
+
+    @cached_property
+    def _masked_encoder(self) -> MaskedEncoder:
+        return MaskedEncoder(self._backend)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         known = [token for token in ids if 0 <= token < self.vocab_size]
@@ -171,56 +214,3 @@ class Tokenizer:
 
     def _pieces(self) -> list[str | None]:
         return [self._backend.id_to_token(token) for token in range(self.vocab_size)]
-
-
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise ModelError(
-            f"{path.parent} has no tokenizer.json; write one with transformers' AutoTokenizer and save_pretrained"
-        ) from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path} ({error.strerror}); check the file and its permissions") from None
-    except Exception as error:  # The library raises nothing more specific.
-        raise explain_damage(path, f"is not a valid tokenizer ({one_line(error)})") from None
-    backend.no_padding()
-    backend.no_truncation()
-    return backend
-
-
-def _register_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
-    """Adds the tokens that only the configuration mentions, and returns those with a name such as `bos_token`."""
-    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
-    backend.add_tokens([_added_token(stored) for _, stored in listed])
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    named = {
-        name: stored for name, stored in config.items() if name.endswith("_token") and isinstance(stored, str | dict)
-    }
-    if isinstance(extra, dict):
-        named, extra = named | extra, []
-    special_tokens = {name: _added_token(stored) for name, stored in named.items()}
-    present = {added.content for added in backend.get_added_tokens_decoder().values()}
-    wanted = [*special_tokens.values(), *map(_added_token, extra)]
-    backend.add_special_tokens([added for added in wanted if added.content not in present])
-    return {name: added.content for name, added in special_tokens.items()}
-
-
-def _added_token(stored: str | Mapping[str, Any]) -> tokenizers.AddedToken:
-    if isinstance(stored, str):
-        return tokenizers.AddedToken(stored, special=True)
-    return tokenizers.AddedToken(stored["content"], **{flag: stored[flag] for flag in _TOKEN_FLAGS if flag in stored})
-
-
-def _apply_llama_spacing(backend: tokenizers.Tokenizer, config: Mapping[str, Any], folder: Path) -> None:
-    """Llama 2's tokenizer.json puts a space after every special token; transformers obeys `legacy` instead."""
-    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if not is_llama or not getattr(backend.model, "byte_fallback", False):
-        return
-    if read_optional_json(folder / "config.json").get("model_type") == "mistral":  # There it trusts the file.
-        return
-    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", left=1)])

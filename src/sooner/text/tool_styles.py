@@ -6,18 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner.sampling.grammar import JSON_LAYOUT
+from sooner.text.spelled_tools import spell_out_tools as spell_out_tools
 from sooner.text.tokenizer import Tokenizer
 from sooner.text.tool_calls import CLOSE, OPEN, JsonParser, TaggedParser, ToolParser
-
-Message = dict[str, Any]
-
-_INSTRUCTIONS = f"""You can call these functions:
-{{functions}}
-
-To call one, write its name and arguments as JSON in tags:
-{OPEN}
-{{{{"name": "the_function", "arguments": {{{{"its_parameter": "a value"}}}}}}}}
-{CLOSE}"""
 
 
 @dataclass(frozen=True)
@@ -64,29 +55,6 @@ def detect_style(tokenizer: Tokenizer) -> str | None:
             None if tokenizer.template_mentions("<function=") or tokenizer.template_mentions("<arg_key>") else "hermes"
         )
     return "llama3_json" if tokenizer.template_mentions("tools") and tokenizer.template_mentions("ipython") else None
-
-
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Tools, calls and results as ordinary text in the tagged style, for a template that would drop them."""
-    spelled: list[Message] = []
-    follows_result = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
-            content = f"{spelled.pop()['content']}\n{content}" if follows_result else content
-        follows_result = role == "tool"
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        content = "\n".join([content] * bool(content) + [f"{OPEN}\n{call}\n{CLOSE}" for call in calls])
-        others = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
-        spelled.append(others | {"role": "user" if role == "tool" else role, "content": content})
-    if tools:
-        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = [spelled.pop(0)["content"]] if spelled and spelled[0]["role"] == "system" else []
-        spelled.insert(
-            0, {"role": "system", "content": "\n\n".join([*system, _INSTRUCTIONS.format(functions=functions)])}
-        )
-    return spelled
 
 
 def _tag(tag: str, tokenizer: Tokenizer) -> str:

@@ -97,4 +97,4 @@ class Corpus:
 
     def _encode_answer(self, answer: str) -> list[int]:
         end = self._tokenizer.eos_token_id
-        return self._tokenizer.encode(answer, add_special_tokens=False) + ([] if end is None else [end])
+        return self._tokenizer.encode_answer(answer) + ([] if end is None else [end])
