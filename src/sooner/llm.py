@@ -11,6 +11,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+from sooner.engine.call import Call
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
 from sooner.errors import OptionError, RequestError, SoonerError
@@ -34,7 +35,7 @@ _POLL_SECONDS = 0.005
 
 
 class LLM:
-    """A model with its drafters. Threads may share one: their requests join the same batch.
+    """A model with its drafters. Threads may share one: their requests join the same batch, and take turns.
 
     `model` is a Hub name, a folder or a loaded transformers model. docs/reference.md lists the options.
     """
@@ -119,7 +120,7 @@ class LLM:
 
     def _generate_numbered(self, jobs: Iterable[Job], *, in_order: bool) -> Generator[tuple[int, Reply], None, None]:
         """Each reply with its place among them all."""
-        entries = enumerate(itertools.chain.from_iterable(map(self._submit, jobs)))
+        entries = enumerate(itertools.chain.from_iterable(map(partial(self._submit, Call()), jobs)))
         window: dict[int, Request | Reply] = {}
         size = READ_AHEAD_BATCHES * self._engine.max_batch
 
@@ -156,7 +157,7 @@ class LLM:
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:
         try:
-            self._engine.add(request)
+            self._add(request, Call())
             while True:
                 self._step_until(lambda: bool(request.pieces))
                 piece = request.pieces.popleft()
@@ -174,10 +175,10 @@ class LLM:
         entries: list[Request | Reply] = []
         for item, item_params in zip(items, self._spread(params, len(items)), strict=True):
             entries += self._prepare(item, item_params, encode)
+        call = Call()
         try:
             for entry in entries:
-                if isinstance(entry, Request):
-                    self._engine.add(entry)
+                self._add(entry, call)
             replies = [self._await(entry) for entry in entries]
         finally:
             self._abort(entries)
@@ -195,7 +196,7 @@ class LLM:
         except RequestError as error:
             return [Reply(error=str(error)) for _ in range(params.n)]
 
-    def _submit(self, job: Job) -> Iterator[Request | Reply]:
+    def _submit(self, call: Call, job: Job) -> Iterator[Request | Reply]:
         if isinstance(job, Reply):
             yield job
             return
@@ -203,9 +204,13 @@ class LLM:
             raise OptionError(f"a job must be a pair (prompt, params), not a {type(job).__name__}")
         [params] = self._spread(job[1], 1)
         for entry in self._prepare(job[0], params, partial(encode_prompt, self.tokenizer)):
-            if isinstance(entry, Request):
-                self._engine.add(entry)
+            self._add(entry, call)
             yield entry
+
+    def _add(self, entry: Request | Reply, call: Call) -> None:
+        if isinstance(entry, Request):
+            entry.join(call)
+            self._engine.add(entry)
 
     def _await(self, entry: Request | Reply) -> Reply:
         if isinstance(entry, Reply):

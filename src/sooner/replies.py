@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -70,8 +70,8 @@ class Reply:
     stop_reason: str | int | None = None
     """The stop string or the id from `stop_token_ids` that ended it."""
     error: str | None = None
-    logprobs: list[Logprobs] | None = None
-    prompt_logprobs: list[Logprobs | None] | None = None
+    logprobs: Sequence[Logprobs] | None = None
+    prompt_logprobs: Sequence[Logprobs | None] | None = None
     """None for the first token, which nothing predicts."""
     prompt_token_ids: list[int] = field(default_factory=list)
     seed: int | None = None
@@ -80,7 +80,12 @@ class Reply:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the derived figures, ready for JSON."""
-        fields = asdict(self)
+        fields = asdict(replace(self, logprobs=None, prompt_logprobs=None))
+        for name, positions in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            if positions is not None:
+                fields[name] = [
+                    scores and {token: asdict(one) for token, one in scores.items()} for scores in positions
+                ]
         for name in ("accepted_tokens", "tokens_per_step", "tokens_per_second"):
             fields["stats"][name] = getattr(self.stats, name)
         return fields

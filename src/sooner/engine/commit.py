@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sooner.engine.request import Request
-from sooner.replies import Logprobs
-from sooner.sampling.logprobs import score_tokens
+from sooner.sampling.logprobs import Scores, score_tokens
 from sooner.sampling.sampler import UNDRAWABLE
 from sooner.tree import ROOT
 from sooner.verifiers.base import Claim, Verdict
@@ -27,10 +26,10 @@ def append_tokens(
     if not verdict.fits(tree, logits.shape[1]):
         request.finish("error", error="the verifier's verdict is no path of the tree followed by one token; correct it")
         return
-    logprobs: Sequence[Logprobs] = ()
+    logprobs: Sequence[Scores] = ()
     if (count := request.params.logprobs) is not None:
         rows = [claim.first_row + 1 + node for node in (ROOT, *verdict.path)]
-        logprobs = score_tokens(request.policy.sampler, logits, rows, verdict.tokens, count, spell)
+        logprobs = score_tokens(request.policy.sampler, logits, rows, verdict.tokens, count)
     if tree:  # Counted first, since a reply is read as soon as it ends.
         stats.acceptance_histogram += [0] * (len(verdict.path) + 1 - len(stats.acceptance_histogram))
         stats.acceptance_histogram[len(verdict.path)] += 1
@@ -52,4 +51,5 @@ def score_prompt(
     assert count is not None
     positions = range(len(scored), min(request.computed + length + 1, request.context.prompt_length))
     rows = [first_row + position - request.computed - 1 for position in positions]
-    scored += score_tokens(request.policy.sampler, logits, rows, [request.tokens[at] for at in positions], count, spell)
+    for scores in score_tokens(request.policy.sampler, logits, rows, [request.tokens[at] for at in positions], count):
+        scored.add(scores)

@@ -1,12 +1,14 @@
 """One request's state, from its arrival to its reply."""
 
 import time
-from collections import deque
 from collections.abc import Set
 
 from sooner.cache.pages import PrefixDigests
 from sooner.drafters.base import DraftContext
-from sooner.replies import FinishReason, Logprobs, Piece, Reply, Stats
+from sooner.engine.call import UNNAMED_CALL, Call
+from sooner.engine.pieces import Pieces
+from sooner.replies import FinishReason, Piece, Reply, Stats
+from sooner.sampling.logprobs import Scores, ScoreTable
 from sooner.text.detokenizer import Detokenizer
 from sooner.text.tokenizer import Tokenizer
 
@@ -28,11 +30,16 @@ class Request:
         self.digests = PrefixDigests(self.tokens, params.cache_salt)
         self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))
         self.stats = Stats(prompt_tokens=len(self.tokens))
-        self.pieces: deque[Piece] = deque(maxlen=None if stream else 0)
-        """Output that the caller has yet to take."""
+        self.call = UNNAMED_CALL
+        self.last_step = 0
+        """The number of the latest step that it was in."""
+        self.may_displace = True
+        """Whether others may still have to make room for it. Only once, or two could take turns for ever."""
         self.reply: Reply | None = None
-        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        self.prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        spell, count = tokenizer.token_bytes, params.prompt_logprobs
+        self.logprobs = None if params.logprobs is None else ScoreTable(params.logprobs, spell)
+        self.prompt_logprobs = None if count is None else ScoreTable.for_prompt(count, spell)
+        self.pieces = Pieces(self.logprobs, is_kept=stream)
         self._ending_ids = ending_ids
         self._text = Detokenizer(
             tokenizer,
@@ -43,6 +50,16 @@ class Request:
         )
         self.arrival = time.perf_counter()
 
+    def join(self, call: Call) -> None:
+        """Before it is added. A call's requests in a row that have one prompt score it once."""
+        self.call = call
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs = call.scores_of(self.tokens[:], self.prompt_logprobs)
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
     @property
     def is_decoding(self) -> bool:
         return self.stats.output_tokens > 0 and self.computed == len(self.tokens) - 1
@@ -51,7 +68,7 @@ class Request:
     def scores_prompt(self) -> bool:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.context.prompt_length
 
-    def append(self, token: int, drafter: str | None, logprobs: Logprobs | None = None) -> None:
+    def append(self, token: int, drafter: str | None, scores: Scores | None = None) -> None:
         """Commit one token. Only this checks for stops, so a run of accepted guesses ends where plain decoding does."""
         stats = self.stats
         self.tokens.append(token)
@@ -60,19 +77,18 @@ class Request:
             stats.first_token_seconds = time.perf_counter() - self.arrival
         if drafter is not None:
             stats.accepted_by[drafter] = stats.accepted_by.get(drafter, 0) + 1
-        if self.logprobs is not None and logprobs is not None:
-            self.logprobs.append(logprobs)
+        if self.logprobs is not None and scores is not None:
+            self.logprobs.add(scores)
 
         is_stop = token in self._ending_ids
         is_shown = not is_stop or self.params.include_stop_str_in_output
         text = self._text.push(token, may_stop=stats.output_tokens > self.params.min_tokens) if is_shown else ""
-        piece = Piece(text, token, drafter, logprobs)
         if is_stop or self._text.stopped is not None:
-            self.finish("stop", last=piece)
+            self.finish("stop", last=Piece(text, token, drafter))
         elif len(self.tokens) >= self.max_length:
-            self.finish("length", last=piece)
+            self.finish("length", last=Piece(text, token, drafter))
         else:
-            self.pieces.append(piece)
+            self.pieces.append(text, token, drafter)
 
     def finish(self, reason: FinishReason, *, error: str | None = None, last: Piece = Piece("")) -> None:  # noqa: B008
         held_back = self._text.finish()
@@ -91,5 +107,5 @@ class Request:
             seed=self.context.seed,
             stats=self.stats,
         )
-        self.pieces.append(Piece(last + held_back, last.token_id, last.drafter, last.logprobs, reply))
+        self.pieces.append(last + held_back, last.token_id, last.drafter, reply)
         self.reply = reply

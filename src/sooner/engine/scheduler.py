@@ -1,12 +1,14 @@
 """Which requests run in the next step, and who gets KV pages. Touches no tensor."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Set
 from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, PagePool, pages_for
+from sooner.engine.rations import ration
 from sooner.engine.request import Request
+from sooner.engine.step_cost import StepCost
+from sooner.engine.turns import Holding, Queue, giver_for, giver_of_pages, pages_held
 
 WORTH_WAITING_PAGES = 2
 
@@ -28,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Any request fits the pool alone, so the oldest always advances."""
+    """Tenants and calls take turns, and a call is served in order. Any request fits the pool alone."""
 
     def __init__(
         self,
@@ -37,39 +39,42 @@ class Scheduler:
         chunk_size: int,
         on_preempt: Callable[[Request], None],
         shares_prefixes: bool,
+        cost: StepCost | None = None,
     ) -> None:
         self.pool = pool
-        self.waiting: deque[Request] = deque()
+        self.waiting = Queue()
         self.running: list[Request] = []
         self._max_batch = max_batch
         self._chunk_size = chunk_size
         self._on_preempt = on_preempt
         self._shares_prefixes = shares_prefixes
+        self._cost = cost or StepCost()
+        self._steps = 0
+        self._surplus: Set[Request] = set()
 
     @property
     def coming_batch(self) -> int:
         """How many requests will decode together once the prompts are read."""
+        if self._surplus:
+            return sum(request.last_step == self._steps for request in self.running)
         return min(len(self.running) + len(self.waiting), self._max_batch)
 
     def schedule(self) -> list[Chunk]:
-        """Every decoding request's token, and up to `chunk_size` prompt tokens."""
-        chunks: list[Chunk] = []
-        budget = self._chunk_size
-        index = 0
-        while index < len(self.running) or (budget and self._admit()):
-            request = self.running[index]
-            index += 1
-            if not self._reserve(request):
-                break
-            if request.is_decoding:
-                chunks.append(Chunk(request, 1))
-            elif count := min(len(request.tokens) - request.computed, budget):
-                chunks.append(Chunk(request, count))
-                budget -= count
-        return chunks
+        """A token for the decoding requests, and up to `chunk_size` prompt tokens."""
+        for request in [one for one in self.running if len(one.tokens) > len(one.pages) * PAGE_TOKENS]:
+            self._reserve(request)
+        self._admit()
+        rows, surplus = ration(self.running, self._chunk_size, self._cost)
+        self._surplus = set(surplus)
+        self._steps += 1
+        for request in rows:
+            request.last_step = self._steps
+        return [Chunk(request, rows[request]) for request in self.running if request in rows]
 
     def grant(self, request: Request, nodes: int) -> int:
         """Slots for up to `nodes` guesses, from pages that nobody needs now: guessing never preempts."""
+        if request in self._surplus:
+            return 0
         length, pages = len(request.tokens), request.pages
         if length + nodes > len(pages) * PAGE_TOKENS:
             nodes = min(nodes, (len(pages) + self.pool.available) * PAGE_TOKENS - length)
@@ -85,28 +90,59 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        else:
+            self.waiting.discard(request)
         self.pool.shrink(request.pages, 0)
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_batch:
-            return False
-        request = self.waiting[0]
+    def _admit(self) -> None:
+        passed: set[Hashable] = set()
+        while len(passed) <= self._max_batch and (request := self.waiting.first(self.running, passed)):
+            is_full = len(self.running) >= self._max_batch
+            giver = self._giver(request, 1, lambda _: 1) if is_full else None
+            if is_full and giver is None:
+                passed.add(request.call.tenant)
+            elif self._is_early(request):
+                passed.add(request.call)
+            elif not self._seat(request, giver):
+                return  # Shorter prompts do not pass it, or it might wait for ever.
+
+    def _giver(self, request: Request, need: int, holding: Holding) -> Request | None:
+        return giver_for(request, need, self.running, holding) if request.may_displace else None
+
+    def _is_early(self, request: Request) -> bool:
+        """Whether it could not start yet, or would repeat work that is under way."""
+        unread = sum(one.unread for one in self.running if one.call is request.call and not one.is_decoding)
+        if unread >= self._chunk_size:
+            return True
+        if request.scores_prompt:
+            return any(other.prompt_logprobs is request.prompt_logprobs for other in self.running)
+        return self._shares_prefixes and self._awaits_prefix(request)
+
+    def _seat(self, request: Request, giver: Request | None) -> bool:
+        """Move it into the batch, in the place of `giver` if there is one. False if no pages can be had."""
+        batch = len(self.running)
         self._reclaim_spare_pages()
-        if request.scores_prompt or not self._shares_prefixes:
-            if pages_for(len(request.tokens)) > self.pool.available:
+        if giver:
+            self._preempt(giver)
+        while not self._take_pages(request):
+            if not (giver := self._giver(request, pages_for(len(request.tokens)), pages_held)):
+                request.may_displace &= len(self.running) == batch
                 return False
-        elif self._awaits_prefix(request) or not self.pool.adopt_prefix(
-            request.pages, request.digests, len(request.tokens)
-        ):
-            return False
-        request.computed = len(request.pages) * PAGE_TOKENS
+            self._preempt(giver)
         if not request.stats.preemptions:
             request.stats.cached_tokens = request.computed
             request.stats.queue_seconds = time.perf_counter() - request.arrival
-        self.running.append(self.waiting.popleft())
+        request.may_displace = False
+        self.waiting.serve(request)
+        self.running.append(request)
         return True
+
+    def _take_pages(self, request: Request) -> bool:
+        reads_cache = self._shares_prefixes and not request.scores_prompt
+        if reads_cache and not self.pool.adopt_prefix(request.pages, request.digests, len(request.tokens)):
+            return False
+        request.computed = len(request.pages) * PAGE_TOKENS
+        return self.pool.grow(request.pages, len(request.tokens))
 
     def _awaits_prefix(self, request: Request) -> bool:
         """Whether a running request is about to compute pages that this one could share a step later."""
@@ -117,22 +153,21 @@ class Scheduler:
                 return True
         return False
 
-    def _reserve(self, request: Request) -> bool:
-        """Pages for all its tokens, at the cost of the youngest requests. False if it is the youngest itself."""
-        length = len(request.tokens)
-        if length <= len(request.pages) * PAGE_TOKENS or self.pool.grow(request.pages, length):
-            return True
-        self._reclaim_spare_pages()
-        while not self.pool.grow(request.pages, length):
-            victim = self.running.pop()
-            self.pool.shrink(victim.pages, 0)
-            victim.computed = 0
-            victim.stats.preemptions += 1
-            self.waiting.appendleft(victim)
-            self._on_preempt(victim)
-            if victim is request:
-                return False
-        return True
+    def _reserve(self, request: Request) -> None:
+        """Pages for all its tokens, at the cost of those who hold the most. That may be itself."""
+        while request in self.running and not self.pool.grow(request.pages, len(request.tokens)):
+            self._reclaim_spare_pages()
+            if not self.pool.grow(request.pages, len(request.tokens)):
+                self._preempt(giver_of_pages(self.running))
+
+    def _preempt(self, request: Request) -> None:
+        """Its full pages stay in the prefix cache, so unless their room is needed it goes on where it was."""
+        self.running.remove(request)
+        self.pool.shrink(request.pages, 0)
+        request.computed = 0
+        request.stats.preemptions += 1
+        self.waiting.put_back(request)
+        self._on_preempt(request)
 
     def _reclaim_spare_pages(self) -> None:
         """Requests keep the pages granted for guesses from step to step, until someone needs them."""

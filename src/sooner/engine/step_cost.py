@@ -71,6 +71,12 @@ class StepCost:
         costs: Vector = (rows_cost + extra_rows * (self._per_attended * context) + reading) * self._level
         return costs
 
+    def seconds_by_rows(self, cached: NDArray[np.int64], attended: NDArray[np.int64]) -> Vector:
+        """The cost of a pass of one row, of two and so on, given the other figures of each one's `Load`."""
+        rows_cost = np.interp(self._padded(np.arange(1, len(cached) + 1)), KNOTS, self._curve)
+        costs: Vector = (rows_cost + self._per_cached * cached + self._per_attended * attended) * self._level
+        return costs
+
     def record(self, load: Load, seconds: float) -> None:
         gradient = np.zeros(_LEVEL + 1)
         gradient[:_CACHED] = np.minimum(np.maximum(np.log(self._padded(load.rows)) - _LOG_KNOTS[:-1], 0), _WIDTHS)
