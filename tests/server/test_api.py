@@ -199,7 +199,7 @@ def test_a_schemas_own_options_keep_the_layout_of_a_call(server):
 def test_streamed_choices_begin_in_order():
     ready = SimpleNamespace(has_begun=True, take=lambda index: {"index": index})
     quiet, waiting = (SimpleNamespace(has_begun=begun, take=lambda _: None) for begun in (True, False))
-    assert take_in_order([quiet, ready, waiting, ready]) == [{"index": 1}]
+    assert list(take_in_order([quiet, ready, waiting, ready])) == [{"index": 1}]
 
 
 def test_calls_in_llamas_style(start, tmp_path):

@@ -41,7 +41,7 @@ class Engine:
         self.speculator = speculator
         self.verifier = verifier
         self.scheduler = Scheduler(
-            pool, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes
+            pool, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes, speculator.cost
         )
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()

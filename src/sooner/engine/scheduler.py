@@ -39,7 +39,7 @@ class Scheduler:
         chunk_size: int,
         on_preempt: Callable[[Request], None],
         shares_prefixes: bool,
-        cost: StepCost | None = None,
+        cost: StepCost,
     ) -> None:
         self.pool = pool
         self.waiting = Queue()
@@ -48,7 +48,7 @@ class Scheduler:
         self._chunk_size = chunk_size
         self._on_preempt = on_preempt
         self._shares_prefixes = shares_prefixes
-        self._cost = cost or StepCost()
+        self._cost = cost
         self._steps = 0
         self._surplus: Set[Request] = set()
 

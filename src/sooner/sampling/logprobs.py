@@ -59,9 +59,10 @@ class ScoreTable(Sequence[Logprobs]):
             if token != _NO_TOKEN and (token != tokens[0] or not rank)
         ]
 
-    def own(self, position: int) -> tuple[int, float]:
+    def own(self, position: int) -> tuple[int, float] | None:
         """The token that stands there, and its log-probability."""
-        return self._tokens[position * self.width], self._logits[position * self.width] + self._offsets[position]
+        token, logit = self._tokens[position * self.width], self._logits[position * self.width]
+        return None if token == _NO_TOKEN else (token, logit + self._offsets[position])
 
     def __len__(self) -> int:
         return len(self._ranks)

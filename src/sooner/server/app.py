@@ -5,7 +5,9 @@ import hashlib
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata, resources
 from typing import Any
 
@@ -16,7 +18,6 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from sooner.chat.limits import MAX_CHOICES
 from sooner.chat.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -36,6 +37,7 @@ from sooner.server.metrics import Metrics
 from sooner.server.prompts import ChoiceMaker
 from sooner.server.recorder import Record
 from sooner.server.responses import GenerationResponse
+from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.server.templates import TemplateWorkers
@@ -57,7 +59,7 @@ class Service:
         self.registry = metrics.registry
         threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
         self._runner = EngineRunner(engine, metrics)
-        self._room = engine.max_batch + settings.max_queue
+        self._rooms = defaultdict[str | None, Room](partial(Room, engine.max_batch, settings.max_queue))
         self._started = int(time.time())
         self.app = self._route()
 
@@ -70,11 +72,10 @@ class Service:
         self._templates.close()
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
-        return await self._generate(body, body.n, lambda: self._choices.chat(body, request.scope["tenant"]))
+        return await self._generate(body, request, body.n, partial(self._choices.chat, body))
 
     async def completion(self, body: CompletionRequest, request: Request) -> Response:
-        count = body.n * len(body.prompts)
-        return await self._generate(body, count, lambda: self._choices.completion(body, request.scope["tenant"]))
+        return await self._generate(body, request, body.n * len(body.prompts), partial(self._choices.completion, body))
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe(name) for name in self._names]})
@@ -118,23 +119,17 @@ class Service:
     async def metrics(self) -> Response:
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, body: Generation, count: int, prepare: Callable[[], list[Choice]]) -> Response:
-        name = self._resolve(body.model)
-        if count > (most := min(MAX_CHOICES, self._engine.max_batch + self._settings.max_queue)):
-            raise ApiError(f"n times the number of prompts must be at most {most}, not {count}", param="n")
-        if count > self._room:
-            raise ApiError("the server's queue is full; try again shortly", 429, code="queue_full")
-
-        def make_room() -> None:
-            nonlocal count
-            self._room, count = self._room + count, 0
-
-        self._room -= count
+    async def _generate(
+        self, body: Generation, request: Request, count: int, prepare: Callable[[str | None], list[Choice]]
+    ) -> Response:
+        name, tenant = self._resolve(body.model), request.scope["tenant"]
+        visit = self._rooms[tenant].enter(count)
         try:
-            choices = await run_in_threadpool(prepare)
-            return GenerationResponse(body, choices, name, self._runner, self._record, make_room)
+            choices = await run_in_threadpool(prepare, tenant)
+            visit.hold_logprobs([choice.request for choice in choices])
+            return GenerationResponse(body, choices, name, self._runner, self._record, visit)
         except BaseException:
-            make_room()
+            visit.end()
             raise
 
     def _resolve(self, name: str | None) -> str:

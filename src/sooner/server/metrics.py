@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from sooner.drafters.base import DraftContext, Outcome
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
+from sooner.replies import Stats
 
 _LABELS = ("model_name", "engine")
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -16,7 +17,7 @@ _TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 50_000)
 _ROWS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 _COUNTERS = {
-    "prompt_tokens": "Tokens of prompts that were answered",
+    "prompt_tokens": "Tokens of prompts that were read",
     "generation_tokens": "Tokens written",
     "num_preemptions": "Times that a request gave up its KV pages",
     "prefix_cache_queries": "Prompt tokens looked for in the prefix cache",
@@ -43,6 +44,7 @@ _HISTOGRAMS = {
     "vllm:request_decode_time_seconds": (_SECONDS, "From the first token to the end"),
     "vllm:request_prompt_tokens": (_TOKENS, "Lengths of prompts"),
     "vllm:request_generation_tokens": (_TOKENS, "Lengths of answers"),
+    "vllm:request_max_num_generation_tokens": (_TOKENS, "The length of the longest of the answers to a request"),
     "sooner:step_seconds": (_SECONDS, "Whole steps, drafting included"),
     "sooner:planner_guesses": (_ROWS, "Guesses that the planner kept in a step, over the batch"),
 }
@@ -83,6 +85,10 @@ class Metrics:
         for name, (text, read) in gauges.items():
             Gauge(name, text, _LABELS, registry=registry).labels(*labels).set_function(read)
         self._last_step: dict[DraftContext, float] = {}
+        self._unanswered: dict[DraftContext, Stats] = {}
+
+    def record_arrival(self, request: Request) -> None:
+        self._unanswered[request.context] = request.stats
 
     def record_step(self, outcomes: Sequence[Outcome], seconds: float) -> None:
         now = time.perf_counter()
@@ -94,6 +100,8 @@ class Metrics:
             if (last := self._last_step.get(outcome.context)) is not None:
                 self._histograms["vllm:inter_token_latency_seconds"].observe(now - last)
             self._last_step[outcome.context] = now
+            if stats := self._unanswered.pop(outcome.context, None):
+                self._record_first_token(stats)
         if trees:
             self._record_guesses([outcome for outcome in outcomes if outcome.tree])
 
@@ -101,15 +109,12 @@ class Metrics:
         assert request.reply is not None
         stats = request.stats
         self._last_step.pop(request.context, None)
+        self._unanswered.pop(request.context, None)
         self._add("vllm:request_success", Tally([request.reply.finish_reason]))
         self._counters["num_preemptions"].inc(stats.preemptions)
         if not stats.output_tokens:
             return
-        self._counters["prompt_tokens"].inc(stats.prompt_tokens)
-        self._counters["prefix_cache_queries"].inc(stats.prompt_tokens)
-        self._counters["prefix_cache_hits"].inc(stats.cached_tokens)
         observed = {
-            "time_to_first_token_seconds": stats.first_token_seconds,
             "e2e_request_latency_seconds": stats.first_token_seconds + stats.decode_seconds,
             "request_queue_time_seconds": stats.queue_seconds,
             "request_prefill_time_seconds": stats.first_token_seconds - stats.queue_seconds,
@@ -121,6 +126,17 @@ class Metrics:
             observed["request_time_per_output_token_seconds"] = 1 / stats.tokens_per_second
         for name, value in observed.items():
             self._histograms[f"vllm:{name}"].observe(value)
+
+    def record_call(self, requests: Sequence[Request]) -> None:
+        """Once all the replies of one HTTP request have ended."""
+        if longest := max(request.stats.output_tokens for request in requests):
+            self._histograms["vllm:request_max_num_generation_tokens"].observe(longest)
+
+    def _record_first_token(self, stats: Stats) -> None:
+        self._counters["prompt_tokens"].inc(stats.prompt_tokens)
+        self._counters["prefix_cache_queries"].inc(stats.prompt_tokens)
+        self._counters["prefix_cache_hits"].inc(stats.cached_tokens)
+        self._histograms["vllm:time_to_first_token_seconds"].observe(stats.first_token_seconds)
 
     def _record_guesses(self, outcomes: Sequence[Outcome]) -> None:
         verified = [

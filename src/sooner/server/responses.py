@@ -4,18 +4,21 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from fastapi import Response
-from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from sooner.chat.protocol import ChatRequest, Generation
-from sooner.server.choices import Choice, Json, take_in_order
-from sooner.server.errors import ApiError, json_response, to_events
+from sooner.server.bodies import fragments, object_fragments
+from sooner.server.choices import Choice, take_in_order
+from sooner.server.errors import ApiError, to_events
 from sooner.server.gate import until_disconnect
 from sooner.server.recorder import Record
+from sooner.server.room import Visit
 from sooner.server.runner import EngineRunner, Job
+from sooner.server.scores import Json
 from sooner.server.usage import speculation, usage
 
 logger = logging.getLogger("sooner.requests")
@@ -35,14 +38,15 @@ class GenerationResponse(Response):
         model_name: str,
         runner: EngineRunner,
         record: Record | None,
-        on_end: Callable[[], None],
+        visit: Visit,
     ) -> None:
         super().__init__()
         self._asked = body
         self._choices = choices
         self._runner = runner
         self._record = record
-        self._job = Job([choice.request for choice in choices], on_end=on_end, streams=body.stream)
+        self._visit = visit
+        self._job = Job([choice.request for choice in choices], on_end=visit.leave_queue, streams=body.stream)
         is_chat = isinstance(body, ChatRequest)
         self._head: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -65,52 +69,61 @@ class GenerationResponse(Response):
             hang_up.cancel()
             answer.cancel()
             self._runner.cancel(self._job)
-            self._job.on_end()
+            self._visit.end()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             while self._job.unfinished:
                 await self._await_news()
             self._check()
-            whole = await run_in_threadpool(self._assemble) if self._has_scores else self._assemble()
-            response = json_response(whole | self._closing(with_usage=True))
         except ApiError as error:
-            response = error.response()
-        await response(scope, receive, send)
+            await error.response()(scope, receive, send)
+            return
+        headers = [(b"content-type", b"application/json")]
+        async for part, has_more in self._runner.pacer.parts(object_fragments(self._members())):
+            if headers:
+                headers += [] if has_more else [(b"content-length", b"%d" % len(part))]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                headers = []
+            await send({"type": "http.response.body", "body": part, "more_body": has_more})
 
-    @property
-    def _has_scores(self) -> bool:
-        """Log-probabilities make a reply a hundred times as large."""
-        params = self._job.requests[0].params
-        return params.logprobs is not None or params.prompt_logprobs is not None
-
-    def _assemble(self) -> Json:
-        choices = [choice.take(index) for index, choice in enumerate(self._choices)]
-        # vLLM puts these beside a chat's choices.
-        prompt = self._choices[0].prompt_fields() if isinstance(self._asked, ChatRequest) else {}
-        return {**self._head, "choices": choices, **prompt}
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        yield from self._head.items()
+        yield "choices", (choice.take(index) for index, choice in enumerate(self._choices))
+        if isinstance(self._asked, ChatRequest):  # vLLM puts these beside a chat's choices.
+            yield from self._choices[0].prompt_fields().items()
+        yield from self._closing(with_usage=True).items()
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        options = self._asked.stream_options
-        events: list[Json] = []
+        errors = []
         try:
-            while not all(choice.reply for choice in self._choices):
-                if events:
-                    await send({"type": "http.response.body", "body": to_events(events), "more_body": True})
-                events = []
+            while not self._has_ended:
                 await self._await_news()
-                chunks = take_in_order(self._choices)
+                async for part, _ in self._runner.pacer.parts(_framed(self._events())):
+                    if part:
+                        await send({"type": "http.response.body", "body": part, "more_body": True})
                 self._check()
-                running = {"usage": usage(self._choices, self._asked.n)} if options.continuous_usage_stats else {}
-                parts = [part for chunk in chunks for part in _opened(chunk)]
-                events = [{**self._head, "choices": [part], **running} for part in parts]
-            if options.include_usage:
-                events.append({**self._head, "choices": []})
-            events[-1] |= self._closing(options.include_usage)
         except ApiError as error:
-            events.append(error.body())
-        await send({"type": "http.response.body", "body": to_events(events, are_last=True)})
+            errors.append(error.body())
+        await send({"type": "http.response.body", "body": to_events(errors, are_last=True)})
+
+    @property
+    def _has_ended(self) -> bool:
+        return all(choice.reply for choice in self._choices)
+
+    def _events(self) -> Iterator[Json]:
+        """For the tokens that have come, short of a choice that has failed."""
+        options = self._asked.stream_options
+        for chunk in take_in_order(self._choices):
+            if (reply := self._choices[chunk["index"]].reply) and reply.error:
+                return
+            running = {"usage": usage(self._choices, self._asked.n)} if options.continuous_usage_stats else {}
+            events = [{**self._head, "choices": iter([part]), **running} for part in _opened(chunk)]
+            if self._has_ended:
+                events += [{**self._head, "choices": []}] * options.include_usage
+                events[-1] |= self._closing(options.include_usage)
+            yield from events
 
     async def _await_news(self) -> None:
         news = self._job.news
@@ -137,6 +150,13 @@ class GenerationResponse(Response):
             if self._record and choice.tokens_sent and (reply := choice.reply):
                 self._record({"id": self._head["id"], **choice.asked, "response": reply.text})
         return {"usage": counts, "metrics": figures} if with_usage else {"metrics": figures}
+
+
+def _framed(events: Iterable[Json]) -> Iterator[bytes]:
+    for event in events:
+        yield b"data: "
+        yield from fragments(event)
+        yield b"\n\n"
 
 
 def _opened(chunk: Json) -> list[Json]:

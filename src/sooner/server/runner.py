@@ -8,11 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from sooner.backends.cpu import release_threads
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
+from sooner.server.bodies import Pacer
 from sooner.server.gate import log_failure
 from sooner.server.metrics import Metrics
+from sooner.system.openmp import release_threads
 
 logger = logging.getLogger("sooner")
 
@@ -28,7 +29,7 @@ class Job:
     def __init__(self, requests: Sequence[Request], *, on_end: Callable[[], None], streams: bool) -> None:
         self.requests = requests
         self.on_end = on_end
-        """Called on the loop, perhaps twice, once the engine is done with the requests or their client has left."""
+        """Called on the loop once the engine is done with the requests."""
         self.streams = streams
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
@@ -47,6 +48,7 @@ class EngineRunner:
         self._failures = 0
         self._fault: str | None = None
         self._next_send = 0.0
+        self.pacer = Pacer(lambda: bool(self._jobs))
         self._thread = threading.Thread(target=self._serve, name="sooner-engine", daemon=True)
         release_threads()
         self._thread.start()
@@ -101,6 +103,7 @@ class EngineRunner:
             self._jobs.append(job := self._arrivals.popleft())
             for request in job.requests:
                 self._engine.add(request)
+                self._metrics.record_arrival(request)
         started = time.perf_counter()
         try:
             outcomes = self._engine.step()
@@ -123,6 +126,8 @@ class EngineRunner:
             for request in ended:
                 job.unfinished.remove(request)
                 self._metrics.record_end(request)
+            if not job.unfinished:
+                self._metrics.record_call(job.requests)
             if ended or (job.streams and (is_due or not job.has_sent) and any(one.pieces for one in job.unfinished)):
                 job.has_sent = True
                 ready.append(job)

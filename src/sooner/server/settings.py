@@ -13,6 +13,10 @@ MAX_OPTIONAL_PARTS = 4096
 """In a grammar's patterns. A row of them costs its square, in the engine, when the answer reaches it."""
 MAX_CHOICES = 128
 """`n` times the number of prompts."""
+MAX_REQUEST_LOGPROBS = 2**22
+"""Entries in a response. lm-eval's 128 prompts of 8,192 tokens, with two each, are half of it."""
+MAX_KEY_LOGPROBS = 2**24
+"""In all of a key's responses that are not yet sent."""
 ANY_MODEL = "*"
 SERVING_CHUNK_SIZE = 64
 """A CPU gains nothing from longer chunks, and every stream waits for each."""
@@ -24,7 +28,7 @@ class ServerSettings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     max_queue: int = 1024
-    """Replies that may wait beyond those in the batch."""
+    """Replies that may wait beyond those in the batch, for each key."""
     tool_style: str | None = None
     """None is the chat template's own."""
     splits_reasoning: bool = True

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from sooner.replies import tokens_per_step
-from sooner.server.choices import Choice, Json
+from sooner.server.choices import Choice
+from sooner.server.scores import Json
 
 
 def usage(choices: Sequence[Choice], samples: int) -> Json:
