@@ -1,9 +1,6 @@
 """Two one-thread replicas against one plain server, with streaming clients on the same machine.
 
-Each round gives both the same new prompts, in turns. With one client, the ratio is the cost of the front and of Ray.
-It starts Ray, so download the model first, and run it in a network namespace that has only loopback:
-
-    HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && .venv/bin/python benchmarks/replicas.py'
+Each round gives both the same new prompts, in turns. With one client, the ratio is the cost of the front.
 """
 
 import argparse

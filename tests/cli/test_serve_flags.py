@@ -12,7 +12,7 @@ from sooner.cli import serve
 from sooner.errors import ModelError
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.speculation import read_verifier_option
-from sooner.server.replicas import instance
+from sooner.server.replicas.cluster import joining
 
 
 @pytest.fixture
@@ -130,13 +130,13 @@ def test_a_port_in_use_is_noticed_before_loading(flags):
     assert not opened
 
 
-def test_replicas_name_the_extra_that_they_need(flags, monkeypatch):
+def test_a_cluster_names_the_extra_that_it_needs(flags, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    flags("org/model --replicas 2")[0].assert_refused("pip install 'ray[serve]")
+    flags("org/model --replicas 2 --ray-address auto")[0].assert_refused("pip install 'ray[serve]")
 
 
 def test_what_replicas_cannot_use_is_noticed_before_ray_starts(flags, monkeypatch):
-    monkeypatch.setattr(instance, "check_installed", lambda: None)
+    monkeypatch.setattr(joining, "check_installed", lambda: None)
     monkeypatch.setitem(sys.modules, "ray", None)  # Importing it fails.
     with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as taken:
         deaf.bind(("127.0.0.1", 0))

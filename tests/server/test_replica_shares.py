@@ -8,8 +8,9 @@ import pytest
 
 from sooner import OptionError, hardware
 from sooner.options import Options
-from sooner.server.replicas import instance, placement
-from sooner.server.replicas.fleet import Fleet
+from sooner.server.replicas import placement
+from sooner.server.replicas.cluster import joining
+from sooner.server.replicas.fleet import Fleet, local_variables
 from sooner.server.replicas.placement import Demand, Placement
 
 SYSTEM = {"role": "system", "content": "Answer with care. " * 300}
@@ -87,7 +88,7 @@ def test_every_reply_counts():
 
 
 def test_cores_and_gpus_are_shared_among_all_ranks(monkeypatch):
-    monkeypatch.setattr(instance, "check_installed", lambda: None)
+    monkeypatch.setattr(joining, "check_installed", lambda: None)
     monkeypatch.setattr(hardware, "physical_cores", lambda: 16)
     fleet = Fleet("model", Options(tensor_parallel=2), 4, None)
     assert fleet.share(uses_gpus=False) == (Options(tensor_parallel=2, threads=2, chunk_size=64), {"CPU": 4, "GPU": 0})
@@ -97,3 +98,11 @@ def test_cores_and_gpus_are_shared_among_all_ranks(monkeypatch):
         Fleet("model", Options(kv_cache_gb=3), 4, None).share(uses_gpus=False)
     with pytest.raises(OptionError, match="--threads and --kv-cache-gb"):
         Fleet("model", Options(threads=2), 4, "auto").share(uses_gpus=False)
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(None, ["0,1", "2,3"]), ("7,GPU-a,2,0,1", ["7,GPU-a", "2,0"])])
+def test_local_replicas_get_gpus_of_their_own(monkeypatch, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
+        "CUDA_VISIBLE_DEVICES", False
+    )
+    assert [local_variables(number, 1, 2)["CUDA_VISIBLE_DEVICES"] for number in range(2)] == expected

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import re
 import signal
 import subprocess
@@ -99,7 +98,7 @@ class Server:
 
 
 class Replicas(Server):
-    """A server with two. It starts Ray, so only tests/replicas may use it."""
+    """A server with two."""
 
     def __init__(self, model, log, *flags, **options):
         super().__init__(model, log, "--replicas", 2, "--device", "cpu", *flags, **options)
@@ -111,16 +110,21 @@ class Replicas(Server):
         finally:
             super().__exit__(*exception)
 
+    def process_of(self, number):
+        return psutil.Process(int(re.findall(rf"replica {number} \(process (\d+)", self.log.read_text())[-1]))
+
+    def count_starts(self):
+        return len(re.findall(r"replica \d \(process", self.log.read_text()))
+
     def by_replica(self, name, **labels):
         return [self.metric(name, engine=engine, **labels) for engine in "01"]
 
 
-def failure_to_join(address, model):
-    """The last line of a server that cannot run on the local Ray instance at `address`."""
-    flags = ["--port", 0, "--replicas", 1, "--ray-address", address, "--threads", 1, "--kv-cache-gb", 0.1]
+def failure_to_start(model, *more):
+    """The last line of a server whose replicas cannot run."""
+    flags = ["--port", 0, "--replicas", 2, "--device", "cpu", "--threads", 1, "--kv-cache-gb", 0.1, *more]
     command = list(map(str, [sys.executable, "-m", "sooner", "serve", model, *flags]))
-    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert ended.returncode == 1, ended.stderr
     return ended.stderr.splitlines()[-1]
 

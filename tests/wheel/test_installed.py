@@ -55,7 +55,7 @@ def test_a_missing_extra_names_its_install_command(model, tmp_path):
     for package, arguments in {
         "transformers": ["run", tmp_path / "phi", "Hi"],
         "matplotlib": ["bench", model, "prompts.txt", "--plot", "speed.svg"],
-        "ray": ["serve", model, "--port", 0, "--replicas", 2],
+        "ray": ["serve", model, "--port", 0, "--replicas", 2, "--ray-address", "auto"],
     }.items():
         ended = run("sooner", *arguments)
         assert ended.returncode

@@ -64,9 +64,9 @@ def serve(
     speculative_config: Annotated[str | None, option("JSON", "vLLM's way of naming a drafter.")] = None,
     ssl_certfile: Annotated[str | None, option("FILE", "Serve HTTPS with this certificate.")] = None,
     ssl_keyfile: Annotated[str | None, option("FILE", "Its private key.")] = None,
-    replicas: Annotated[int | None, option("N", "Run N copies on Ray Serve. Needs the ray extra.")] = None,
+    replicas: Annotated[int | None, option("N", "Run N copies behind this address.")] = None,
     ray_address: Annotated[
-        str | None, option("HOST:PORT", "A Ray cluster for them, or auto. Default: a private local instance.")
+        str | None, option("HOST:PORT", "Run them on this Ray cluster, or auto. Needs the ray extra.")
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No line for each request.")] = False,
     engine: EngineFlags,

@@ -5,8 +5,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from sooner.parallel import torchrun
 
@@ -22,17 +23,8 @@ class Children:
         self.on_failure: Callable[[], None] = lambda: None
         self._has_failed = threading.Event()
         self._processes: list[subprocess.Popen[bytes]] = []
-        environment = {name: value for name, value in os.environ.items() if name not in torchrun.VARIABLES}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         for rank in range(1, size):
-            # In a session of their own, they miss the terminal's Ctrl-C, after which the leader may go on.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(port), str(rank)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                env=environment,
-                start_new_session=True,
-            )
+            process = start_module(module, [port, rank], {}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
             self._processes.append(process)
             threading.Thread(target=self._watch, args=(rank, process), name=f"sooner-rank-{rank}", daemon=True).start()
 
@@ -54,10 +46,20 @@ class Children:
     def _watch(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
         status = process.wait()
         if self.cause is None and status not in (0, LOST_ANOTHER):
-            self.cause = f"rank {rank} {_describe(status)}"
+            self.cause = f"rank {rank} {describe_end(status)}"
             self._has_failed.set()
             self.end()
             self.on_failure()
+
+
+def start_module(
+    module: str, arguments: Sequence[int], variables: Mapping[str, str], **streams: Any
+) -> "subprocess.Popen[bytes]":
+    """In a session of its own, it misses the terminal's Ctrl-C, after which its parent may go on."""
+    environment = {name: value for name, value in os.environ.items() if name not in torchrun.VARIABLES}
+    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **variables}
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
 
 
 def end_with_leader() -> None:
@@ -70,9 +72,9 @@ def end_with_leader() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _describe(status: int) -> str:
-    if status > 0:
-        return f"failed with status {status}"
+def describe_end(status: int) -> str:
+    if status >= 0:
+        return f"failed with status {status}" if status else "has ended"
     name = f"signal {-status}"
     with suppress(ValueError):
         name = signal.Signals(-status).name

@@ -1,1 +1,1 @@
-"""Several copies of the server on Ray Serve, behind one address."""
+"""Several copies of the server behind one address."""

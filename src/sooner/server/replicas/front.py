@@ -1,34 +1,30 @@
 """The application that clients reach: it checks keys and sizes, and relays each request to a replica.
 
-Ray's own proxy is not used. It would take in a body of any size, and route without having read the prompt.
+On a cluster, Ray's own proxy is not used. It would take in a body of any size, and route without having read the prompt.
 """
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import aclosing
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
-from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.types import Message, Receive, Scope, Send
 
-from sooner.server.errors import ApiError, to_events
+from sooner.server.errors import ApiError
 from sooner.server.gate import guards, until_disconnect
 from sooner.server.recorder import Record
 from sooner.server.replicas.metrics import MergedMetrics
 from sooner.server.replicas.placement import Demand, Placement
-from sooner.server.replicas.replica import RECORD, Receipt
+from sooner.server.replicas.pool import LostReplicaError, Pool
+from sooner.server.replicas.replica import RECORD
 from sooner.server.settings import ServerSettings
 
 logger = logging.getLogger("sooner")
 
-PATIENCE_SECONDS = 15
-"""For a replica to take a request, or for all to report their metrics."""
 _GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions")
 _RELAYED = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "server", "tenant")
 
@@ -36,13 +32,9 @@ Mail = asyncio.Queue[Message | Exception]
 
 
 class Front:
-    def __init__(
-        self, replicas: DeploymentHandle, capacity: int, settings: ServerSettings, record: Record | None
-    ) -> None:
+    def __init__(self, replicas: Pool, capacity: int, settings: ServerSettings, record: Record | None) -> None:
         """`capacity` is the number of replies that each replica takes."""
         self._replicas = replicas
-        self._answer = replicas.options(method_name="answer", stream=True)
-        self._hang_up = replicas.options(method_name="hang_up")
         self._fetches: set[asyncio.Future[None]] = set()
         self._placement = Placement(capacity)
         self._record = record
@@ -52,14 +44,10 @@ class Front:
 
     async def _metrics(self, request: Request) -> Response:
         try:
-            asked = self._replicas.broadcast("measure")
-            reports = await asked.results_async(timeout_s=PATIENCE_SECONDS, return_exceptions=True)
-        except RayServeException:  # There are no replicas.
-            reports = []
+            reports = await self._replicas.measure()
         except TimeoutError:
             raise ApiError("a replica does not respond; try again shortly", 503) from None
-        merged = MergedMetrics([report for report in reports if not isinstance(report, BaseException)])
-        return Response(merged.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(MergedMetrics(reports).render(), media_type=CONTENT_TYPE_LATEST)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         whole = await receive()  # The gate has gathered it.
@@ -83,12 +71,10 @@ class Front:
         """It outlives a client that hangs up, until the replica has let go of the request."""
         try:
             await self._ask(scope, body, mail, hang_up)
-        except BackPressureError:
-            mail.put_nowait(ApiError("the server's queue is full; try again shortly", 429, code="queue_full"))
         except TimeoutError:
             mail.put_nowait(ApiError("no replica is available; try again shortly", 503))
-        except (RayError, RayServeException) as error:
-            logger.warning("a request was lost with its replica (%s)", type(error).__name__)
+        except LostReplicaError as error:
+            logger.warning("a request was lost with its replica (%s)", error)
             mail.put_nowait(ApiError("the replica that held this request has stopped; send it again", 503))
         except Exception as error:
             mail.put_nowait(error)
@@ -100,15 +86,7 @@ class Front:
         relayed = {name: scope[name] for name in _RELAYED}
         relayed["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
         with self._placement.ticket(demand) as ticket:
-            batches = self._answer.remote(relayed, body, ticket=ticket)
-            try:
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    receipt = await anext(batches)
-            except TimeoutError:
-                batches.cancel()
-                raise
-            watching = asyncio.ensure_future(self._pass_on(hang_up, receipt))
-            try:
+            async with aclosing(self._replicas.answer(relayed, body, ticket, hang_up)) as batches:
                 async for batch in batches:
                     for message in batch:
                         if message["type"] != RECORD:
@@ -117,27 +95,14 @@ class Front:
                             self._record(message["entry"])
                     if _is_last(batch[-1]):
                         return
-            finally:
-                watching.cancel()
-
-    async def _pass_on(self, hang_up: asyncio.Future[None], receipt: Receipt) -> None:
-        """Ray's own cancellation is sometimes lost, which would leave the request running."""
-        await asyncio.wait([hang_up])
-        with suppress(RayError, RayServeException):
-            await self._hang_up.remote(receipt=receipt)
 
 
 async def _deliver(mail: Mail, send: Send) -> None:
-    has_started = False
     while not isinstance(message := await mail.get(), Exception):
         await send(message)
-        has_started = True
         if _is_last(message):
             return
-    # Only a stream comes in several batches.
-    if not has_started or not isinstance(message, ApiError):
-        raise message
-    await send({"type": "http.response.body", "body": to_events([message.body()], are_last=True)})
+    raise message  # The gate tells the client.
 
 
 def _is_last(message: Message) -> bool:

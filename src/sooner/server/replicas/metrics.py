@@ -6,11 +6,14 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+Report = tuple[int, Sequence[Metric]]
+"""A replica's number, and its metrics."""
+
 
 class MergedMetrics(Collector):
     """Each sample has its replica's number as its `engine`."""
 
-    def __init__(self, reports: Sequence[tuple[int, Sequence[Metric]]]) -> None:
+    def __init__(self, reports: Sequence[Report]) -> None:
         self._reports = reports
 
     def collect(self) -> Iterable[Metric]:

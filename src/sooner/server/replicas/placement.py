@@ -50,7 +50,7 @@ def _hash_prefixes(parts: Sequence[Any], start: int) -> list[int]:
 
 
 class Placement:
-    """Ray's router calls it from a thread of its own."""
+    """On a cluster, Ray's router calls it from a thread of its own."""
 
     def __init__(self, capacity: int) -> None:
         """`capacity` is the number of replies that a replica takes before it refuses."""

@@ -1,37 +1,33 @@
-"""Two replicas on a private Ray instance: the single server's tests, then routing and recovery."""
+"""Two replicas on this machine, and two on a Ray cluster: the single server's tests, then routing and recovery."""
 
 import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
-from server import test_api, test_operation, test_refusals
+from server import test_api, test_front_door, test_operation, test_refusals
 from server.test_api import library  # noqa: F401
 from server.test_operation import ENDLESS, open_request
 
 from sooner import SamplingParams
-from support.servers import Replicas, failure_to_join, shared_server_tests, wait_until
+from support.servers import Replicas, is_gone, shared_server_tests, wait_until
 
 RUNNING, ENDED = "vllm:num_requests_running", "vllm:request_success_total"
 
-globals().update(shared_server_tests(test_api, test_refusals, test_operation))
+globals().update(shared_server_tests(test_api, test_refusals, test_front_door, test_operation))
 
 
 @pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    with Replicas(tiny, tmp_path_factory.mktemp("log") / "log", "--draft-tokens", 8) as server:
+def server(place, tiny, tmp_path_factory):
+    with Replicas(tiny, tmp_path_factory.mktemp("log") / "log", *place, "--draft-tokens", 8) as server:
         yield server
         processes = psutil.Process(server.process.pid).children(recursive=True)
-        folder = Path(processes[0].environ()["HOME"])
-        assert (folder / "ray_bootstrap_config.yaml").exists()
     assert server.process.returncode == 128 + signal.SIGINT
-    assert not [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
-    assert not folder.exists()
+    wait_until(lambda: all(map(is_gone, processes)))
     assert not re.search(r"Traceback|\bERROR|error:", server.log.read_text())
 
 
@@ -40,12 +36,6 @@ def answered_by(server, **options):
     before = server.by_replica(ENDED)
     reply = server.chat(**options)
     return reply, [now - then for now, then in zip(server.by_replica(ENDED), before, strict=True)].index(1)
-
-
-def process_of(server, number):
-    pid = int(re.findall(rf"pid=(\d+)\) INFO replica {number}:", server.log.read_text())[-1])
-    [process] = [child for child in psutil.Process(server.process.pid).children(recursive=True) if child.pid == pid]
-    return process
 
 
 def assert_same_text_on_both(server, library, salt):  # noqa: F811
@@ -96,16 +86,6 @@ def test_hanging_up_at_any_moment_frees_the_request(server):
     server.wait_until_idle()
 
 
-def test_replicas_have_the_users_home(server):
-    assert process_of(server, 0).environ()["HOME"] == str(Path.home())
-
-
-def test_the_instance_is_on_loopback_and_needs_its_token(server, tiny):
-    commands = " ".join(word for child in psutil.Process(server.process.pid).children() for word in child.cmdline())
-    address = re.search(r"--gcs-address=(127\.0\.0\.1:\d+)", commands)[1]
-    assert "token" in failure_to_join(address, tiny)
-
-
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(server, library):  # noqa: F811
     counting = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
     written = server.by_replica("vllm:generation_tokens_total")
@@ -121,7 +101,7 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(server, lib
         wait_until(lambda: server.metric(RUNNING) == 5)
         victim = server.by_replica(RUNNING).index(3)
 
-        killed = process_of(server, victim)
+        killed = server.process_of(victim)
         killed.kill()
         killed.wait(60)
         during = [pool.submit(server.complete, f"Meanwhile {index}", max_tokens=1) for index in range(6)]
@@ -138,7 +118,7 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(server, lib
         for stream in streams[1 - victim]:
             assert any(chunk.usage.completion_tokens > longest for chunk in stream)
 
-    wait_until(lambda: server.log.read_text().count(f"INFO replica {victim}:") == 2, 180)
+    wait_until(lambda: server.count_starts() == 3, 180)
     wait_until(lambda: server.metric("sooner:replicas") == 2)
     server.wait_until_idle()
     assert_same_text_on_both(server, library, "recovery")

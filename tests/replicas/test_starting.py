@@ -1,8 +1,6 @@
-"""Servers that join a running Ray instance with --ray-address."""
+"""Tests that each start a server with replicas, on this machine and on a Ray cluster."""
 
-import os
 import shutil
-from unittest import mock
 
 import openai
 import pytest
@@ -12,24 +10,14 @@ from server.test_operation import (  # noqa: F401
     test_keys_guard_all_but_health_and_the_page_and_part_the_tenants,
     test_sigterm_drains_and_saves_and_the_record_can_be_replayed,
 )
+from server.test_stopping import test_requests_left_at_the_end_of_a_drain_get_errors  # noqa: F401
 
-from sooner.server.replicas.instance import local_instance
-from support.servers import Replicas, failure_to_join, wait_until
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """Its token and its settings for loopback are in the environment, which the servers inherit."""
-    with mock.patch.dict(os.environ), local_instance(cpus=2, gpus=0) as address:
-        import ray
-
-        yield address
-        wait_until(lambda: ray.available_resources().get("CPU") == 2)  # No server has left a replica behind.
+from support.servers import Replicas, failure_to_start, wait_until
 
 
 @pytest.fixture
-def start(cluster, tiny, tmp_path):
-    return lambda *flags, **options: Replicas(tiny, tmp_path / "log", "--ray-address", cluster, *flags, **options)
+def start(place, tiny, tmp_path):
+    return lambda *flags, **options: Replicas(tiny, tmp_path / "log", *place, *flags, **options)
 
 
 def test_limits_origins_and_a_broken_engine(start, tmp_path):
@@ -56,14 +44,14 @@ def test_limits_origins_and_a_broken_engine(start, tmp_path):
         server.wait_until_idle()
 
         assert server.fetch("/v1/completions", {"prompt": "a", "seed": 13})[0] in (500, 503)
-        wait_until(lambda: server.log.read_text().count("INFO replica") == 3, 180)
+        wait_until(lambda: server.count_starts() == 3, 180)
         wait_until(lambda: server.metric("sooner:replicas") == 2)
         assert [server.fetch("/v1/completions", {"prompt": prompt})[0] for prompt in "bc"] == [200, 200]
     assert "SystemExit" in server.log.read_text()
     assert "secret" not in server.log.read_text()
 
 
-def test_a_model_that_cannot_load_is_explained(cluster, tiny, tmp_path):
+def test_a_model_that_cannot_load_is_explained(place, tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
     (model / "config.json").write_text("{")
-    assert failure_to_join(cluster, model).startswith(f"error: {model / 'config.json'} is not valid JSON")
+    assert failure_to_start(model, *place).startswith(f"error: {model / 'config.json'} is not valid JSON")

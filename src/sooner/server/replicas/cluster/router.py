@@ -5,9 +5,7 @@ import time
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from sooner.server.replicas.placement import Ticket
-
-SILENT_SECONDS = 5
-"""How long a request waits for a chosen replica that does not respond, before any other will do."""
+from sooner.server.replicas.pool import SILENT_SECONDS
 
 
 class AffinityRouter(RequestRouter):

@@ -14,13 +14,14 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from sooner.errors import OptionError, SoonerError
-from sooner.server.replicas.replica import Blueprint, Replica
-from sooner.server.replicas.router import AffinityRouter
+from sooner.server.replicas.cluster.actor import ReplicaActor
+from sooner.server.replicas.cluster.router import AffinityRouter
+from sooner.server.replicas.pool import HEALTH_CHECK_SECONDS
+from sooner.server.replicas.replica import Blueprint
 from sooner.signals import postponed
 
 logger = logging.getLogger("sooner")
 
-HEALTH_CHECK_SECONDS = 1
 CLOSE_SECONDS = 60
 _SPARE_CALLS = 1024
 """Ray's limit on a replica lies beyond the server's own, so that a full queue answers 429 and holds up no probe."""
@@ -32,20 +33,21 @@ def cluster_has_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU"))
 
 
-def start_serve(*, is_private: bool) -> None:
+def start_serve() -> None:
     """A cluster on which Serve is running keeps its settings, and any cluster keeps its controller's log."""
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-    serve.start(proxy_location="Disabled", logging_config=_QUIET if is_private else None)
+    serve.start(proxy_location="Disabled")
 
 
 @contextmanager
-def deployed(name: str, blueprint: Blueprint, count: int, needs: dict[str, int]) -> Iterator[DeploymentHandle]:
+def deployed(name: str, blueprint: Blueprint, needs: dict[str, int]) -> Iterator[DeploymentHandle]:
     """`needs` is the CPUs and GPUs of each replica, by Ray's names."""
+    count = blueprint.count
     if name in serve.status().applications:  # A front at this address was killed.
         serve.delete(name)
     _warn_of_shortage({kind: count * amount for kind, amount in needs.items()})
     deployment = serve.deployment(
-        Replica,
+        ReplicaActor,
         num_replicas=count,
         ray_actor_options={"num_cpus": needs["CPU"], "num_gpus": needs["GPU"]},
         request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),

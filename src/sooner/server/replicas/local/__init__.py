@@ -1,0 +1,1 @@
+"""Replicas on this machine, as child processes. They open no port, whereas Ray's listen on every interface."""
