@@ -14,6 +14,7 @@ from server.test_api import library  # noqa: F401
 from server.test_operation import ENDLESS, open_request
 
 from sooner import SamplingParams
+from sooner.server.replicas.reader import WINDOW_BYTES
 from support.servers import Replicas, is_gone, shared_server_tests, wait_until
 
 RUNNING, ENDED = "vllm:num_requests_running", "vllm:request_success_total"
@@ -84,6 +85,14 @@ def test_hanging_up_at_any_moment_frees_the_request(server):
         list(pool.map(visit, range(200)))
     assert server.fetch("/health")[0] == 200
     server.wait_until_idle()
+
+
+def test_an_answer_larger_than_the_window_arrives_whole(server):
+    body = {"prompt": "ab c" * 250, "echo": True, "logprobs": 20, "max_tokens": 1, "n": 24}
+    for stream in (False, True):
+        status, answer, _ = server.fetch("/v1/completions", body | {"stream": stream})
+        assert (status, len(str(answer)) > 2 * WINDOW_BYTES) == (200, True)
+        assert answer.endswith("data: [DONE]\n\n") if stream else len(answer["choices"]) == 24
 
 
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(server, library):  # noqa: F811

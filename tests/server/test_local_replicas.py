@@ -31,7 +31,7 @@ def test_only_loopback_is_opened_and_sigterm_ends_what_is_frozen(tiny, tmp_path)
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(60) == 0
     wait_until(lambda: all(map(is_gone, processes)))
-    assert (tmp_path / "store/replica-0/suffix.safetensors").stat().st_size > 4 * 200
+    assert (tmp_path / "store/suffix.safetensors").stat().st_size > 4 * 200
     assert "replica 1 was silent" in server.log.read_text()
 
 
@@ -42,7 +42,7 @@ def test_replicas_save_and_end_when_the_front_is_killed(tiny, tmp_path):
         assert [one for process in processes for one in process.net_connections()] == []
         server.process.kill()
     wait_until(lambda: all(map(is_gone, processes)))
-    assert max(file.stat().st_size for file in (tmp_path / "store").rglob("suffix.safetensors")) > 4 * 200
+    assert (tmp_path / "store/suffix.safetensors").stat().st_size > 4 * 200
 
 
 def test_weights_that_fit_one_by_one_but_not_together_are_refused(tiny, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """How requests and resources are divided among replicas. No Ray is needed."""
 
+import asyncio
 import json
 from collections import Counter
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from sooner.server.replicas import placement
 from sooner.server.replicas.cluster import joining
 from sooner.server.replicas.fleet import Fleet, local_variables
 from sooner.server.replicas.placement import Demand, Placement
+from sooner.server.replicas.reader import WINDOW_BYTES, Reader
 
 SYSTEM = {"role": "system", "content": "Answer with care. " * 300}
 
@@ -85,6 +87,21 @@ def test_a_malformed_body_asks_for_nothing(body):
 
 def test_every_reply_counts():
     assert [demand(prompt=prompt, n=3).replies for prompt in ("a", [1, 2], ["a", "b"], [[1], [2]])] == [3, 3, 6, 6]
+
+
+@pytest.mark.parametrize("progress", [WINDOW_BYTES, None])
+def test_a_replica_writes_only_so_far_ahead_of_a_client_that_is_there(progress):
+    async def write():
+        reader = Reader()
+        await reader.make_room(2 * WINDOW_BYTES)
+        writing, steps = asyncio.ensure_future(reader.make_room(1)), []
+        for news in (1, progress):
+            reader.note(news)
+            await asyncio.sleep(0)
+            steps.append(writing.done())
+        return steps
+
+    assert asyncio.run(write()) == [False, True]
 
 
 def test_cores_and_gpus_are_shared_among_all_ranks(monkeypatch):

@@ -52,7 +52,9 @@ def serve(
         list[str] | None, option("NAME", "Answer to this name too, as behind a proxy. Repeatable.")
     ] = None,
     record: Annotated[str | None, option("FILE", "Append prompts and answers to a JSON Lines file.")] = None,
-    max_queue: Annotated[int, option("N", "Requests that may wait; more get status 429.")] = ServerSettings.max_queue,
+    max_queue: Annotated[
+        int, option("N", "Replies that may wait beyond the batch, for each key.")
+    ] = ServerSettings.max_queue,
     drain_seconds: Annotated[int, option("N", "How long requests may go on after SIGTERM.")] = 30,
     tool_call_parser: Annotated[str, option("STYLE", "auto, hermes or llama3_json.")] = "auto",
     reasoning_parser: Annotated[str, option("STYLE", "auto splits <think> text off; none does not.")] = "auto",
@@ -90,8 +92,9 @@ def serve(
         splits_reasoning=reasoning_parser != "none",
         template_kwargs=parse_json("default_chat_template_kwargs", default_chat_template_kwargs),
         sampling_defaults=_read_defaults(override_generation_config),
-        uses_model_defaults=generation_config == "auto",
     )
+    if generation_config != "auto":
+        engine["ignore_settings"] = ["all"]
     if speculative_config is not None:
         apply_speculative_config(parse_json("speculative_config", speculative_config), engine)
     if ray_address is not None and replicas is None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from sooner.parallel import torchrun
+from sooner.system import forks
 
 LOST_ANOTHER = 75
 """The exit status of a rank that ends only because another has."""
@@ -26,6 +27,8 @@ class Children:
         for rank in range(1, size):
             process = start_module(module, [port, rank], {}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
             self._processes.append(process)
+            assert process.stdin
+            forks.in_child(process.stdin, forks.let_go)  # Or a fork would keep a killed leader's ranks alive.
             threading.Thread(target=self._watch, args=(rank, process), name=f"sooner-rank-{rank}", daemon=True).start()
 
     def await_cause(self, seconds: float) -> str | None:

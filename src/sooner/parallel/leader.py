@@ -12,6 +12,7 @@ from sooner.errors import ModelError, OptionError, SoonerError, one_line
 from sooner.parallel import rendezvous, torchrun
 from sooner.parallel.children import Children
 from sooner.parallel.group import Group, LostRankError
+from sooner.system import forks
 
 STOP = "stop"
 _SECONDS_FOR_CAUSE = 2.0
@@ -24,6 +25,7 @@ class Leader:
 
     def __init__(self, size: int, device: torch.device, module: str, job: dict[str, Any]) -> None:
         """Without `torchrun`, the other ranks are new processes that run `module`. Each is handed the `job`."""
+        forks.in_child(self, forks.never_free)  # Freeing the group there would shut the parent's sockets.
         self._children: Children | None = None
         self._fault: str | None = None
         self._is_in_step = False

@@ -8,6 +8,7 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from sooner.chat.errors import BodyError, explain
 from sooner.errors import PromptTooLongError, SoonerError
 
 ERROR_EVENT = b'data: {"error":'
@@ -39,6 +40,8 @@ class ApiError(SoonerError):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, BodyError):
+            return cls(str(error), param=error.param, code=error.code)
         if isinstance(error, RequestValidationError):
             return _explain(error.errors())
         if isinstance(error, HTTPException):
@@ -68,14 +71,9 @@ def _explain_http(error: HTTPException) -> ApiError:
 
 
 def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Of the forms that a field may take, the one that matched furthest explains best."""
     problem = max(problems, key=lambda one: len(one["loc"]))
     if problem["type"] == "json_invalid":
         return ApiError(f"the body is not valid JSON ({problem['ctx']['error']} at character {problem['loc'][-1]})")
-    parts = [str(part) for part in problem["loc"][1:]]
-    # Pydantic puts the names of a union's types among those of the fields.
-    param = ".".join(part for part in parts if part.replace("_", "").isalnum() and part == part.lower())
-    param = param.removesuffix(".str").removesuffix(".int")
-    if not param:
+    if len(problem["loc"]) == 1:
         return ApiError("the body must be a JSON object, sent with Content-Type: application/json")
-    return ApiError(f"{param}: {problem['msg']}", param=param)
+    return ApiError.of(explain([{**one, "loc": one["loc"][1:]} for one in problems]))

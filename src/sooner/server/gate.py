@@ -4,38 +4,25 @@ import asyncio
 import hashlib
 import hmac
 import logging
-import re
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
-import numpy as np
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sooner.chat.errors import BodyError
+from sooner.chat.limits import check_json_shape
 from sooner.server.errors import ApiError, to_events
-from sooner.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, ServerSettings
+from sooner.server.settings import MAX_BODY_BYTES, ServerSettings
 
 logger = logging.getLogger("sooner")
 
 OPEN_PATHS = ("/", "/health")
 _LAST_WORD_SECONDS = 0.5
 """A client that has stopped reading must not hold up the end of the server."""
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b"[]{}:")
-_STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
-
-
-def check_json_shape(text: bytes) -> None:
-    if text.count(b"[") + text.count(b"{") <= MAX_NESTING and text.count(b":") <= MAX_KEYS:
-        return
-    steps = _STRING.sub(b"", text).translate(_STEPS, _NOT_MARKS)
-    if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise ApiError(f"the JSON is nested more than {MAX_NESTING} deep; flatten it")
-    if steps.count(1) > MAX_CONTAINERS or steps.count(0) > MAX_KEYS:
-        raise ApiError(f"the JSON has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_KEYS:,} keys; send less")
 
 
 def log_failure(what: str, error: BaseException) -> None:
@@ -82,8 +69,8 @@ class Gate:
             unread = [await _read_body(headers, receive)]
             if unread[0]["type"] == "http.request":  # Otherwise the client has left.
                 await self._app(scope, replay, answer.send)
-        except ApiError as error:
-            await answer.fail(error)
+        except (ApiError, BodyError) as error:
+            await answer.fail(ApiError.of(error))
         except asyncio.CancelledError:  # The drain has ended.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_WORD_SECONDS):

@@ -20,7 +20,7 @@ COMPLETION_TOKENS = 16
 class ChoiceMaker:
     def __init__(self, engine: Engine, defaults: SamplingParams, settings: ServerSettings) -> None:
         self._engine = engine
-        defaults = replace(defaults if settings.uses_model_defaults else SamplingParams(), **settings.sampling_defaults)
+        defaults = replace(defaults, **settings.sampling_defaults)
         self._defaults = replace(defaults, n=1, logprobs=None)  # The response's shape follows the body alone.
         self.prompter = Prompter(
             engine.tokenizer,

@@ -5,14 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_NESTING = 128
-MAX_CONTAINERS = 100_000
-MAX_KEYS = 300_000
-"""Objects and arrays, and their keys. Nothing else is served while a body is parsed."""
 MAX_OPTIONAL_PARTS = 4096
 """In a grammar's patterns. A row of them costs its square, in the engine, when the answer reaches it."""
-MAX_CHOICES = 128
-"""`n` times the number of prompts."""
 MAX_REQUEST_LOGPROBS = 2**22
 """Entries in a response. lm-eval's 128 prompts of 8,192 tokens, with two each, are half of it."""
 MAX_KEY_LOGPROBS = 2**24
@@ -34,4 +28,3 @@ class ServerSettings:
     splits_reasoning: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    uses_model_defaults: bool = True

@@ -57,13 +57,14 @@ class Fleet:
             options=self.options,
             settings=replace(settings, api_keys=(), allowed_origins=()),  # The front sees to those.
             count=self.count,
+            tenants=len(settings.api_keys) or 1,
             shared_memory=None,
             records=record is not None,
             logs_requests=logging.getLogger("sooner.requests").isEnabledFor(logging.INFO),
         )
         address = self.ray_address
         with self._on_machine(blueprint) if address is None else self._on_cluster(blueprint, address, url) as pool:
-            yield Front(pool, blueprint.capacity, settings, record).app
+            yield Front(pool, blueprint, settings, record).app
 
     @contextmanager
     def _on_machine(self, blueprint: Blueprint) -> Iterator[Pool]:

@@ -1,11 +1,13 @@
 """The application that clients reach: it checks keys and sizes, and relays each request to a replica.
 
-On a cluster, Ray's own proxy is not used. It would take in a body of any size, and route without having read the prompt.
+Ray's own proxy is not used. It would take in a body of any size, and route without having read the prompt.
 """
 
 import asyncio
 import logging
-from contextlib import aclosing
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -20,7 +22,8 @@ from sooner.server.recorder import Record
 from sooner.server.replicas.metrics import MergedMetrics
 from sooner.server.replicas.placement import Demand, Placement
 from sooner.server.replicas.pool import LostReplicaError, Pool
-from sooner.server.replicas.replica import RECORD
+from sooner.server.replicas.reader import REPORT_BYTES, Progress
+from sooner.server.replicas.replica import RECORD, Blueprint
 from sooner.server.settings import ServerSettings
 
 logger = logging.getLogger("sooner")
@@ -32,11 +35,12 @@ Mail = asyncio.Queue[Message | Exception]
 
 
 class Front:
-    def __init__(self, replicas: Pool, capacity: int, settings: ServerSettings, record: Record | None) -> None:
-        """`capacity` is the number of replies that each replica takes."""
+    def __init__(self, replicas: Pool, blueprint: Blueprint, settings: ServerSettings, record: Record | None) -> None:
         self._replicas = replicas
         self._fetches: set[asyncio.Future[None]] = set()
-        self._placement = Placement(capacity)
+        self._placement = Placement(blueprint.capacity * blueprint.tenants)
+        self._most_calls = blueprint.count * blueprint.capacity
+        self._calls: Counter[str | None] = Counter()
         self._record = record
         self.app = Starlette(
             routes=[Route("/metrics", self._metrics), Mount("", self._relay)], middleware=guards(settings)
@@ -53,11 +57,13 @@ class Front:
         whole = await receive()  # The gate has gathered it.
         if whole["type"] != "http.request":
             return
-        # With mail between them, a slow reader does not count towards a replica's load.
+        # With mail between them, a slow reader counts towards a replica's load only while its answer is held back.
         mail: Mail = asyncio.Queue()
+        progress: asyncio.Queue[Progress] = asyncio.Queue()
         hang_up = asyncio.ensure_future(until_disconnect(receive))
-        sending = asyncio.ensure_future(_deliver(mail, send))
-        self._fetches.add(fetching := asyncio.ensure_future(self._fetch(scope, whole["body"], mail, hang_up)))
+        hang_up.add_done_callback(lambda _: progress.put_nowait(None))
+        sending = asyncio.ensure_future(_deliver(mail, send, progress))
+        self._fetches.add(fetching := asyncio.ensure_future(self._fetch(scope, whole["body"], mail, progress)))
         fetching.add_done_callback(self._fetches.discard)
         try:
             await asyncio.wait([sending, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -67,10 +73,10 @@ class Front:
             sending.cancel()
             hang_up.cancel()
 
-    async def _fetch(self, scope: Scope, body: bytes, mail: Mail, hang_up: asyncio.Future[None]) -> None:
+    async def _fetch(self, scope: Scope, body: bytes, mail: Mail, progress: asyncio.Queue[Progress]) -> None:
         """It outlives a client that hangs up, until the replica has let go of the request."""
         try:
-            await self._ask(scope, body, mail, hang_up)
+            await self._ask(scope, body, mail, progress)
         except TimeoutError:
             mail.put_nowait(ApiError("no replica is available; try again shortly", 503))
         except LostReplicaError as error:
@@ -81,12 +87,12 @@ class Front:
         finally:  # It is read only if the reply has no other end.
             mail.put_nowait(ApiError("the replica failed on this request; the log says where", 500))
 
-    async def _ask(self, scope: Scope, body: bytes, mail: Mail, hang_up: asyncio.Future[None]) -> None:
+    async def _ask(self, scope: Scope, body: bytes, mail: Mail, progress: asyncio.Queue[Progress]) -> None:
         demand = Demand.of_generation(body, scope["tenant"]) if scope["path"] in _GENERATION_PATHS else Demand()
         relayed = {name: scope[name] for name in _RELAYED}
         relayed["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
-        with self._placement.ticket(demand) as ticket:
-            async with aclosing(self._replicas.answer(relayed, body, ticket, hang_up)) as batches:
+        with self._admitted(scope["tenant"], demand), self._placement.ticket(demand) as ticket:
+            async with aclosing(self._replicas.answer(relayed, body, ticket, progress)) as batches:
                 async for batch in batches:
                     for message in batch:
                         if message["type"] != RECORD:
@@ -96,10 +102,25 @@ class Front:
                     if _is_last(batch[-1]):
                         return
 
+    @contextmanager
+    def _admitted(self, tenant: str | None, demand: Demand) -> Iterator[None]:
+        """No replica has room for more of this tenant's, and on their way they would crowd out the others'."""
+        calls = int(demand.replies > 0)
+        if self._calls[tenant] + calls > self._most_calls:
+            raise ApiError("the server's queue is full; try again shortly", 429, code="queue_full")
+        self._calls[tenant] += calls
+        try:
+            yield
+        finally:
+            self._calls[tenant] -= calls
 
-async def _deliver(mail: Mail, send: Send) -> None:
+
+async def _deliver(mail: Mail, send: Send, progress: asyncio.Queue[Progress]) -> None:
+    sent = reported = 0
     while not isinstance(message := await mail.get(), Exception):
         await send(message)
+        if (sent := sent + len(message.get("body", b""))) >= reported + REPORT_BYTES:
+            progress.put_nowait(reported := sent)
         if _is_last(message):
             return
     raise message  # The gate tells the client.

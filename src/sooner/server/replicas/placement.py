@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sooner.server.settings import MAX_CHOICES
+from sooner.chat.limits import MAX_CHOICES
 
 BLOCK_CHARACTERS = 64
 """About a page of the KV cache."""

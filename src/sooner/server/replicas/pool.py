@@ -8,6 +8,7 @@ from starlette.types import Message, Scope
 
 from sooner.server.replicas.metrics import Report
 from sooner.server.replicas.placement import Ticket
+from sooner.server.replicas.reader import Progress
 
 PATIENCE_SECONDS = 15
 """For a replica to take a request, or for all to report their metrics."""
@@ -24,8 +25,8 @@ class Pool(Protocol):
     """Either method raises TimeoutError when its patience ends."""
 
     def answer(
-        self, scope: Scope, body: bytes, ticket: Ticket, hang_up: asyncio.Future[None]
+        self, scope: Scope, body: bytes, ticket: Ticket, progress: asyncio.Queue[Progress]
     ) -> AsyncGenerator[list[Message]]:
-        """The application's messages, in batches, from the replica on which the ticket is placed."""
+        """The application's messages, in batches, from the ticket's replica, which is told of `progress`."""
 
     async def measure(self) -> list[Report]: ...

@@ -16,6 +16,7 @@ from sooner.errors import ModelError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 from sooner.server.replicas.metrics import Report
+from sooner.server.replicas.reader import Reader
 from sooner.server.settings import ServerSettings
 from sooner.server.stopping import closes_in_time
 
@@ -33,6 +34,7 @@ class Blueprint:
     options: Options
     settings: ServerSettings
     count: int
+    tenants: int
     shared_memory: int | None
     """The bytes that all replicas divide, if they run on one machine's CPUs."""
     records: bool
@@ -40,7 +42,7 @@ class Blueprint:
 
     @property
     def capacity(self) -> int:
-        """The replies that a replica takes before it refuses."""
+        """The replies that a replica takes from one tenant before it refuses."""
         return self.options.max_batch + self.settings.max_queue
 
 
@@ -68,7 +70,7 @@ class Replica:
     def is_healthy(self) -> bool:
         return self._service.is_healthy
 
-    async def answer(self, scope: Scope, body: bytes, hang_up: asyncio.Event) -> AsyncGenerator[list[Message]]:
+    async def answer(self, scope: Scope, body: bytes, reader: Reader) -> AsyncGenerator[list[Message]]:
         """The application's messages, in batches."""
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         unread = [body]
@@ -76,13 +78,17 @@ class Replica:
         async def receive() -> Message:
             if unread:
                 return {"type": "http.request", "body": unread.pop()}
-            await hang_up.wait()
+            await reader.has_left.wait()
             return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            await reader.make_room(len(message.get("body", b"")))
+            outbox.put_nowait(message)
 
         async def run() -> None:
             _outbox.set(outbox)
             try:
-                await self._service.app(scope, receive, outbox.put)
+                await self._service.app(scope, receive, send)
             finally:
                 outbox.put_nowait(None)
 
@@ -114,13 +120,8 @@ def log_to(handler: logging.Handler, blueprint: Blueprint) -> None:
 
 
 def _own_options(options: Options, number: int) -> Options:
-    """With one seed, replicas would give unseeded requests the same samples. Each drafts from its own traffic."""
-    return replace(
-        options,
-        seed=None if options.seed is None else options.seed ^ number,
-        draft_store=None if options.draft_store is None else os.path.join(options.draft_store, f"replica-{number}"),
-        progress=False,
-    )
+    """With one seed, replicas would give unseeded requests the same samples."""
+    return replace(options, seed=None if options.seed is None else options.seed ^ number, progress=False)
 
 
 def _record(entry: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A replica as a Ray actor."""
 
-import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator
@@ -12,6 +11,7 @@ from starlette.types import Message, Scope
 
 from sooner.errors import SoonerError
 from sooner.server.replicas.metrics import Report
+from sooner.server.replicas.reader import Progress, Reader
 from sooner.server.replicas.replica import Blueprint, Replica, log_to
 
 
@@ -26,7 +26,7 @@ class Receipt:
 class ReplicaActor:
     def __init__(self, blueprint: Blueprint) -> None:
         self._is_open = False
-        self._hang_ups: dict[Receipt, asyncio.Event] = {}
+        self._readers: dict[Receipt, Reader] = {}
         handler = logging.StreamHandler()  # Ray relays it to the front.
         handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
         log_to(handler, blueprint)
@@ -36,18 +36,18 @@ class ReplicaActor:
     async def answer(self, scope: Scope, body: bytes, ticket: object) -> AsyncIterator[Receipt | list[Message]]:
         """A receipt, and then the application's messages in batches."""
         receipt = Receipt(serve.get_replica_context().replica_id.unique_id, secrets.token_hex(8))
-        hang_up = self._hang_ups[receipt] = asyncio.Event()
+        reader = self._readers[receipt] = Reader()
         try:
             yield receipt
-            async with aclosing(self._replica.answer(scope, body, hang_up)) as batches:
+            async with aclosing(self._replica.answer(scope, body, reader)) as batches:
                 async for batch in batches:
                     yield batch
         finally:
-            del self._hang_ups[receipt]
+            del self._readers[receipt]
 
-    async def hang_up(self, receipt: Receipt) -> None:
-        if receipt in self._hang_ups:
-            self._hang_ups[receipt].set()
+    async def note(self, progress: Progress, receipt: Receipt) -> None:
+        if receipt in self._readers:
+            self._readers[receipt].note(progress)
 
     async def measure(self) -> Report:
         return self._replica.measure()

@@ -14,16 +14,17 @@ from sooner.server.replicas.cluster.actor import Receipt
 from sooner.server.replicas.metrics import Report
 from sooner.server.replicas.placement import Ticket
 from sooner.server.replicas.pool import PATIENCE_SECONDS, LostReplicaError
+from sooner.server.replicas.reader import Progress
 
 
 class ClusterPool:
     def __init__(self, replicas: DeploymentHandle) -> None:
         self._replicas = replicas
         self._answer = replicas.options(method_name="answer", stream=True)
-        self._hang_up = replicas.options(method_name="hang_up")
+        self._note = replicas.options(method_name="note")
 
     async def answer(
-        self, scope: Scope, body: bytes, ticket: Ticket, hang_up: asyncio.Future[None]
+        self, scope: Scope, body: bytes, ticket: Ticket, progress: asyncio.Queue[Progress]
     ) -> AsyncGenerator[list[Message]]:
         try:
             batches = self._answer.remote(scope, body, ticket=ticket)
@@ -33,7 +34,7 @@ class ClusterPool:
             except TimeoutError:
                 batches.cancel()
                 raise
-            watching = asyncio.ensure_future(self._pass_on(hang_up, receipt))
+            watching = asyncio.ensure_future(self._pass_on(progress, receipt))
             try:
                 async for batch in batches:
                     yield batch
@@ -54,8 +55,8 @@ class ClusterPool:
             return []
         return [report for report in reports if not isinstance(report, BaseException)]
 
-    async def _pass_on(self, hang_up: asyncio.Future[None], receipt: Receipt) -> None:
+    async def _pass_on(self, progress: asyncio.Queue[Progress], receipt: Receipt) -> None:
         """Ray's own cancellation is sometimes lost, which would leave the request running."""
-        await asyncio.wait([hang_up])
-        with suppress(RayError, RayServeException):
-            await self._hang_up.remote(receipt=receipt)
+        while True:
+            with suppress(RayError, RayServeException):
+                await self._note.remote(await progress.get(), receipt=receipt)

@@ -42,7 +42,7 @@ def start_serve() -> None:
 @contextmanager
 def deployed(name: str, blueprint: Blueprint, needs: dict[str, int]) -> Iterator[DeploymentHandle]:
     """`needs` is the CPUs and GPUs of each replica, by Ray's names."""
-    count = blueprint.count
+    count, capacity = blueprint.count, blueprint.capacity * blueprint.tenants
     if name in serve.status().applications:  # A front at this address was killed.
         serve.delete(name)
     _warn_of_shortage({kind: count * amount for kind, amount in needs.items()})
@@ -51,8 +51,8 @@ def deployed(name: str, blueprint: Blueprint, needs: dict[str, int]) -> Iterator
         num_replicas=count,
         ray_actor_options={"num_cpus": needs["CPU"], "num_gpus": needs["GPU"]},
         request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
-        max_ongoing_requests=blueprint.capacity + _SPARE_CALLS,
-        max_queued_requests=count * blueprint.capacity + _SPARE_CALLS,
+        max_ongoing_requests=capacity + _SPARE_CALLS,
+        max_queued_requests=count * capacity + _SPARE_CALLS,
         max_constructor_retry_count=1,
         health_check_period_s=HEALTH_CHECK_SECONDS,
         graceful_shutdown_wait_loop_s=0.1,

@@ -15,15 +15,16 @@ from sooner.errors import SoonerError
 from sooner.server.replicas.local.messages import (
     Answer,
     Close,
-    HangUp,
     Heartbeat,
     LogLine,
     Measure,
     News,
+    Note,
     Order,
     Result,
 )
 from sooner.server.replicas.pool import HEALTH_CHECK_SECONDS
+from sooner.server.replicas.reader import Reader
 from sooner.server.replicas.replica import Replica, log_to
 from sooner.signals import STOPPING
 
@@ -53,7 +54,7 @@ class _Child:
         self._loop = asyncio.new_event_loop()
         self._is_loaded = False
         self._must_close = asyncio.Event()
-        self._hang_ups: dict[int, asyncio.Event] = {}
+        self._readers: dict[int, Reader] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self) -> None:
@@ -92,10 +93,10 @@ class _Child:
     def _obey(self, order: Order) -> None:
         match order:
             case Answer(call):
-                self._hang_ups[call] = asyncio.Event()
+                self._readers[call] = Reader()
                 self._begin(self._answer(order))
-            case HangUp(call) if call in self._hang_ups:
-                self._hang_ups[call].set()
+            case Note(call, progress) if call in self._readers:
+                self._readers[call].note(progress)
             case Measure(call):
                 self._front.send(Result(call, self._replica.measure()))
                 self._front.send(Result(call, None))
@@ -104,10 +105,10 @@ class _Child:
 
     async def _answer(self, order: Answer) -> None:
         try:
-            async for batch in self._replica.answer(order.scope, order.body, self._hang_ups[order.call]):
+            async for batch in self._replica.answer(order.scope, order.body, self._readers[order.call]):
                 self._front.send(Result(order.call, batch))
         finally:
-            del self._hang_ups[order.call]
+            del self._readers[order.call]
             self._front.send(Result(order.call, None))
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:

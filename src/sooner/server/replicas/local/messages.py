@@ -6,6 +6,7 @@ from typing import Any
 from starlette.types import Scope
 
 from sooner.errors import SoonerError
+from sooner.server.replicas.reader import Progress
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,9 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class HangUp:
+class Note:
     call: int
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Close:
     pass
 
 
-Order = Answer | HangUp | Measure | Close
+Order = Answer | Note | Measure | Close
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from starlette.types import Message, Scope
 
 from sooner.errors import SoonerError
 from sooner.parallel.children import describe_end
-from sooner.server.replicas.local.messages import Answer, HangUp, Measure
+from sooner.server.replicas.local.messages import Answer, Measure, Note
 from sooner.server.replicas.local.process import ReplicaProcess
 from sooner.server.replicas.metrics import Report
 from sooner.server.replicas.placement import Ticket
 from sooner.server.replicas.pool import PATIENCE_SECONDS, LostReplicaError
+from sooner.server.replicas.reader import Progress
 from sooner.server.replicas.replica import Blueprint
 from sooner.signals import postponed
 
@@ -50,23 +51,24 @@ class LocalPool:
                 self._close()
 
     async def answer(
-        self, scope: Scope, body: bytes, ticket: Ticket, hang_up: asyncio.Future[None]
+        self, scope: Scope, body: bytes, ticket: Ticket, progress: asyncio.Queue[Progress]
     ) -> AsyncGenerator[list[Message]]:
         async with asyncio.timeout(PATIENCE_SECONDS):
             while not (ready := {replica.name: replica for replica in self._replicas if replica.is_ready}):
                 await asyncio.sleep(_POLL_SECONDS)
         replica, call = ready[ticket.placement.place(ticket, list(ready))], next(self._calls)
 
-        def pass_on(_: object) -> None:
-            replica.send(HangUp(call))
+        async def pass_on() -> None:
+            while True:
+                replica.send(Note(call, await progress.get()))
 
-        hang_up.add_done_callback(pass_on)
+        watching = asyncio.ensure_future(pass_on())
         try:
             async with aclosing(replica.results(call, Answer(call, scope, body))) as batches:
                 async for batch in batches:
                     yield batch
         finally:
-            hang_up.remove_done_callback(pass_on)
+            watching.cancel()
 
     async def measure(self) -> list[Report]:
         reports: list[Report] = []
