@@ -12,8 +12,10 @@ from sooner.chat.protocol import ChatRequest, CompletionRequest, Conversation, M
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.text import reasoning, tool_calls
+from sooner.text.markers import MaskedText
+from sooner.text.spelled_tools import spell_out_tools
 from sooner.text.tokenizer import Tokenizer
-from sooner.text.tool_styles import STYLES, detect_style, spell_out_tools
+from sooner.text.tool_styles import STYLES, detect_style
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,9 @@ class Prompter:
         """`params` are those that `read_params` gave for the body."""
         params = self._encode_prediction(params)
         functions = _callable_functions(body)
-        messages, text = self.render(body)
-        tokens = self.encode(text, body.add_special_tokens)
-        is_reasoning = self._splits_reasoning and reasoning.is_inside_reasoning(text[-64:])
+        messages, prompt = self.render(body)
+        tokens = self.encode(prompt, body.add_special_tokens)
+        is_reasoning = self._splits_reasoning and reasoning.is_inside_reasoning(prompt.text[-64:])
         structure = self._structure(body, functions, StructuredOutputs.from_option(params.structured_outputs))
         if structure and is_reasoning and reasoning.CLOSE in self._tag_ids:
             structure = replace(structure, starts_after=reasoning.CLOSE)
@@ -79,8 +81,8 @@ class Prompter:
         prompts = [self.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompts]
         return prompts, self._encode_prediction(params)
 
-    def render(self, body: Conversation) -> tuple[list[dict[str, Any]], str]:
-        """The messages as the template gets them, and its text."""
+    def render(self, body: Conversation) -> tuple[list[dict[str, Any]], MaskedText]:
+        """The messages as a recording holds them, and the prompt for `encode`."""
         messages = [_plain_message(message) for message in body.messages]
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
         variables = {
@@ -93,14 +95,15 @@ class Prompter:
             raise BodyError("this model's chat template takes no documents; put them in a message", param="documents")
         variables |= {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
         variables = {**self._template_kwargs, **variables, **body.chat_template_kwargs}
-        if self._template_takes_tools:
-            return messages, self._tokenizer.render_chat(messages, **{"tools": tools or None, **variables})
-        messages = spell_out_tools(messages, [] if getattr(body, "tool_choice", None) == "none" else tools)
-        return messages, self._tokenizer.render_chat(messages, **variables)
+        spells_tools = not self._template_takes_tools
+        if spells_tools and getattr(body, "tool_choice", None) == "none":
+            tools = []
+        prompt = self._tokenizer.chat_prompt(messages, {"tools": tools or None, **variables}, spell_tools=spells_tools)
+        return spell_out_tools(messages, tools) if spells_tools else messages, prompt
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        self._check_size("prompt", text)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def encode(self, prompt: str | MaskedText, add_special_tokens: bool) -> list[int]:
+        self._check_size("prompt", prompt if isinstance(prompt, str) else prompt.text)
+        return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
     def _tools_beside(self, body: ChatRequest) -> dict[str, Any]:
         """The tools, for a recording, unless they are spelled out in the messages."""

@@ -41,6 +41,7 @@ from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.server.templates import TemplateWorkers
+from sooner.text.markers import MaskedText
 
 
 class Service:
@@ -85,7 +86,7 @@ class Service:
 
     def tokenize(self, body: TokenizeText) -> Response:
         self._resolve(body.model)
-        text = body.content if body.prompt is None else body.prompt
+        text: str | MaskedText | None = body.content if body.prompt is None else body.prompt
         if (text is None) == (body.messages is None):
             raise ApiError("give either prompt or messages", param="prompt")
         if text is None:
