@@ -51,6 +51,16 @@ def test_sentencepiece_replies_continue_their_prompt(sentencepiece, prompt, repl
     assert before + "".join(stream(Detokenizer(sentencepiece, prompt_ids, skip_special_tokens=skip), ids)) == whole
 
 
+def test_only_a_chats_answer_loses_its_first_space(sentencepiece):
+    reply, messages = sentencepiece.encode("ab a", add_special_tokens=False), [{"role": "assistant", "content": "b"}]
+    prompts = [
+        sentencepiece.encode_chat(messages),
+        sentencepiece.encode_chat(messages, continue_final_message=True),
+        sentencepiece.encode("<s>b</s>"),
+    ]
+    assert ["".join(stream(Detokenizer(sentencepiece, ids), reply)) for ids in prompts] == ["ab a", " ab a", " ab a"]
+
+
 def test_releases_whole_characters_at_once(bytewise):
     assert stream(Detokenizer(bytewise, [97]), "é🙂".encode() + b"\xe2") == ["", "é", "", "", "", "🙂", "", "\ufffd"]
 

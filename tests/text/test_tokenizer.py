@@ -58,6 +58,41 @@ def test_sentencepiece(sentencepiece_folder, family, config):
     assert_equals_transformers(sentencepiece_folder)
 
 
+def test_every_family_is_spaced_as_in_transformers(sentencepiece_folder):
+    text, spacings = "ab</s>ab</s> b", set()
+    for family in (
+        "llama",
+        "mistral",
+        "mixtral",
+        "ministral",
+        "phi3",
+        "phimoe",
+        "jamba",
+        "ernie4_5",
+        "granite",
+        "olmo",
+    ):
+        (sentencepiece_folder / "config.json").write_text(json.dumps({"model_type": family}))
+        expected = AutoTokenizer.from_pretrained(sentencepiece_folder).encode(text)
+        assert Tokenizer.from_folder(sentencepiece_folder).encode(text) == expected, family
+        spacings.add(tuple(expected))
+    assert len(spacings) == 2
+
+
+@pytest.mark.parametrize("config", [{}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_code_llama(sentencepiece_folder, config):
+    (sentencepiece_folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    edit(sentencepiece_folder / "tokenizer_config.json", tokenizer_class="CodeLlamaTokenizer", **config)
+    expected = AutoTokenizer.from_pretrained(sentencepiece_folder).apply_chat_template(CHAT, return_dict=False)
+    assert Tokenizer.from_folder(sentencepiece_folder).encode_chat(CHAT) == expected
+
+
+def test_a_raw_prompt_has_one_bos(sentencepiece_folder):
+    tokenizer = Tokenizer.from_folder(sentencepiece_folder)
+    assert tokenizer.encode("<s>ab").count(1) == tokenizer.encode("ab").count(1) == 1
+    assert tokenizer.encode("<s><s>ab").count(1) == 2
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -127,10 +162,12 @@ def test_fingerprint_follows_the_ids():
     assert toy("abc", "X").fingerprint == toy("abcX").fingerprint != toy("acb", "X").fingerprint
 
 
-def test_loading_imports_neither_transformers_nor_torch(byte_folder):
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_loading_imports_neither_transformers_nor_torch(sentencepiece_folder, family):
+    (sentencepiece_folder / "config.json").write_text(json.dumps({"model_type": family}))
     script = (
         "import pathlib, sys; from sooner.text.tokenizer import Tokenizer;"
         f"Tokenizer.from_folder(pathlib.Path(sys.argv[1])).encode_chat({CHAT});"
         "assert not {'transformers', 'torch'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script, byte_folder], check=True)
+    subprocess.run([sys.executable, "-c", script, sentencepiece_folder], check=True)

@@ -4,11 +4,8 @@ Before the template runs, one character of whatever could spell a marker gives w
 nor the tokenizer then sees a marker there, and `MaskedEncoder` puts the character back.
 """
 
-import json
 import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -16,48 +13,22 @@ from typing import Any
 from sooner.errors import RequestError
 from sooner.text import reasoning, spelled_tools, tool_calls
 from sooner.text.chat_template import ROLES
+from sooner.text.stand_ins import MaskedText, StandIns, map_strings
 
 _ASSISTANT_TAGS = {reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE}
 _TAG = re.compile(r"[^\w\s].*[^\W\d].*[^\w\s]")
 _LONGEST = 48
 """A longer marker is known by this many characters."""
+_WINDOW, _OVERLAP = 2**14, 256
+"""A pattern holds up all other threads while it runs, so a long text is searched in windows."""
 
 # What a template's source shows it to do.
 _QUOTED_TAG = re.compile(r"""['"](</?[a-z_]+>)['"]""")
 _SPLITS_AT = re.compile(r"""split\(\s*['"]([^'"]+)['"]""")
+_SLICES_CONTENT = re.compile(r"""content['"\]]*\s*(?:\[[^\]]*:|\|\s*truncate)""")
 _DELETES = re.compile(r"""replace\(\s*['"]([^'"]+)['"]\s*,\s*(?:''|"")""")
 _OPENS_TAG = re.compile(r"""([<\[][^\s<>\[\]'"{}]*)(?:['"]\s*[+~]|\{\{)""")
 _READS_NAME = re.compile(r"""(?<=[.'"])\w+""")
-
-_STAND_INS = range(0x1D000, 0x30000)
-_JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
-
-
-@dataclass(frozen=True)
-class MaskedText:
-    text: str
-    originals: Mapping[str, str] = field(default_factory=dict)
-    """The character that each stand-in in `text` hides."""
-    opens_answer: bool = False
-    """Whether it is a chat prompt that ends where the assistant's turn begins."""
-
-
-class StandIns:
-    """Characters that occur nowhere in `context`, one for each character that is hidden."""
-
-    def __init__(self, *context: Any) -> None:
-        self._unused = _unused_characters(context)
-        self._chosen: dict[str, str] = {}
-
-    def __getitem__(self, original: str) -> str:
-        if original not in self._chosen:
-            self._chosen[original] = next(self._unused)
-        return self._chosen[original]
-
-    def attach(self, text: str) -> MaskedText:
-        for original, stand_in in self._chosen.items():  # The template may have written it as ASCII-only JSON.
-            text = text.replace(_escape(stand_in), stand_in if _escape(original) == original else _escape(original))
-        return MaskedText(text, {stand_in: original for original, stand_in in self._chosen.items()})
 
 
 class Markers:
@@ -70,21 +41,50 @@ class Markers:
         self, special: Collection[str], added: Collection[str], template: str, normalize: Callable[[str], str] | None
     ) -> None:
         """`special` and `added` are tokens. `normalize` is given if the tokenizer folds one character into another."""
-        tags = [token for token in added if _TAG.fullmatch(token.strip())]
+        self._tags = tags = [token for token in added if _TAG.fullmatch(token.strip())]
         turns = {*special, *(tag for tag in tags if re.sub(r"\W", "", tag).lower() in ROLES)}
         self._all = turns | {tag for tag in tags if tag in template} | set(_QUOTED_TAG.findall(template))
         self._all |= {*spelled_tools.TAGS}.intersection(added)
+        self._separators = sorted(set(_SPLITS_AT.findall(template)))
         # A system prompt may teach the tags, and an assistant's history holds those that it wrote.
-        self._barred_in = {"system": turns, "assistant": turns - _ASSISTANT_TAGS - set(_SPLITS_AT.findall(template))}
-        self._barred_in["developer"] = turns
+        self._barred_in = {
+            "system": turns,
+            "developer": turns,
+            "assistant": turns - {*_ASSISTANT_TAGS, *self._separators},
+        }
         self._template, self._normalize = template, normalize
         self._deleted = _DELETES.findall(template)
-        self._names = set(_READS_NAME.findall(template)).difference(ROLES)
+        self._names = set(_READS_NAME.findall(template)).difference(ROLES, self._all)
         self._heads = {head for head in _OPENS_TAG.findall(template) if any(one.startswith(head) for one in self._all)}
 
     @cached_property
     def _patterns(self) -> dict[str | None, dict[str, re.Pattern[str]]]:
-        return {role: _compile(markers) for role, markers in {None: self._all, **self._barred_in}.items()}
+        barred = {None: self._all, **self._barred_in}
+        is_sliced = bool(_SLICES_CONTENT.search(self._template))
+        return {role: self._compile(markers, is_sliced=is_sliced) for role, markers in barred.items()}
+
+    @cached_property
+    def _head_patterns(self) -> dict[str, re.Pattern[str]]:
+        return self._compile(self._all, is_sliced=False)
+
+    def _compile(self, barred: Collection[str], *, is_sliced: bool) -> dict[str, re.Pattern[str]]:
+        """For each character that opens markers, a pattern that matches it there.
+
+        Part of a marker counts wherever a piece of text may end, since the next piece could complete it.
+        """
+        # Numbered tokens, of which there can be thousands, share a branch. SentencePiece writes a space as "▁".
+        spellings = {marker.replace("▁", " ").strip()[:_LONGEST] for marker in barred} - {""}
+        shapes = sorted({one[0] + re.sub(r"[0-9]", "0", one[1:].lower()) for one in spellings})
+        cut = "|".join([r"\s*+\Z", *(rf"\s*{re.escape(separator)}" for separator in self._separators)])
+        patterns = {}
+        for opener, group in groupby(shapes, lambda shape: shape[0]):
+            if is_sliced:  # A piece may end anywhere, so only other tags are spared.
+                spared = [tag for tag in self._tags if tag.startswith(opener) and tag not in barred]
+                condition = "".join(f"(?!{re.escape(tag[1:])})" for tag in spared)
+            else:
+                condition = f"(?=(?i:{_trie([shape[1:] for shape in group], cut)}))"
+            patterns[opener] = re.compile(re.escape(opener) + condition)
+        return patterns
 
     def mask_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
@@ -93,7 +93,7 @@ class Markers:
         stand_ins = StandIns(self._template, messages, variables)
 
         def mask(value: Any, role: str | None = None) -> Any:
-            return _map_strings(value, lambda text: self._mask(text, role, stand_ins))
+            return map_strings(value, lambda text: self._mask(text, role, stand_ins))
 
         def mask_message(message: Mapping[str, Any]) -> dict[str, Any]:
             masked = {
@@ -113,16 +113,17 @@ class Markers:
         return stand_ins.attach(self._mask(text, "assistant", stand_ins))
 
     def _mask(self, text: str, role: str | None, stand_ins: StandIns) -> str:
+        if text in self._names:  # The template looks it up, or compares with it.
+            return text
         patterns = self._patterns.get(role, self._patterns[None])
-        for opener, pattern in patterns.items():
-            if opener in text and pattern.search(text):
-                text = pattern.sub(stand_ins[opener], text)
-        if (folded := self._fold(text)) != text and any(pattern.search(folded) for pattern in patterns.values()):
+        text = _hide(text, patterns, stand_ins)
+        # A marker that only appears later has no place in the text yet, so whatever could open one is hidden.
+        if (folded := self._fold(text)) != text and _hide(folded, patterns, stand_ins) != folded:
             openers = [one for one in sorted(set(text)) if any(opener in self._fold(one) for opener in patterns)]
             text = text.translate({ord(one): stand_ins[one] for one in openers})
-        if self._heads and text not in self._names and (start := text.lstrip()[:_LONGEST]):
+        if self._heads and (start := text.lstrip()[:_LONGEST]):
             # As in `'<' + key + '>'`, where the template writes the marker's beginning.
-            completes = (pattern.match(head + start) for head in self._heads for pattern in patterns.values())
+            completes = (self._head_patterns[head[0]].match(head + start) for head in self._heads)
             if start[0] not in "\"'\\" and any(completes):
                 text = text.replace(start[0], stand_ins[start[0]], 1)
         return text
@@ -134,58 +135,26 @@ class Markers:
         return self._normalize(text) if self._normalize and _is_unicode(text) else text
 
 
-def _compile(markers: Iterable[str]) -> dict[str, re.Pattern[str]]:
-    """For each character that opens markers, a pattern that matches it there."""
-    # Numbered tokens, of which there can be thousands, share a branch. SentencePiece writes a space as "▁".
-    spellings = {marker.replace("▁", " ").strip()[:_LONGEST] for marker in markers} - {""}
-    shapes = sorted({one[0] + re.sub(r"[0-9]", "0", one[1:].lower()) for one in spellings})
-    return {
-        opener: re.compile(f"{re.escape(opener)}(?=(?i:{_trie([shape[1:] for shape in group])}))")
-        for opener, group in groupby(shapes, lambda shape: shape[0])
-    }
+def _hide(text: str, patterns: Mapping[str, re.Pattern[str]], stand_ins: StandIns) -> str:
+    windows = []
+    for start in range(0, len(text), _WINDOW):
+        window = text[start : start + _WINDOW + _OVERLAP]
+        for opener, pattern in patterns.items():
+            if opener in window and pattern.search(window):
+                window = pattern.sub(stand_ins[opener], window)
+        windows.append(window[:_WINDOW])
+    return "".join(windows)
 
 
-def _trie(endings: Sequence[str]) -> str:
-    """Matches one of the sorted `endings`, or a part of one where the text ends, since the next text could go on."""
+def _trie(endings: Sequence[str], cut: str) -> str:
+    """Matches one of the sorted `endings`, or a part of one and then `cut`."""
     if not endings[0]:
         return ""
     branches = [
-        {"0": "[0-9]", " ": "[ ▁]"}.get(first, re.escape(first)) + _trie([ending[1:] for ending in group])
+        {"0": "[0-9]", " ": "[ ▁]"}.get(first, re.escape(first)) + _trie([ending[1:] for ending in group], cut)
         for first, group in groupby(endings, lambda ending: ending[0])
     ]
-    return rf"(?:{'|'.join(branches)}|\s*+\Z)"
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if hasattr(value, "model_dump"):  # As OpenAI's client returns tool calls.
-        value = value.model_dump(exclude_none=True)
-    if isinstance(value, Mapping):
-        return {change(key) if isinstance(key, str) else key: _map_strings(one, change) for key, one in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_map_strings(one, change) for one in value]
-    return value
-
-
-def _unused_characters(context: Any) -> Iterator[str]:
-    """Those that no filter or normaliser changes: printable, without case, and with no other form."""
-    used: set[str] = set()
-
-    def note(text: str) -> str:
-        used.update(() if text.isascii() else text, _JSON_ESCAPE.findall(text))
-        return text
-
-    _map_strings(context, note)
-    for one in map(chr, _STAND_INS):
-        is_stable = unicodedata.category(one) in ("So", "Lo") and not unicodedata.decomposition(one)
-        if is_stable and one not in used and _escape(one) not in used:
-            yield one
-    raise RequestError("the messages spell a control token and hold nearly all of Unicode; send them in parts")
-
-
-def _escape(character: str) -> str:
-    return json.dumps(character)[1:-1]
+    return f"(?:{'|'.join(branches)}|{cut})"
 
 
 def _is_unicode(text: str) -> bool:

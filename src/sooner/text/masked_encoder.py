@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from sooner.text.markers import MaskedText
+from sooner.text.stand_ins import MaskedText
 
 
 class MaskedEncoder:

@@ -13,9 +13,10 @@ import tokenizers
 
 from sooner.errors import ModelError, RequestError
 from sooner.text.chat_template import ChatTemplate, Renderer
-from sooner.text.markers import Markers, MaskedText
+from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
 from sooner.text.spelled_tools import spell_out_tools
+from sooner.text.stand_ins import MaskedText
 from sooner.text.tokenizer_files import read_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
