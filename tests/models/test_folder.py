@@ -12,10 +12,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from sooner import LLM, SamplingParams
 from sooner.errors import ModelError
 from sooner.models.folder import find_model, model_name, read_json
+from support.tiny import save_tiny_model
 
-COMMIT = "a" * 40
+COMMIT, NEWER = "a" * 40, "b" * 40
 SMALL = {
     "config.json",
     "generation_config.json",
@@ -33,21 +35,28 @@ class HubHandler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
+        commit = self.server.commit
         self.server.requests.append(path)
-        if "/org/model" not in path:
+        if self.server.hangs:
+            self.server.released.wait()
+        elif self.server.status:
+            self.reply(self.server.status)
+        elif "/org/model" not in path:
             self.reply(404, error="RepoNotFound")
         elif path.endswith("/revision/nope"):
             self.reply(404, error="RevisionNotFound")
         elif "/tree/" in path and not self.server.has_tree:
             self.reply(404)
         elif "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in files.items()]
+            tree = [{"type": "file", "path": name, "size": len(body), "oid": "0" * 40} for name, body in files.items()]
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
-            listing = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            listing = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.reply(200, json.dumps(listing).encode())
         elif self.server.gated:
             self.reply(403, error="GatedRepo")
+        elif path.split("/", 5)[5] not in files:
+            self.reply(404, error="EntryNotFound")
         else:
             self.reply(200, files[path.split("/", 5)[5]])
 
@@ -57,7 +66,7 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
@@ -73,6 +82,7 @@ def hub(tmp_path, monkeypatch):
     server.files = {name: name.encode() for name in SMALL | SHARDS | UNWANTED}
     server.files[INDEX] = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
     server.requests, server.gated, server.has_tree = [], False, True
+    server.commit, server.status, server.hangs, server.released = COMMIT, None, False, threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -85,6 +95,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     huggingface_hub.close_session()
     yield server
+    server.released.set()
     huggingface_hub.close_session()
     server.shutdown()
     server.server_close()
@@ -111,7 +122,8 @@ def test_downloads_only_what_is_needed_and_only_once(hub, name, has_tree, capfd)
     assert model_name(folder) == "org/model"
     hub.requests.clear()
     assert find_model(name) == find_model(name, weights=False) == folder
-    assert hub.requests == []
+    assert len(hub.requests) == (0 if COMMIT in name else 2)
+    assert all("/revision/" in path for path in hub.requests)
     assert capfd.readouterr() == ("", "")
 
 
@@ -126,7 +138,7 @@ def test_uses_files_that_were_fetched_singly(hub):
         huggingface_hub.hf_hub_download("org/model", name)
     hub.requests.clear()
     assert find_model("org/model").name == COMMIT
-    assert hub.requests == []
+    assert hub.requests == ["/api/models/org/model/revision/main"]
 
 
 def test_completes_what_loading_a_tokenizer_left(monkeypatch):
@@ -136,6 +148,86 @@ def test_completes_what_loading_a_tokenizer_left(monkeypatch):
     assert contents(find_model("org/model", weights=False)) < SMALL
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     assert contents(find_model("org/model", weights=False)) == SMALL
+
+
+def publish(hub, **files):
+    hub.commit = NEWER
+    hub.files |= files
+
+
+@pytest.mark.parametrize("name", ["org/model", f"org/model@{COMMIT}"])
+def test_weights_without_their_generation_config_are_not_complete(monkeypatch, name):
+    for file in SMALL - {"generation_config.json"} | SHARDS | {INDEX}:
+        folder = huggingface_hub.hf_hub_download("org/model", file).removesuffix("/" + file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert f"without generation_config.json, which is not cached, give the folder {folder}" in refusal(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert (find_model(name) / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("has_tree", [True, False], ids=["hub", "mirror"])
+def test_a_model_that_has_no_generation_config_starts_offline(hub, monkeypatch, has_tree):
+    hub.has_tree = has_tree
+    del hub.files["generation_config.json"]
+    folder = find_model("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("org/model") == folder
+
+
+@pytest.mark.parametrize("name", ["org/model", "org/model@v2"])
+def test_a_cached_branch_follows_the_hub_and_a_commit_does_not(hub, monkeypatch, name):
+    old = find_model(name)
+    publish(hub, **{"generation_config.json": b"fixed"})
+    assert (find_model(name) / "generation_config.json").read_text() == "fixed"
+    assert find_model(f"org/model@{COMMIT}") == old
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model(name).name == NEWER
+
+
+@pytest.mark.parametrize("fault", ["hangs", "gone", 401, 429, 503])
+def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, fault):
+    folder = find_model("org/model")
+    for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        monkeypatch.setattr(constants, setting, 10**6)
+    monkeypatch.setattr("sooner.models.hub._REVALIDATION_SECONDS", 0.2)
+    hub.hangs, hub.status = fault == "hangs", fault
+    if fault == "gone":
+        hub.shutdown()
+        hub.server_close()
+    hub.requests.clear()
+    assert find_model("org/model", found=find_model("org/model", weights=False)) == folder
+    assert len(hub.requests) <= 1
+
+
+def test_a_half_fetched_commit_does_not_spoil_an_offline_start(hub, monkeypatch):
+    old = find_model("org/model")
+    publish(hub, **{"config.json": b"new", "model-2.safetensors": b"new weights"})
+    found = find_model("org/model", weights=False)
+    assert found.name == NEWER
+    hub.gated = True
+    # The old weights do not belong to the configuration that was read.
+    assert "to run the version that is cached, set HF_HUB_OFFLINE=1" in refusal("org/model", found=found)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("org/model", weights=False) == find_model("org/model") == old
+
+
+def test_an_engine_gets_a_fix_to_its_model_and_refuses_an_adapter(hub, tmp_path, monkeypatch):
+    def answer():
+        with LLM("org/model", threads=1, kv_cache_gb=0.01) as llm:
+            return llm.generate("hi", SamplingParams(temperature=0, max_tokens=4))[0].token_ids
+
+    save_tiny_model(tmp_path / "saved")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    first, *_ = answer()
+    publish(hub, **{"generation_config.json": b'{"eos_token_id": %d}' % first})
+    assert answer() == [first]
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    for commit, files in (("c" * 40, hub.files | adapter), ("d" * 40, adapter)):
+        hub.commit, hub.files = commit, files
+        with pytest.raises(ModelError, match="org/model holds a LoRA or other adapter"):
+            answer()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert answer() == [first]
 
 
 def test_unknown_model_and_revision():

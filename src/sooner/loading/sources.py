@@ -28,6 +28,11 @@ class Source:
     """None if transformers runs it."""
     tokenizer: Tokenizer
     defaults: GenerationDefaults
+    folder: Path | None = None
+    """Of its small files. None for a loaded model."""
+
+    def fetch_weights(self, progress: bool) -> Path:
+        return find_model(self.given, progress=progress, found=self.folder)
 
 
 def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: Any = None) -> Source:
@@ -52,6 +57,7 @@ def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: 
         config,
         Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
         GenerationDefaults.from_folder(folder, options.ignore_settings),
+        folder,
     )
 
 

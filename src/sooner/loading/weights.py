@@ -23,7 +23,7 @@ from sooner.loading.sources import Source
 from sooner.models.base import Model
 from sooner.models.checkpoint import Checkpoint
 from sooner.models.decoder import Decoder
-from sooner.models.folder import find_model, weight_files
+from sooner.models.folder import weight_files
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.network import Network
 from sooner.options import Options
@@ -57,10 +57,7 @@ def load_models(
     """`undo` is told of the other ranks, so that they end if the engine does not come about."""
     with ExitStack() as stack:
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
-        folders = [
-            None if isinstance(one.given, torch.nn.Module) else find_model(one.given, progress=options.progress)
-            for one in sources
-        ]
+        folders = [source.folder and source.fetch_weights(options.progress) for source in sources]
         layouts = [
             DecoderLayout(source.config, stack.enter_context(Checkpoint(folder)), source.weights)
             if source.config and folder

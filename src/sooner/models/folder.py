@@ -1,53 +1,36 @@
 """From a model's name to a folder that holds its files."""
 
 import difflib
-import errno
 import json
 import os
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-from huggingface_hub.utils.tqdm import tqdm
 
 from sooner.errors import ModelError, one_line
+from sooner.models import hub
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLED_FILE = "pytorch_model.bin"
 
-_ADAPTER_CONFIG = "adapter_config.json"
-_ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = (
-    *_ESSENTIAL_FILES,
-    "generation_config.json",
-    _ADAPTER_CONFIG,
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-
-
-class _NoProgress(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
 
 def find_model(
-    name: str | os.PathLike[str], *, weights: bool = True, pickled: bool = False, progress: bool = True
+    name: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    pickled: bool = False,
+    progress: bool = True,
+    found: Path | None = None,
 ) -> Path:
     """The folder of a local model, or of the Hub's `name` or `name@revision`, downloading what the cache lacks.
 
     `weights=False` needs only the configuration and tokenizer, so a model can be checked before it is fetched.
     `pickled` accepts pytorch_model.bin where there are no safetensors, as many drafters are published so.
+    `found` is the result of an earlier call. Its commit is kept, so that weights match the configuration that was read.
     """
     text = os.fspath(name)
     folder = Path(os.path.expanduser(text))
@@ -57,20 +40,46 @@ def find_model(
         return folder
     if os.path.isfile(folder):
         raise ModelError(f"{text} is a file; give the folder that holds config.json and the .safetensors weights")
-    repo, _, revision = text.partition("@")
-    if not isinstance(name, str) or not _is_hub_name(repo):
+    if not isinstance(name, str) or not hub.is_name(text.partition("@")[0]):
         raise ModelError(f"there is no folder {text!r}; {_nearest_folder(folder) or 'check the path'}")
+    return _find_on_hub(text, found, weights, pickled, progress)
+
+
+def _find_on_hub(name: str, found: Path | None, weights: bool, pickled: bool, progress: bool) -> Path:
+    repo, _, revision = name.partition("@")
+    revision = revision or constants.DEFAULT_REVISION
+    wanted = found.name if found else revision
+    old, folder = hub.snapshot(repo, revision), hub.snapshot(repo, wanted)
+    can_start_offline = old and _has_weights(old)
+    if folder and weights and not _has_weights(folder, pickled):
+        folder = None
+    lacking = hub.lacking(repo, folder) if folder else []
+    if not weights and constants.is_offline_mode() and lacking == [hub.GENERATION_CONFIG]:
+        lacking = []  # AutoTokenizer caches the rest without it, and a tokenizer needs none.
+    cached = None if lacking else folder
     try:
-        return _cached(repo, revision or None, weights, pickled) or _download(
-            repo, revision or None, weights, pickled, progress
-        )
-    except ModelError:
-        raise
+        if not (cached and cached.name == wanted):  # A commit never changes.
+            commit = hub.Commit(repo, wanted, is_cached=bool(cached))
+            if not commit.small_files:
+                raise ModelError(f"{repo} {_explain_format(commit.names)}")
+            folder = commit.fetch_small_files()
+            if weights:
+                commit.fetch_weights(_choose_weights(repo, commit.names, commit.fetch, pickled), progress)
     except Exception as error:  # The Hub's client lets through whatever its transports raise.
-        with suppress(OSError):
-            if cached := _cached(repo, revision or None, weights, pickled, last_resort=True):
-                return cached
-        raise ModelError(_explain_failure(text, error)) from error
+        if cached:
+            return cached
+        nearest = _nearest_folder(Path(name))
+        cause = str(error) if isinstance(error, ModelError) else hub.explain_failure(name, error, nearest)
+        if lacking:
+            cause = f"{cause}; to run without {lacking[0]}, which is not cached, give the folder {folder}"
+        elif can_start_offline:
+            cause = f"{cause}; to run the version that is cached, set HF_HUB_OFFLINE=1"
+        raise ModelError(cause) from error
+    assert folder
+    # The branch stays where it is while only its old commit has weights.
+    if folder != old and folder.name != revision and (_has_weights(folder) or not can_start_offline):
+        hub.point_branch(revision, folder)
+    return folder
 
 
 def model_name(folder: Path) -> str:
@@ -82,15 +91,15 @@ def model_name(folder: Path) -> str:
 
 def refuse_adapter(folder: Path) -> None:
     """transformers would apply an adapter, whether it lies beside the weights or only names them."""
-    if not (folder / _ADAPTER_CONFIG).exists():
+    if not (folder / hub.ADAPTER_CONFIG).exists():
         return
     if (folder / "config.json").exists():
         remedy = "or, if the weights beside it are the ones to run, use a folder without it"
     else:
-        base = read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
+        base = read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
         remedy = f"or run its base model{f' {base!r}' if base else ''} without it"
     raise ModelError(
-        f"{model_name(folder)} holds a LoRA or other adapter ({_ADAPTER_CONFIG}), which is not supported; "
+        f"{model_name(folder)} holds a LoRA or other adapter ({hub.ADAPTER_CONFIG}), which is not supported; "
         f"merge it into the weights with PEFT's merge_and_unload, {remedy}"
     )
 
@@ -130,6 +139,12 @@ def weight_files(folder: Path, *, pickled: bool = False) -> list[Path]:
     return [folder / name for name in _choose_weights(str(folder), present, lambda name: folder / name, pickled)]
 
 
+def _has_weights(folder: Path, pickled: bool = True) -> bool:
+    with suppress(ModelError):
+        return all(path.exists() for path in weight_files(folder, pickled=pickled))
+    return False
+
+
 def _choose_weights(model: str, names: Collection[str], fetch: Callable[[str], Path], pickled: bool) -> list[str]:
     """Follows transformers' naming, which passes over copies such as consolidated.safetensors and original/."""
     if SINGLE_FILE in names:
@@ -157,109 +172,7 @@ def _explain_format(names: Collection[str]) -> str:
     return "has no .safetensors weights; give the folder or Hub name of a Hugging Face model"
 
 
-def _is_hub_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except hub_errors.HFValidationError:
-        return False
-    return True
-
-
 def _nearest_folder(path: Path) -> str | None:
     siblings = [sibling.name for sibling in path.parent.glob("*") if os.path.isdir(sibling)]
     nearest = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
     return f"did you mean {str(path.parent / nearest[0])!r}?" if nearest else None
-
-
-def _small_files(names: Collection[str]) -> list[str]:
-    return [name for pattern in _SMALL_FILES for name in names if fnmatch(name, pattern)]
-
-
-def _cached(repo: str, revision: str | None, weights: bool, pickled: bool, *, last_resort: bool = False) -> Path | None:
-    """The cached snapshot, if it has every file that is needed."""
-    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    try:
-        needed = _small_files([file.path for file in hub.get_cached_repo_tree(repo, revision=revision)])
-    except hub_errors.CachedRepoTreeNotFoundError:  # Files that were fetched singly leave no listing.
-        needed = list(_ESSENTIAL_FILES)
-        if not last_resort and not any(folder.glob("*.safetensors")):
-            needed.append("generation_config.json")  # AutoTokenizer caches the others without it.
-    try:
-        needed += [path.name for path in weight_files(folder, pickled=pickled)] if weights else []
-    except ModelError:
-        return None
-    return folder if all((folder / name).exists() for name in needed) else None
-
-
-def _download(repo: str, revision: str | None, weights: bool, pickled: bool, progress: bool) -> Path:
-    # Asking for the listing fails at once without a network, where a download would retry for half a minute.
-    listing = hub.HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    names = [file.rfilename for file in listing.siblings or []]
-    small_files = _small_files(names)
-    if not small_files:
-        raise ModelError(f"{repo} {_explain_format(names)}")
-    folder = _download_small(repo, revision, small_files)
-    commit = folder.name
-
-    def fetch(name: str, *, show: bool = False) -> Path:
-        return Path(hub.hf_hub_download(repo, name, revision=commit, tqdm_class=None if show else _NoProgress))
-
-    if weights:
-        shards = _choose_weights(repo, names, fetch, pickled)
-        plans = [hub.hf_hub_download(repo, shard, revision=commit, dry_run=True) for shard in shards]
-        _check_space(repo, folder, sum(plan.file_size or 0 for plan in plans if plan.will_download))
-        for shard in shards:
-            fetch(shard, show=progress)
-    return folder
-
-
-def _download_small(repo: str, revision: str | None, names: list[str]) -> Path:
-    with suppress(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):  # A lasting fault recurs below.
-        # A snapshot also caches the listing, which tells later runs whether anything is missing.
-        folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=names, tqdm_class=_NoProgress))
-        if all((folder / name).exists() for name in names):  # On an error, it settles for what is cached.
-            return folder
-    # Some mirrors serve files, but no tree. Later runs then go by the essential files, so those come last.
-    for name in reversed(names):
-        path = Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=_NoProgress))
-    return path.parents[names[0].count("/")]
-
-
-def _check_space(repo: str, folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ModelError(
-            f"{repo} needs {needed / 1e9:.1f} GB, but {constants.HF_HUB_CACHE} has {free / 1e9:.1f} GB free; "
-            "make room, or set HF_HOME to a folder on a larger disk"
-        )
-
-
-def _explain_failure(name: str, error: BaseException) -> str:
-    if isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.DryRunError) and error.__cause__:
-        error = error.__cause__
-    repo, _, revision = name.partition("@")
-    cache = constants.HF_HUB_CACHE
-    nearest = _nearest_folder(Path(name))
-    match error:
-        case hub_errors.GatedRepoError():
-            return f"{repo} is gated; accept its terms at {constants.ENDPOINT}/{repo}, then run `hf auth login`"
-        case hub_errors.RepositoryNotFoundError():
-            remedy = nearest or "check the spelling, or run `hf auth login` if it is private"
-            return f"{repo!r} is neither a folder nor a model on the Hub; {remedy}"
-        case hub_errors.RevisionNotFoundError():
-            return f"{repo} has no revision {revision!r}; give a branch, tag or commit after the @"
-        case hub_errors.OfflineModeIsEnabled():
-            remedy = nearest or "unset HF_HUB_OFFLINE to download it"
-            return f"{name!r} is not a folder or fully cached, and offline mode is on; {remedy}"
-        case hub_errors.HfHubHTTPError():
-            status = error.response.status_code
-            remedy = "try again later" if status == 429 or status >= 500 else "check the name and your access to it"
-            return f"the Hub answered HTTP {status} for {name!r}; {nearest or remedy}"
-        case _ if os.strerror(errno.ENOSPC) in str(error) or os.strerror(errno.EDQUOT) in str(error):
-            return f"the disk filled up while downloading {name}; make room in {cache}, or set HF_HOME to a larger disk"
-        case OSError(errno=errno.EACCES | errno.EPERM | errno.EROFS):
-            return f"cannot write {name} to {cache}; set HF_HOME to a folder that you can write to"
-    remedy = nearest or "check the network connection, or give a local folder"
-    return f"{name!r} is not a folder or fully cached, and cannot be downloaded ({one_line(error)}); {remedy}"

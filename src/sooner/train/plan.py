@@ -12,7 +12,6 @@ from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import is_learned, open_layout
 from sooner.loading.sources import inspect_model
 from sooner.models.checkpoint import Checkpoint
-from sooner.models.folder import find_model
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
 from sooner.train import blueprint
@@ -55,7 +54,7 @@ class Plan:
         self.feature_layers = list(
             self.init.config.feature_layers if self.init else blueprint.choose_feature_layers(recipe, self.config)
         )
-        self.folder = find_model(recipe.model, progress=options.progress)
+        self.folder = source.fetch_weights(options.progress)
         self.target = DecoderLayout(self.config, stack.enter_context(Checkpoint(self.folder)), "auto")
 
     def elapsed(self) -> float:
