@@ -5,8 +5,11 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from sooner import LLM, SamplingParams
 from sooner.errors import OptionError
 from sooner.models.rope import Rope
+from support.architectures import greedy
+from support.tiny import save_tiny_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 6.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 4096}
@@ -68,3 +71,13 @@ def test_attn_factor_scales_what_yarn_would_choose():
     rope = Rope.from_config({"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}, 128, 131072)
     assert rope.scale == pytest.approx(1.0)
     assert rope.inverse_frequencies == Rope.from_config({"rope_scaling": yarn}, 128, 131072).inverse_frequencies
+
+
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+def test_attn_factor_reaches_the_text(tmp_path, backend):
+    prompt, yarn = list(b"a prompt"), {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    meant = save_tiny_model(tmp_path / "meant", rope_parameters=yarn | {"attention_factor": 0.5 / 0.8782488562869419})
+    unscaled = save_tiny_model(tmp_path / "stored", rope_parameters=yarn | {"attn_factor": 0.5})
+    llm = LLM(tmp_path / "stored", backend=backend, threads=1, kv_cache_gb=0.01)
+    [reply] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
+    assert greedy(unscaled, prompt, 12) != reply.token_ids == greedy(meant, prompt, 12)

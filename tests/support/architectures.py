@@ -22,7 +22,7 @@ SETTINGS = {
 
 def tiny_module(architecture, seed=0, **overrides):
     settings = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "num_hidden_layers": 2, "eos_token_id": EOS_TOKEN_ID}
-    settings |= {"bos_token_id": None, "pad_token_id": 256} | SETTINGS[architecture] | overrides
+    settings |= {"bos_token_id": None, "pad_token_id": 256} | SETTINGS.get(architecture, {}) | overrides
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(architecture, **settings)

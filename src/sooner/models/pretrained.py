@@ -1,6 +1,6 @@
 """Has transformers load a folder that the native decoder does not run."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ def check_causal(folder: Path) -> None:
     config = read_json(folder / "config.json")
     family, classes = config.get("model_type"), config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else None
-    expected = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES).get(str(family))
+    expected = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(family)) or _wrapper(config)
     # Classifiers and drafter heads share their model_type with the language model.
     is_generator = name in (None, expected) or str(name).endswith("ForConditionalGeneration")
     if not expected or not is_generator or config.get("is_encoder_decoder"):
@@ -33,9 +33,8 @@ def check_causal(folder: Path) -> None:
 
 def load_pretrained(folder: Path, weights: str, device: str, *, is_draft: bool = False) -> Any:
     dtype = torch.float32 if weights == "float32" else "auto"
-    # Some models that also take images are not listed as causal, but run on text alone.
-    is_listed = read_json(folder / "config.json").get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    loader: Any = transformers.AutoModelForCausalLM if is_listed else transformers.AutoModelForImageTextToText
+    is_wrapped = _wrapper(read_json(folder / "config.json"))
+    loader: Any = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
     try:
         with _quietly():
             module, report = loader.from_pretrained(
@@ -51,7 +50,26 @@ def load_pretrained(folder: Path, weights: str, device: str, *, is_draft: bool =
         raise ModelError(f"{model_name(folder)} lacks the tensor {missing[0]}; download it again, or use another model")
     if not is_draft:
         _refuse_unused(folder, module, report["unexpected_keys"])
+    _apply_attn_factor(module)
     return module.to(device).eval()
+
+
+def _wrapper(config: Mapping[str, Any]) -> str | None:
+    """The class of a model that is not listed as causal, but only adds images to one that is, as Mistral 3 does."""
+    family, text = str(config.get("model_type")), config.get("text_config")
+    text_family = str(text.get("model_type")) if isinstance(text, dict) else None
+    if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or text_family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return None
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
+
+
+def _apply_attn_factor(module: Any) -> None:
+    """As the native decoder does. transformers passes over this setting of YaRN."""
+    for part in module.modules():
+        if getattr(part, "rope_type", None) == "yarn" and hasattr(part, "attention_scaling"):
+            rope = part.config.rope_parameters
+            if rope.get("attention_factor") is None:
+                part.attention_scaling *= rope.get("attn_factor") or 1
 
 
 def _refuse_unused(folder: Path, module: Any, unexpected: Collection[str]) -> None:
