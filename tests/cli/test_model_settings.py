@@ -6,7 +6,7 @@ import pytest
 
 from support.servers import Server
 
-ONLY_AB = {"suppress_tokens": [token for token in range(259) if token not in b"ab"], "max_new_tokens": 30}
+ONLY_AB = {"suppress_tokens": sorted({*range(259)} - {*b"ab"}), "max_new_tokens": 30}
 
 
 @pytest.fixture
