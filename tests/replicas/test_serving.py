@@ -88,10 +88,11 @@ def test_hanging_up_at_any_moment_frees_the_request(server):
 
 
 def test_an_answer_larger_than_the_window_arrives_whole(server):
-    body = {"prompt": "ab c" * 250, "echo": True, "logprobs": 20, "max_tokens": 1, "n": 24}
+    body = {"prompt": "ab c" * 500, "echo": True, "logprobs": 20, "max_tokens": 1, "n": 24}
     for stream in (False, True):
         status, answer, _ = server.fetch("/v1/completions", body | {"stream": stream})
-        assert (status, len(str(answer)) > 2 * WINDOW_BYTES) == (200, True)
+        assert status == 200
+        assert len(str(answer)) > 2 * WINDOW_BYTES
         assert answer.endswith("data: [DONE]\n\n") if stream else len(answer["choices"]) == 24
 
 

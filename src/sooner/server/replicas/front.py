@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route
+from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from sooner.server.errors import ApiError
@@ -42,9 +41,7 @@ class Front:
         self._most_calls = blueprint.count * blueprint.capacity
         self._calls: Counter[str | None] = Counter()
         self._record = record
-        self.app = Starlette(
-            routes=[Route("/metrics", self._metrics), Mount("", self._relay)], middleware=guards(settings)
-        )
+        self.app = Router([Route("/metrics", self._metrics)], default=self._relay, middleware=guards(settings))
 
     async def _metrics(self, request: Request) -> Response:
         try:
