@@ -12,7 +12,7 @@ from sooner import LLM, DraftTree, RequestError, SamplingParams, StructuredOutpu
 from sooner.drafters.draft_model import DraftModel
 from sooner.loading.draft_choices import read_draft_option
 from sooner.sampling import MultinomialProcessor, TopKNucleusProcessor
-from sooner.sampling.grammar import GrammarCompiler
+from sooner.sampling.grammar_hosts import GrammarHosts
 from support.decoders import chain_logits, load_decoder
 from support.engines import Adversary, Oracle
 from support.tiny import EOS_TOKEN_ID
@@ -220,8 +220,8 @@ def test_grammars_pass_over_tokens_that_the_model_lacks(tiny_folder):
     backend = tokenizers.Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
     vocab_size = backend.get_vocab_size()
     backend.add_special_tokens(["[PAD]"])
-    compiler = GrammarCompiler(backend.to_str, vocab_size, {EOS_TOKEN_ID})
-    assert compiler.compile(StructuredOutputs(choice=["[PAD]"]), []).at().forced() == list(b"[PAD]")
+    hosts = GrammarHosts(backend.to_str, vocab_size, {EOS_TOKEN_ID})
+    assert hosts.compile(StructuredOutputs(choice=["[PAD]"]), None).start.forced == tuple(b"[PAD]")
 
 
 def test_a_schema_on_a_real_tokenizer(smollm_folder):

@@ -9,7 +9,6 @@ import torch
 from sooner.drafters.base import DraftContext, Drafter, Outcome
 from sooner.drafters.calibration import Calibration
 from sooner.drafters.candidates import Candidates
-from sooner.drafters.constrain import constrain
 from sooner.drafters.gate import Gate
 from sooner.drafters.guard import Guard
 from sooner.tree import DraftTree
@@ -156,7 +155,7 @@ class Hybrid:
         tree = self._candidates[context].tree() if context in self._candidates else DraftTree()
         limits = (context.max_nodes, context.max_depth, context.min_prob)
         if context.policy and context.policy.grammar:
-            tree = constrain(tree, context.policy.grammar.at(), *limits)
+            tree = context.policy.grammar.constrain(tree, *limits)
         elif tree:
             tree = tree.prune(*limits)
         return tree if context.may_branch else tree.select(tree.first_chain())

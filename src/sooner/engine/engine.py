@@ -1,5 +1,6 @@
 """The loop. Plain decoding is this loop with empty trees."""
 
+import time
 from collections import deque
 from functools import partial
 
@@ -15,6 +16,8 @@ from sooner.engine.scheduler import Chunk, Scheduler
 from sooner.engine.speculator import Speculator
 from sooner.errors import one_line
 from sooner.models.base import KeptPath, Model
+from sooner.sampling.grammar import await_masks
+from sooner.sampling.sampler import UNDRAWABLE
 from sooner.tree import DraftTree
 from sooner.verifiers.base import Claim, Verdict, Verifier
 
@@ -43,6 +46,8 @@ class Engine:
         self.scheduler = Scheduler(
             pool, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes, speculator.cost
         )
+        self._intake = intake
+        self._step_seconds = 0.0
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
 
@@ -58,10 +63,15 @@ class Engine:
         return not (self._added or self.scheduler.waiting or self.scheduler.running)
 
     def step(self) -> list[Outcome]:
-        """Advance every running request. If that is interrupted, they all end, and the engine stays usable."""
+        """Advance every request that can run. If that is interrupted, they all end, and the engine stays usable."""
         try:
             self.settle()
-            return self._run(chunks) if (chunks := self.scheduler.schedule()) else []
+            if not (chunks := self._with_masks(self.scheduler.schedule())):
+                return []
+            started = time.perf_counter()
+            outcomes = self._run(chunks)
+            self._step_seconds = time.perf_counter() - started
+            return outcomes
         except BaseException as error:
             self._abandon_step(error)
             raise
@@ -78,8 +88,19 @@ class Engine:
                 self._release(request)
 
     def close(self) -> None:
+        self._intake.close()
         self.model.close()
         self.speculator.close()
+
+    def _with_masks(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A request whose grammar has not yet said what may come next sits the step out."""
+        grammars = [grammar for chunk in chunks if (grammar := chunk.request.policy.grammar) and chunk.needs_logits]
+        if not grammars:
+            return chunks
+        for grammar in grammars:  # To cut another verifier's walk short could bias it.
+            grammar.waits = not self.verifier.keeps_text
+        late = set(await_masks(grammars, self._step_seconds, has_other_work=len(grammars) < len(chunks)))
+        return [chunk for chunk in chunks if chunk.request.policy.grammar not in late]
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         trees = self.speculator.propose(chunks, self.scheduler)
@@ -111,6 +132,9 @@ class Engine:
     ) -> list[Outcome]:
         outcomes, paths = [], []
         for request, claim, verdict in zip(requests, claims, verdicts, strict=True):
+            if claim.policy.grammar and verdict.path and verdict.tokens[-1:] == [UNDRAWABLE]:
+                # The mask after the last guess may only be late. If not, the next step fails, as plain decoding would.
+                verdict.path, verdict.tokens = verdict.path[:-1], verdict.tokens[:-1]
             append_tokens(request, claim, verdict, logits, self.tokenizer.token_bytes)
             if new_tokens := request.tokens[claim.position :]:
                 outcomes.append(Outcome(request.context, new_tokens, claim.tree, claim.first_row))
@@ -122,8 +146,13 @@ class Engine:
     def _release(self, request: Request) -> None:
         """The one way out, for every ending."""
         self.scheduler.remove(request)
+        self._free(request)
+
+    def _free(self, request: Request) -> None:
         self.model.free(request.pages)
         self.speculator.release(request.context)
+        if grammar := request.policy.grammar:
+            grammar.release()
 
     def _abandon_step(self, error: BaseException) -> None:
         """Pages may be half written and books half kept, so nothing of them is trusted."""
@@ -135,8 +164,7 @@ class Engine:
         for request in requests:
             if request.reply is None:
                 request.finish("error", error=message)
-            self.model.free(request.pages)
-            self.speculator.release(request.context)
+            self._free(request)
 
 
 def _preempt(model: Model, speculator: Speculator, request: Request) -> None:

@@ -6,15 +6,17 @@ from collections.abc import Collection, Sequence, Set
 
 from sooner.drafters.base import DraftContext
 from sooner.engine.request import Request
-from sooner.errors import RequestError
+from sooner.errors import PromptTooLongError, RequestError
 from sooner.models.base import Model
-from sooner.sampling.grammar import GrammarCompiler
+from sooner.sampling.grammar import Grammar
+from sooner.sampling.grammar_hosts import GrammarHosts
 from sooner.sampling.noise import Stream, noise_key
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.policy import Policy
 from sooner.sampling.rules import NO_RULES, ModelRules
 from sooner.sampling.sampler import Sampler
 from sooner.sampling.structure import StructuredOutputs
+from sooner.text import sandbox
 from sooner.text.tokenizer import Tokenizer
 
 
@@ -39,7 +41,7 @@ class Intake:
         self._seed = seed
         self._rules = rules
         self._arrivals = itertools.count()
-        self._grammars = GrammarCompiler(lambda: tokenizer.to_json(), model.vocab_size, eos_token_ids)
+        self._grammars = GrammarHosts(lambda: tokenizer.to_json(), model.vocab_size, eos_token_ids)
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams, *, stream: bool = False) -> Request:
         """A request for one reply, or RequestError. With `stream`, its pieces are kept for the caller to take."""
@@ -52,7 +54,7 @@ class Intake:
         structure = StructuredOutputs.from_option(params.structured_outputs)
         # The copy keeps an AnswerPrompt's type, which trims the reply's first space. A grammar may demand that space.
         tokens = copy.copy(prompt) if isinstance(prompt, list) and not structure else list(prompt)
-        grammar = self._grammars.compile(structure, tokens) if structure else None
+        grammar = Grammar(self._grammars.compile(structure, params.cache_salt), tokens) if structure else None
         prediction = self._prediction(params)
         # A finished grammar allows nothing but the end.
         eos_token_ids = frozenset() if params.ignore_eos and not grammar else self._eos_token_ids
@@ -64,13 +66,19 @@ class Intake:
         context = DraftContext(arrival, tokens, len(tokens), params, seed, prediction, policy=policy)
         return Request(context, self.tokenizer, ending_ids, self.max_model_len, stream=stream)
 
+    def close(self) -> None:
+        self._grammars.close()
+        sandbox.end_helpers()
+
     def _check_length(self, length: int) -> None:
         limit = self.max_model_len
         if not length:
             raise RequestError("the prompt is empty; give at least one token")
         if length >= limit:
             remedy = "shorten it" + (", or raise max_model_len or kv_cache_gb" if limit < self._max_positions else "")
-            raise RequestError(f"the prompt has {length:,} tokens, leaving none of the context's {limit:,}; {remedy}")
+            raise PromptTooLongError(
+                f"the prompt has {length:,} tokens, leaving none of the context's {limit:,}; {remedy}"
+            )
 
     def _prediction(self, params: SamplingParams) -> Sequence[int]:
         if isinstance(params.prediction, str):

@@ -70,7 +70,8 @@ class Speculator:
         for request, _ in chunks:
             # The last token needs no guess: it comes with the one before it.
             room = request.max_length - len(request.tokens) - 1
-            if request.is_decoding and request.params.speculate and room > 0:
+            grammar = request.policy.grammar
+            if request.is_decoding and request.params.speculate and room > 0 and (not grammar or grammar.takes_guesses):
                 context = request.context
                 context.free_slots = scheduler.grant(request, self._slots)
                 context.max_nodes = min(context.free_slots, self._most_nodes)

@@ -1,144 +1,162 @@
-"""Which tokens a structured answer allows next, through llguidance."""
+"""Which tokens a structured answer allows next. A helper process works that out, and a slow one is not awaited."""
 
-import json
-import threading
-from collections.abc import Callable, Sequence, Set
-from contextlib import suppress
+import itertools
+import math
+import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import llguidance
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from sooner.errors import RequestError, one_line
-from sooner.sampling.structure import StructuredOutputs
+from sooner.errors import RequestError, SoonerError
+from sooner.sampling.constrain import SOURCE
+from sooner.sampling.grammar_hosts import FAIR_SECONDS, Host, Question
+from sooner.sampling.grammar_worker import JSON_LAYOUT, TOO_COSTLY
+from sooner.sampling.places import Allowed
+from sooner.system.helper import HelperEndedError
+from sooner.tree import DraftTree
 
-# Free whitespace cuts the forced runs short, and small models get lost in it. A schema's "x-guidance" overrides this.
-JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-_UNENFORCEABLE = ("Unimplemented keys", "Unknown format", "oneOf constraints")
-_BE_LENIENT = 'remove that, or add "x-guidance": {"lenient": true} to the schema to leave it unenforced'
+__all__ = ["JSON_LAYOUT", "Grammar", "await_masks"]
+
+STARVED_SECONDS = 0.5
+"""The longest wait for a quick grammar whose helper gets no core."""
+IDLE_SECONDS = 0.02
+"""The longest wait for slow grammars when nothing else can run. New requests are taken in after it."""
+STEP_SHARE = 0.1
+"""Of a step's time, what the batch will wait for slow grammars."""
+
+_LATE = Allowed(fault="the mask is not ready")
+_numbers = itertools.count()
 
 
-class GrammarState(NamedTuple):
-    """A place in a grammar. Moving on gives a new state, so that branches can share what lies above them."""
-
-    matcher: LLMatcher
-    awaited: int | None
-    """The token that has yet to start the grammar."""
-
-    def copy(self) -> "GrammarState":
-        return GrammarState(self.matcher.deep_copy(), self.awaited)
-
-    def after(self, token: int) -> "GrammarState":
-        if self.awaited is not None:
-            return GrammarState(self.matcher, None if token == self.awaited else self.awaited)
-        state = self.copy()
-        state.matcher.consume_token(token)
-        return state
-
-    def allows(self, token: int) -> bool:
-        return self.awaited is not None or self.matcher.validate_tokens([token]) == 1
-
-    def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return [] if self.awaited is not None or self.matcher.is_stopped() else self.matcher.compute_ff_tokens()
+class Rule(NamedTuple):
+    allowed: Allowed
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Rule out the illegal tokens, in place."""
-        if self.awaited is not None:
-            return
-        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-        if self.matcher.is_error():
-            raise RequestError(f"the grammar failed ({_first_line(self.matcher.get_error())}); simplify it")
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
+        forced, bits, fault = self.allowed
+        if fault:
+            raise RequestError(fault)
+        if forced:
+            logits[: forced[0]] = logits[forced[0] + 1 :] = -np.inf
+        elif bits:
+            illegal = np.unpackbits(~np.frombuffer(bits, np.uint8), count=len(logits), bitorder="little")
+            np.putmask(logits, illegal.view(bool), -np.inf)
 
 
 class Grammar:
-    """Follows one request's output, and any guesses after it."""
+    """Follows what is appended to one request's `tokens`, and any guesses after it. Only the stepping thread may."""
 
-    def __init__(self, start: GrammarState, tokens: Sequence[int]) -> None:
+    def __init__(self, host: Host, tokens: Sequence[int]) -> None:
+        self.host = host
+        self.waits = True
+        """Whether `at` waits for a slow mask. If not, such a mask fails."""
+        self._number = next(_numbers)
         self._tokens = tokens
         self._length = len(tokens)
-        self._states: dict[tuple[int, ...], GrammarState] = {(): start}
+        self._start = len(tokens) if host.awaited is None else None
+        """Where the grammar's text starts, once that is known."""
+        self._known = {(): host.start if host.awaited is None else Allowed()}
+        self._next: Question | None = None
+        self._losses = 0
 
-    def at(self, path: Sequence[int] = ()) -> GrammarState:
-        if self._length < len(self._tokens):
-            self._states = {(): self._follow(self._tokens[self._length :])}
-            self._length = len(self._tokens)
-        return self._follow(path)
+    @property
+    def takes_guesses(self) -> bool:
+        """Guesses multiply a grammar's work, unless it forces them."""
+        return not self._losses and (not self.host.is_slow or bool(self.at().allowed.forced))
 
-    def _follow(self, path: Sequence[int]) -> GrammarState:
-        key: tuple[int, ...] = ()
-        state = self._states[key]
-        for token in path:
-            key += (token,)
-            state = self._states[key] = self._states.get(key) or state.after(token)
-        return state
+    def is_ready(self, seconds: float | None = 0.0) -> bool:
+        """Whether the next mask is known, after waiting that long; with None, for as long as the grammar is quick."""
+        self._catch_up()
+        while self._recall(()) is None:
+            self._next = self._next or self._ask(())
+            if not self._wait(self._next, seconds):
+                return False
+            self._learn((), self._next)
+            self._next = None
+        return True
+
+    def at(self, path: Sequence[int] = ()) -> Rule:
+        if not self.is_ready(math.inf if self.waits else 0):
+            return Rule(_LATE)
+        key = tuple(path)
+        while (allowed := self._recall(key)) is None:
+            if not self.waits and (self._losses or self.host.is_slow):
+                return Rule(_LATE)
+            if not self._wait(question := self._ask(key), math.inf if self.waits else None):
+                return Rule(_LATE)
+            self._learn(key, question)
+        return Rule(allowed)
+
+    def constrain(self, tree: DraftTree, max_nodes: int, max_depth: int, min_prob: float) -> DraftTree:
+        """The legal guesses, likeliest first, with the tokens that the grammar forces added wherever they follow."""
+        room = min(max_nodes, max_depth)
+        forced = self.at().allowed.forced[:room]
+        if self._start is None:
+            return tree.prune(max_nodes, max_depth, min_prob)
+        if tree and len(forced) < room and not self.host.is_slow:
+            question = self._ask(tree, max_nodes, max_depth, min_prob)
+            if self._wait(question, None) and isinstance(question.result, DraftTree):
+                return question.result
+            self._losses += question.result is not None
+        chain = DraftTree.chain(forced, 1.0)
+        chain.sources = [SOURCE] * len(forced)
+        return chain
+
+    def release(self) -> None:
+        self.host.release(self._number)
+        self._known, self._next = {}, None
+
+    def _catch_up(self) -> None:
+        if new := tuple(self._tokens[self._length :]):
+            allowed = self._recall(new)
+            self._known = {} if allowed is None else {(): allowed}
+            if self._start is None and self.host.awaited in new:
+                self._start = self._length + new.index(self.host.awaited) + 1
+            self._length += len(new)
+
+    def _recall(self, path: tuple[int, ...]) -> Allowed | None:
+        """What may follow the path, if that is known without asking."""
+        if self._start is None and self.host.awaited not in path[:-1]:
+            return self.host.start if self.host.awaited in path else Allowed()
+        if path in self._known:
+            return self._known[path]
+        for length in reversed(range(len(path))):
+            if (above := self._known.get(path[:length])) is not None:
+                below = len(path) - length
+                is_in_run = len(above.forced) > below and above.forced[:below] == path[length:]
+                return Allowed(above.forced[below:]) if is_in_run else None
+        return None
+
+    def _ask(self, query: tuple[int, ...] | DraftTree, *bounds: Any) -> Question:
+        start = self._start
+        if start is None:  # The grammar starts within the path.
+            assert isinstance(query, tuple)
+            start, query = self._length, query[query.index(self.host.awaited) + 1 :]
+        return self.host.ask(Question(self._number, self._tokens, start, self._length, (query, *bounds)))
+
+    def _wait(self, question: Question, seconds: float | None) -> bool:
+        if seconds is None:
+            return self.host.wait_while_quick(question, STARVED_SECONDS)
+        return self.host.wait(question, seconds)
+
+    def _learn(self, path: tuple[int, ...], question: Question) -> None:
+        """Guesses or other answers may be why the helper ended. So the request has one more try, without guesses."""
+        if isinstance(result := question.result, Allowed):
+            self._known[path] = result
+            return
+        self._losses += 1
+        if isinstance(result, SoonerError) or self._losses > 1:
+            self._known[path] = Allowed(fault=TOO_COSTLY if isinstance(result, HelperEndedError) else str(result))
 
 
-class GrammarCompiler:
-    """Threads may share one. The vocabulary is indexed for the first grammar, which takes a moment."""
-
-    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, eos_token_ids: Set[int]) -> None:
-        self._tokenizer_json = tokenizer_json
-        self._vocab_size = vocab_size
-        self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
-        self._vocabulary: LLTokenizer | None = None
-        self._lock = threading.Lock()
-
-    def compile(self, structure: StructuredOutputs, tokens: Sequence[int]) -> Grammar:
-        """The grammar of what will be appended to `tokens`."""
-        vocabulary = self._indexed_vocabulary()
-        try:
-            matcher = LLMatcher(vocabulary, grammar_source(structure), log_level=0)
-            awaited = vocabulary.tokenize_str(structure.starts_after or "", parse_special=True)
-        except Exception as error:  # The converter from GBNF raises plain exceptions.
-            raise RequestError(f"the grammar cannot be read ({one_line(error)[:300]}); correct it") from None
-        if matcher.is_error():
-            cause = _first_line(matcher.get_error())
-            remedy = _BE_LENIENT if any(phrase in cause for phrase in _UNENFORCEABLE) else "correct it"
-            raise RequestError(f"the schema or grammar cannot be used ({cause}); {remedy}")
-        if structure.starts_after is not None and len(awaited) != 1:
-            raise RequestError(f"starts_after must be one token of this model, not {structure.starts_after!r}")
-        return Grammar(GrammarState(matcher, awaited[0] if awaited else None), tokens)
-
-    def _indexed_vocabulary(self) -> LLTokenizer:
-        if not self._eos_token_ids:
-            raise RequestError("this model names no end-of-text token to end a structured answer; set eos_token_id")
-        with self._lock:
-            if self._vocabulary is None:
-                try:
-                    self._vocabulary = self._index(self._tokenizer_json())
-                except ValueError as error:
-                    raise RequestError(
-                        f"grammars cannot read this tokenizer ({one_line(error)}); drop structured_outputs"
-                    ) from None
-            return self._vocabulary
-
-    def _index(self, source: str) -> LLTokenizer:
-        with suppress(ValueError):
-            return LLTokenizer(source, self._vocab_size, self._eos_token_ids)
-        # A tokenizer may add tokens, such as one for padding, that the model has no row for.
-        stored = json.loads(source)
-        stored["added_tokens"] = [added for added in stored["added_tokens"] if added["id"] < self._vocab_size]
-        return LLTokenizer(json.dumps(stored), self._vocab_size, self._eos_token_ids)
-
-
-def grammar_source(structure: StructuredOutputs) -> str:
-    if structure.regex is not None:
-        return LLMatcher.grammar_from_regex(structure.regex)
-    if structure.choice is not None:
-        return llguidance.grammar_from("choice", json.dumps(structure.choice))
-    if structure.grammar is not None:
-        return llguidance.grammar_from("grammar", structure.grammar)
-    return LLMatcher.grammar_from_json_schema(structure.json or '{"type": "object"}', defaults=JSON_LAYOUT)
-
-
-def _first_line(message: str) -> str:
-    """llguidance follows the cause with the whole grammar and its state."""
-    return " ".join(message.partition("<state>")[0].split())[:300]
+def await_masks(grammars: Sequence[Grammar], step_seconds: float, *, has_other_work: bool) -> list[Grammar]:
+    """Those whose masks are late, and which have to sit the step out."""
+    for grammar in grammars:
+        grammar.host.fair_seconds = max(FAIR_SECONDS, STEP_SHARE * step_seconds)
+    asked = [grammar for grammar in grammars if not grammar.is_ready()]  # The helpers work side by side.
+    slow = [grammar for grammar in asked if not grammar.is_ready(None)]
+    is_alone = not has_other_work and all(grammar.host.is_slow for grammar in grammars)
+    deadline = time.monotonic() + max(STEP_SHARE * step_seconds, IDLE_SECONDS if is_alone else 0)
+    return [grammar for grammar in slow if not grammar.is_ready(deadline - time.monotonic())]

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import re
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -29,7 +28,6 @@ from sooner.chat.protocol import (
 from sooner.engine.engine import Engine
 from sooner.errors import SoonerError
 from sooner.sampling.params import SamplingParams
-from sooner.server import grammar_trial
 from sooner.server.choices import Choice
 from sooner.server.errors import ApiError, json_response
 from sooner.server.gate import guards
@@ -40,7 +38,7 @@ from sooner.server.responses import GenerationResponse
 from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, ServerSettings
-from sooner.server.templates import TemplateWorkers
+from sooner.text import sandbox
 from sooner.text.markers import MaskedText
 
 
@@ -54,11 +52,11 @@ class Service:
         self._settings = settings
         self._names = [name for name in settings.model_names if name != ANY_MODEL]
         self._record = record
-        self._templates = TemplateWorkers()
+        if engine.tokenizer.has_chat_template:
+            sandbox.start_helper()
         self._choices = ChoiceMaker(engine, defaults, settings)
         metrics = Metrics(engine, self._names[0])
         self.registry = metrics.registry
-        threading.stack_size(4 * grammar_trial.STACK_BYTES)  # What passes its trial fits any thread.
         self._runner = EngineRunner(engine, metrics)
         self._rooms = defaultdict[str | None, Room](partial(Room, engine.max_batch, settings.max_queue))
         self._started = int(time.time())
@@ -70,7 +68,6 @@ class Service:
 
     def close(self) -> None:
         self._runner.stop()
-        self._templates.close()
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         return await self._generate(body, request, body.n, partial(self._choices.chat, body))

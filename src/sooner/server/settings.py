@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_OPTIONAL_PARTS = 4096
-"""In a grammar's patterns. A row of them costs its square, in the engine, when the answer reaches it."""
 MAX_REQUEST_LOGPROBS = 2**22
 """Entries in a response. lm-eval's 128 prompts of 8,192 tokens, with two each, are half of it."""
 MAX_KEY_LOGPROBS = 2**24

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +11,6 @@ from sooner.errors import ModelError, OptionError, RequestError, one_line, sugge
 from sooner.models.folder import read_optional_json
 from sooner.text import sandbox
 
-Renderer = Callable[[str, Mapping[str, Any]], str]
-
 ROLES = ("system", "user", "assistant", "tool", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -20,10 +18,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 class ChatTemplate:
     """A model's templates by name, and the special tokens that they may mention."""
 
-    def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], renderer: Renderer = sandbox.render
-    ) -> None:
-        self._renderer = renderer
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
 
@@ -32,9 +27,6 @@ class ChatTemplate:
         """None for a model without a template. `config` is the content of tokenizer_config.json."""
         sources = _read_template_files(folder) or _read_stored_templates(folder, config)
         return cls(sources, special_tokens) if sources else None
-
-    def rendered_by(self, renderer: Renderer) -> Self:
-        return type(self)(self._sources, self._special_tokens, renderer)
 
     @property
     def source(self) -> str:
@@ -65,7 +57,7 @@ class ChatTemplate:
             checked[-1]["content"] += f"{end_mark} "
             variables["add_generation_prompt"] = False
         try:
-            prompt = self._renderer(source, defaults | variables | {"messages": checked})
+            prompt = sandbox.render(source, defaults | variables | {"messages": checked})
         except sandbox.TemplateFaultError as fault:
             raise RequestError(f"the model's chat template {one_line(fault)}") from fault
         if not continues:

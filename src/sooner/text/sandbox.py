@@ -1,111 +1,115 @@
-"""Runs a chat template, with what transformers offers one and no way out.
+"""Runs chat templates in helper processes, since Jinja's own sandbox bounds neither time nor memory."""
 
-The sandbox bounds neither time nor memory. Run as a program, this file adds those bounds, so it imports only Jinja.
-"""
-
-import json
-import resource
-import signal
+import io
+import pickle
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from sooner.system import forks
+from sooner.system.helper import Helper, HelperEndedError
+from sooner.text.jinja import SECONDS, TemplateFaultError, TemplateWorker
 
-SECONDS = 3
-MEMORY_BYTES = 2**30
-MAX_CHARACTERS = 2**26
+__all__ = ["TemplateFaultError", "compile_template", "end_helpers", "render", "start_helper"]
+
+MOST_HELPERS = 4
+STUCK_SECONDS = 60
+"""A caller's object may wait for a thread, which a fork lacks, and waiting takes no CPU time."""
 
 
-class TemplateFaultError(Exception):
-    """Its message goes on from the words "the chat template"."""
+class _Helpers:
+    """All templates and threads share them. They start when they are needed."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._turns = threading.Semaphore(MOST_HELPERS)
+        self._lock = threading.Lock()
+        self._idle: list[Helper] = []
+        self._endings = 0
+
+    @contextmanager
+    def borrow(self) -> Iterator[Helper]:
+        with self._turns:
+            with self._lock:
+                self._idle, endings = [helper for helper in self._idle if helper.is_idle], self._endings
+                helper = self._idle.pop() if self._idle else Helper.spawn(TemplateWorker)
+            try:
+                yield helper
+            finally:
+                with self._lock:
+                    if helper.is_idle and not helper.gives_way and endings == self._endings:
+                        self._idle.append(helper)
+                    else:
+                        helper.close()
+
+    def end(self) -> None:
+        with self._lock:
+            self._endings += 1
+            while self._idle:
+                self._idle.pop().close()
+
+
+_helpers = _Helpers()
+forks.in_child(_helpers, _Helpers.forget)
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    template = compile_template(source)
+    with _explaining_end():
+        if (pickled := _pickle(variables)) is not None:
+            with _helpers.borrow() as helper:
+                return str(helper.call("render", source, pickled))
+        with closing(Helper.fork(TemplateWorker(variables))) as helper:
+            helper.ask("render", source)
+            if not helper.wait(STUCK_SECONDS):
+                raise TemplateFaultError(f"waited {STUCK_SECONDS} s for an object among its variables; pass plain data")
+            return str(helper.answer())
+
+
+def compile_template(source: str) -> None:
+    """Raises TemplateFaultError if it is broken."""
+    with _explaining_end(), _helpers.borrow() as helper:
+        helper.call("check", source)
+
+
+def start_helper() -> None:
+    """Saves the first conversation the wait."""
+    with _helpers.borrow():
+        pass
+
+
+def end_helpers() -> None:
+    """The busy ones end when they have answered."""
+    _helpers.end()
+
+
+@contextmanager
+def _explaining_end() -> Iterator[None]:
     try:
-        return template.render(variables)
-    except MemoryError:
-        raise TemplateFaultError("ran out of memory; send fewer messages, or correct the template") from None
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise TemplateFaultError(f"refused these messages: {str(error) or type(error).__name__}") from error
+        yield
+    except HelperEndedError:
+        raise TemplateFaultError(
+            f"did not finish in {SECONDS} s; send fewer messages, or correct the template"
+        ) from None
 
 
-@lru_cache(maxsize=16)
-def compile_template(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters["tojson"] = _to_json
-    helpers = {
-        "namespace": _PublicNamespace,
-        "raise_exception": _raise_exception,
-        "strftime_now": lambda format: datetime.now().strftime(format),
-    }
+class _StandardPickler(pickle.Pickler):
+    """Refuses what a helper could rebuild only by importing the caller's code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        module = (value if callable(value) else type(value)).__module__
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+def _pickle(variables: Mapping[str, Any]) -> bytes | None:
+    pickled = io.BytesIO()
     try:
-        return sandbox.from_string(source, helpers)
-    except jinja2.TemplateSyntaxError as error:
-        raise TemplateFaultError(f"is broken at line {error.lineno} ({error}); correct it") from None
-    except (RecursionError, SyntaxError, MemoryError):
-        raise TemplateFaultError("is too deep or too large to compile; simplify it") from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # The class's unbound methods, such as dict.update, would change a caller's data.
-        return attr == "fromkeys" if obj is dict else super().is_safe_attribute(obj, attr, value)
-
-
-class _PublicNamespace(Namespace):
-    """Hides underscored names, through which a template could plant hooks such as `__html__` for filters to call."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith("_") and name not in ("_Namespace__attrs", "__class__"):
-            raise AttributeError(name)
-        return super().__getattribute__(name)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _serve() -> None:
-    """Answers each line of [source, variables] with a line of [text, fault]. A late answer ends the process."""
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    with suppress(ValueError, OSError):  # The limit is lower already, or the system has none.
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, SECONDS)
-        try:
-            if len(text := render(*json.loads(line))) > MAX_CHARACTERS:
-                raise TemplateFaultError(f"wrote more than {MAX_CHARACTERS:,} characters; correct it")
-            answer = [text, None]
-        except TemplateFaultError as fault:
-            answer = [None, str(fault)]
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()
+        _StandardPickler(pickled).dump(variables)
+    except Exception:  # An object may refuse in any way.
+        return None
+    return pickled.getvalue()

@@ -12,7 +12,7 @@ from typing import Any, Self
 import tokenizers
 
 from sooner.errors import ModelError, RequestError
-from sooner.text.chat_template import ChatTemplate, Renderer
+from sooner.text.chat_template import ChatTemplate
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
 from sooner.text.spelled_tools import spell_out_tools
@@ -79,9 +79,6 @@ class Tokenizer:
 
     def with_template(self, source: str) -> Self:
         return type(self)(self._backend, ChatTemplate({"default": source}, self._special_tokens), self._special_tokens)
-
-    def with_renderer(self, renderer: Renderer) -> Self:
-        return type(self)(self._backend, self._template and self._template.rendered_by(renderer), self._special_tokens)
 
     def template_mentions(self, text: str) -> bool:
         return self._template is not None and text in self._template.source
