@@ -50,7 +50,9 @@ def test_prompts_are_framed_as_on_the_command_line(batch, llm):
     [
         ("{broken", "not valid JSON"),
         ({"prompt": "a", "temprature": 0}, "did you mean 'temperature'"),
-        ({"prompt": "a", "max_new_tokens": 3}, "did you mean 'max_tokens'"),
+        ({"prompt": "a", "max_new_tokens": 3}, "use max_tokens"),
+        ({"prompt": "a", "use_beam_search": True}, "use_beam_search is not supported"),
+        ({"prompt": "a", "stop": ["a"] * 65}, "at most 64"),
         ({"prompt": "a", "top_p": 2}, "top_p"),
         ({"prompt": "a", "system": ["x"]}, "'system' must be text"),
         ({"prompt": "a" * 600}, "context"),
@@ -95,3 +97,48 @@ def test_plain_output_from_standard_input(run, llm):
     result = run("--input", "-", "--raw", "--temperature", 0, stdin=b"id;prompt\nfirst;a\n")
     [reply] = llm.generate("a", SamplingParams(temperature=0, max_tokens=24))
     assert result.out == f"==> first <==\n{reply.text}\n\n"
+
+
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+TOOL = {"type": "function", "function": {"name": "check", "parameters": SCHEMA}}
+
+
+def test_an_entry_takes_the_keys_of_a_request(batch, llm):
+    messages = [{"role": "user", "content": "a"}]
+    bodies = [
+        {"max_completion_tokens": 3, "ignore_eos": True},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}},
+        {"guided_choice": ["yes", "no"]},
+        {"tools": [TOOL], "tool_choice": TOOL, "max_tokens": 200},
+        {"system_prompt": "Be brief"},
+    ]
+    entries = [{"custom_id": "x", "body": {"model": "any", "messages": messages} | body} for body in bodies]
+    entries.append({"custom_id": "y", "url": "/v1/completions", "body": {"prompt": "a"}})
+    short, formed, chosen, called, briefed, raw = batch(entries, "--json", "--seed", 1, "--max-model-len", 512).objects
+    assert (short["custom_id"], len(short["token_ids"])) == ("x", 3)
+    assert formed["parsed"] in ({"ok": True}, {"ok": False})
+    assert chosen["text"] in ("yes", "no")
+    [call] = called["tool_calls"]
+    assert (called["finish_reason"], call["function"]["name"]) == ("tool_calls", "check")
+    assert json.loads(call["function"]["arguments"]).keys() == {"ok"}
+    assert "Be brief" in llm.tokenizer.decode(briefed["prompt_token_ids"])
+    assert raw["prompt_token_ids"] == [ord("a")]
+
+
+def test_a_template_fills_prompts_and_columns_are_carried(run, llm):
+    table = "id;Customer;review;max_tokens\r\n7;Zoë;Très bon;2\r\n".encode("cp1252")
+    [result] = run("--input", "-", "--template", "Extract: {review}", "--raw", "--json", stdin=table).objects
+    assert llm.tokenizer.decode(result["prompt_token_ids"]) == "Extract: Très bon"
+    assert (result["id"], result["columns"]) == ("7", {"Customer": "Zoë", "review": "Très bon"})
+    run("a", "--template", "{review}").assert_refused("--input")
+
+
+@pytest.mark.parametrize("form", [SCHEMA, {"json": SCHEMA}, {"type": "json_schema", "json_schema": {"schema": SCHEMA}}])
+def test_a_schema_from_a_file_gives_the_object_back(batch, run, tmp_path, form):
+    (path := tmp_path / "schema.json").write_text(json.dumps(form, indent=2), encoding="utf-8-sig")
+    whole, cut = batch([{"prompt": "a"}, {"prompt": "a", "max_tokens": 3}], "--structured-outputs", path, "--json").objects
+    [alone] = run("a", "--structured-outputs", json.dumps(form), "--json").objects
+    for result in (whole, alone):
+        assert result["parsed"] == json.loads(result["text"])
+        assert result["parsed"].keys() == {"ok"}
+    assert (cut["parsed"], cut["finish_reason"]) == (None, "length")

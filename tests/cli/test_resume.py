@@ -1,12 +1,15 @@
 """`sooner run --input --output`."""
 
 import json
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from sooner.cli.results import Results
 from sooner.engine.engine import Engine
+from sooner.models.checkpoint import Checkpoint
 from support.tiny import save_tiny_model
 
 ENTRIES = [{"prompt": "a", "max_tokens": count} for count in (20, 2, 3, 20, 4)]
@@ -60,6 +63,47 @@ def test_corrected_and_added_entries_are_answered(batch, output):
     output.write_bytes(output.read_bytes().replace(b"\n", b"\r\n").rstrip())
     assert "5 answered, 2 kept" in batch("-n", 2, entries=[{"prompt": "a", "n": 3}, "b", "c"]).err
     assert read(output, "line", "error") == [(line, None) for line in (1, 1, 1, 2, 2, 3, 3)]
+
+
+def test_a_higher_limit_redoes_only_the_answers_that_were_cut_short(run, output, tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("prompt,guided_regex\na,[a-z]{2}\nb,[a-z]{9}\nc,[a-z]{20}\n")
+
+    def attempt(limit):
+        return run("--input", path, "--output", output, "--max-tokens", limit, "--draft", "none")
+
+    first = attempt(6).err
+    assert "3 answered; " in first
+    assert "2 cut short" in first
+    before, beginnings = output.read_bytes(), read(output, "text")
+    assert "0 answered, 3 kept" in (again := attempt(6).err)
+    assert "2 cut short" in again
+    assert output.read_bytes() == before
+
+    assert "2 answered, 1 kept" in (second := attempt(12).err)
+    assert "1 cut short" in second
+    assert "1 answered, 2 kept" in (third := attempt(30).err)
+    assert "cut short" not in third
+    assert output.read_bytes().splitlines()[0] == before.splitlines()[0]
+    texts = [text for (text,) in read(output, "text")]
+    assert [len(text) for text in texts] == [2, 9, 20]
+    assert [(text[:6],) for text in texts] == beginnings
+
+
+@pytest.mark.parametrize(("limit", "summary"), [(6, "1 answered, 6 kept"), (12, "5 answered, 2 kept")])
+def test_a_file_of_release_0_1_0_resumes(run, output, monkeypatch, limit, summary):
+    """That release wrote it with these flags and a limit of 6, and ignored the last entry's `guided_choice`."""
+    folder = Path(__file__).parent / "results-format-1"
+    monkeypatch.setattr(Checkpoint, "fingerprint", lambda checkpoint: "tiny")
+    shutil.copy(folder / "replies.jsonl", output)
+    before = read(output, "text", "seed")
+    flags = ("--input", folder / "prompts.jsonl", "--output", output, "--seed", 1, "--max-tokens", limit)
+    assert summary in run(*flags).err
+    after = read(output, "text", "seed")
+    assert after[:2] == before[:2]
+    assert (after[:-1] == before[:-1]) == (limit == 6)
+    assert after[-1][0] in ("yes", "no")
+    assert read(output, "format") == [(2,)] * 7
+    assert "0 answered, 7 kept" in run(*flags).err
 
 
 def test_a_pipe_resumes(run, output):

@@ -4,14 +4,17 @@ import io
 import json
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sooner.data import Record, read_records
-from sooner.errors import FileError
+from sooner import SamplingParams
+from sooner.chat.entries import read_entry
+from sooner.data import Record, lines, read_records
+from sooner.data.prompts import Framing
+from sooner.data.template import Template
+from sooner.errors import FileError, OptionError, RequestError
 
 seeded = settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -20,10 +23,8 @@ ENTRIES = [
     {"id": "b", "prompt": "42", "response": "7", "ignore_eos": True},
 ]
 EXPECTED = [
-    Record(
-        line=0, id="007", category="chat", prompt=ENTRIES[0]["prompt"], options={"max_tokens": 8, "temperature": 0.5}
-    ),
-    Record(line=0, id="b", prompt="42", response="7", options={"ignore_eos": True}),
+    ("007", "chat", ENTRIES[0]["prompt"], None, SamplingParams(max_tokens=8, temperature=0.5)),
+    ("b", None, "42", "7", SamplingParams(ignore_eos=True)),
 ]
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 
@@ -41,7 +42,7 @@ FILES = {
     "upper.jsonl": "".join(json.dumps({key.upper(): entry[key] for key in entry}) + "\n" for entry in ENTRIES),
     "array.jsonl": json.dumps(ENTRIES),
     "indented.json": "\n" + json.dumps(ENTRIES, indent=2),
-    "pasted.json": "```json\n// Mine\n" + json.dumps(ENTRIES, indent=2).replace("\n]", ",\n]") + "\n```",
+    "wrapped.json": json.dumps({"version": {"data": []}, "data": ENTRIES}, indent=2),
     "objects.txt": "\n".join(json.dumps(entry, indent=2) for entry in ENTRIES),
     "comma.csv": table(","),
     "excel.CSV": "Prompts;;\n;;\n" + table(";").replace("max_tokens", "Max Tokens").replace("0.5", "0,5") + ";;\n",
@@ -52,26 +53,51 @@ FILES = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="prompts.jsonl"):
+    def read(content, name="prompts.jsonl", template=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(read_records(tmp_path / name))
+        return list(read_records(tmp_path / name, template and Template(template)))
 
     return read
 
 
+def params(record):
+    return read_entry(record, Framing(is_chat=False), SamplingParams()).params
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_of_saving_gives_the_same_records(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
             records = read(FILES[name].replace("\n", newline).encode(encoding), name)
-            assert [replace(record, line=0) for record in records] == EXPECTED, (encoding, newline)
+            found = [(one.id, one.category, one.prompt, one.response, params(one)) for one in records]
+            assert found == EXPECTED, (encoding, newline)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_short_and_odd_texts_keep_their_letters(read, encoding):
+    for text in ("€5", "é", "“Größe” – ok…", "±§¶", "\x1b[0m é", "charset=windows-1252 é", "x" * 9000 + "é"):
+        assert [record.prompt for record in read(text.encode(encoding), "a.txt")] == [text]
+        assert [record.prompt for record in read(f"id;prompt\r\n1;{text}\r\n".encode(encoding), "a.csv")] == [text]
+
+
+def test_a_character_across_the_samples_end_is_still_utf_8(read, monkeypatch):
+    monkeypatch.setattr(lines, "SAMPLE_BYTES", 16)
+    for start in ("", "a", "ab"):
+        assert read(start + "€" * 20, "a.txt")[0].prompt == start + "€" * 20
+    assert "not UTF-8" in read(b"plain for a long while\ncaf\xe9\n", "a.txt")[1].error
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_not_misread(read, encoding):
+    assert all("save the file as UTF-8" in record.error for record in read("Hi\nHo\n".encode(encoding), "a.txt"))
 
 
 @pytest.mark.parametrize(
-    ("name", "lines"), [("lines.jsonl", [1, 3]), ("indented.json", [3, 10]), ("excel.CSV", [4, 7])]
+    ("name", "numbers"),
+    [("lines.jsonl", [1, 3]), ("indented.json", [3, 10]), ("wrapped.json", [6, 13]), ("excel.CSV", [4, 7])],
 )
-def test_line_numbers_are_the_editors(read, name, lines):
-    assert [record.line for record in read(FILES[name], name)] == lines
+def test_line_numbers_are_the_editors(read, name, numbers):
+    assert [record.line for record in read(FILES[name], name)] == numbers
 
 
 @pytest.mark.parametrize(
@@ -84,6 +110,20 @@ def test_line_numbers_are_the_editors(read, name, lines):
         ([USER, ASSISTANT], {"messages": [USER, ASSISTANT]}),
         ({"Messages": [{"Role": "USER", "Content": "Hi"}]}, {"messages": [USER]}),
         ({"prompt": "Hi", "messages": [USER]}, {"messages": [USER]}),
+        ({"question": "Hi", "answer": "4"}, {"prompt": "Hi", "response": "4", "options": {"answer": "4"}}),
+        ({"instruction": "Add", "input": "1, 2"}, {"prompt": "Add\n\n1, 2"}),
+        ({"instruction": "Add", "input": ""}, {"prompt": "Add"}),
+        ({"text": "Hi"}, {"prompt": "Hi"}),
+        ({"prompt": "Hi", "text": "a note"}, {"prompt": "Hi", "options": {"text": "a note"}}),
+        ({"prompt": "Hi", "system_prompt": "Be brief"}, {"prompt": "Hi", "options": {"system": "Be brief"}}),
+        (
+            {"custom_id": "x", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [USER], "n": 2}},
+            {"id": "x", "messages": [USER], "options": {"n": 2}},
+        ),
+        (
+            {"custom_id": "x", "url": "/v1/completions", "body": {"prompt": "Hi"}},
+            {"id": "x", "prompt": "Hi", "is_raw": True},
+        ),
         ({"turns": ["Hi", "More"]}, {"messages": [USER], "turns": ["Hi", "More"]}),
         (
             {
@@ -114,7 +154,9 @@ def test_plain_text(read, first):
         (b'{"prompt": "cut', "not valid JSON"),
         (b'{"prompt": "cut",', "not valid JSON"),
         (b'{"prompt": ' + b"[" * 100_000, "not valid JSON"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "a\0"}', "not UTF-8"),
+        (b'{"question": "a", "text": "b"}', "both 'question' and 'text'"),
+        (b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "'/v1/embeddings' cannot be answered"),
         (b'{"promt": "a"}', "no prompt among 'promt'"),
         (b'{"prompt": ""}', "is empty"),
         (b'{"prompt": [1, true]}', "token ids"),
@@ -144,23 +186,55 @@ def test_a_bad_line_keeps_its_id(read):
 
 @pytest.mark.parametrize(("bad", "cause"), [("Hello, world", "more cells"), ('"Hi" he said', "quotes")])
 def test_a_bad_row_fails_alone(read, bad, cause):
-    failed, good = read(f"prompt\n{bad}\n{'a' * 200_000}\n", "prompts.csv")
+    failed, good = read(f"id,prompt\n1,{bad}\n2,{'a' * 200_000}\n", "prompts.csv")
     assert "line 2: " in failed.error
     assert cause in failed.error
     assert len(good.prompt) == 200_000
 
 
-def test_whole_numbers_come_back_as_integers(read):
-    records = read("prompt,max_tokens\na,16.0\nb,2.000", "a.csv")
-    assert [repr(record.options["max_tokens"]) for record in records] == ["16", "'2.000'"]
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        (
+            "a.csv",
+            'id,question\n1,"Define these:\nprompt, token, model\nin one line"\n2,Why?\n3,"How, then?"',
+            ["Define these:\nprompt, token, model\nin one line", "Why?", "How, then?"],
+        ),
+        ("a.csv", "instruction,input,output\nAdd,1 2,3\nGreet,,Hi", ["Add\n\n1 2", "Greet"]),
+        ("a.csv", "Text,label\nGood,1", ["Good"]),
+        ("a.csv", 'prompt\nHello, world\n"One, two"\n"Hi" he said', ["Hello, world", "One, two", '"Hi" he said']),
+        ("a.csv", 'Why is it?\nHello, world\n"One,\ntwo"', ["Why is it?", "Hello, world", "One,\ntwo"]),
+        ("a.csv", 'id,"notes, misc",prompt\n1,x,  indented', ["  indented"]),
+        ("a.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\t"Hi" he said\n3\tLast', ['"To be', '"Hi" he said', "Last"]),
+        ("a.tsv", 'id\tprompt\n1\t"if a:\n\tb"\n2\tLast', ["if a:\n\tb", "Last"]),
+    ],
+)
+def test_tables(read, name, content, prompts):
+    assert [record.prompt for record in read(content, name)] == prompts
+
+
+def test_a_template_takes_cells_as_text(read):
+    first, second = read('Review Text;n\n{n} {{;007\n;1', "a.csv", "{{Extract}} {n}: {review text}")
+    assert (first.prompt, second.prompt, first.options) == ("{Extract} 007: {n} {{", "{Extract} 1: ", {})
+    good, bad = read('{"review": ["é", 1]}\n{"reviews": "a"}', template="{review}")
+    assert good.prompt == '["é", 1]'
+    assert "line 2: there is no column 'review' for --template; did you mean 'reviews'" in bad.error
+    for template in ("none", "{}", "{open", '{"a": {b}}', "{a!r}"):
+        with pytest.raises(OptionError, match="must name columns"):
+            Template(template)
 
 
 def test_cells_are_typed_only_where_that_is_safe(read):
-    records = read('prompt; stop; max_tokens\n[1, 2]; 10; 1,500\nprompt;stop;max_tokens\ntrue; "[""a""]"; 3', "a.csv")
-    assert [(record.prompt, record.options) for record in records] == [
-        ("[1, 2]", {"stop": "10", "max_tokens": "1,500"}),
-        ("true", {"stop": ["a"], "max_tokens": 3}),
+    records = read('prompt; stop; max_tokens\n[1, 2]; 10; 16.0\nprompt;stop;max_tokens\ntrue; "[""a""]"; 3', "a.csv")
+    assert [(record.prompt, params(record)) for record in records] == [
+        ("[1, 2]", SamplingParams(stop="10", max_tokens=16)),
+        ("true", SamplingParams(stop="a", max_tokens=3)),
     ]
+    assert params(*read('{"prompt": "a", "max_tokens": "4"}')).max_tokens == 4
+    for ambiguous in read("prompt;max_tokens\na;1,500\nb;2.000", "a.csv"):
+        with pytest.raises(RequestError, match="max_tokens"):
+            params(ambiguous)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +245,11 @@ def test_cells_are_typed_only_where_that_is_safe(read):
         ("a.json", "[]", "has no prompts"),
         ("a.csv", "prompt\n", "has no prompts"),
         ("a.csv", "a,b\n1,2\n", "no header row"),
+        ("a.csv", 'id,words\n1,"Define:\nprompt, token\nnow"\n2,Why?', "no header row"),
+        ("a.csv", "1,Why?\n2,Prompt\n3,How?", "no header row"),
+        ("a.csv", "a,Why?\nb,Prompt\nc,How?", "line 2: this looks like a header"),
+        ("a.tsv", 'id\tprompt\n1\t"To be or not\n2\tNext\n3\tHe is 6 feet 2"\n4\tLast', "lines 2 to 4: .* stray quotes"),
+        ("a.parquet", b"PAR1\x15", "Parquet format; unpack or export"),
         ("a.csv", "prompt,Prompt\n1,2\n", "two 'prompt' columns"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: it is not valid JSON"),
         ("a.json", '[\n{"prompt": "a"},', "line 2: it is not valid JSON"),

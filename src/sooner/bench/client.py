@@ -40,7 +40,7 @@ class Client:
     def ask(self, task: Task, extra: Mapping[str, Any]) -> tuple[Sample, str]:
         messages = as_messages(task.prompt)
         body = {"model": self.model, "messages" if messages else "prompt": task.prompt, **_sampling(task.params)}
-        body |= {"stream": True, "stream_options": {"include_usage": True}, **extra}
+        body |= task.shaping | {"stream": True, "stream_options": {"include_usage": True}, **extra}
         sent, first_token = time.perf_counter(), None
         pieces: list[str] = []
         closing: dict[str, Any] = {}
@@ -103,7 +103,8 @@ def _events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
 def _text(choice: Mapping[str, Any]) -> str:
     delta = choice.get("delta") or {}
     thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
-    return f"{choice.get('text') or ''}{thought}{delta.get('content') or ''}"
+    calls = "".join(str(part) for call in delta.get("tool_calls") or () for part in call["function"].values() if part)
+    return f"{choice.get('text') or ''}{thought}{delta.get('content') or ''}{calls}"
 
 
 def _message(error: Any) -> str:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from sooner.bench.runs import Run, Sample, digest_of
 from sooner.bench.workload import Task
+from sooner.chat.entries import Entry
+from sooner.chat.prompts import Prompter
 from sooner.engine.request import Request
 from sooner.errors import RequestError
 from sooner.loading.assembly import Assembly
-from sooner.text.prompts import encode_prompt
 
 TURN_SECONDS = 0.25
 """Short against a machine's moods, and long against the refilling of its caches."""
@@ -31,6 +32,7 @@ class EngineRun(Run):
         super().__init__()
         self.settings = assembly.settings
         self._assembly, self._engine = assembly, assembly.engine
+        self._prompter = Prompter(self._engine.tokenizer, self._engine.max_model_len)
         self._concurrency = concurrency
         self._waiting = deque(tasks)
         self._flights: list[_Flight] = []
@@ -67,7 +69,8 @@ class EngineRun(Run):
 
     def _prepare(self, task: Task) -> Request:
         try:
-            return self._engine.prepare(encode_prompt(self._engine.tokenizer, task.prompt), task.params)
+            job = Entry(task.prompt, task.params, task.shaping).job(self._prompter)
+            return self._engine.prepare(job.tokens, job.params)
         except RequestError as error:
             raise RequestError(f"line {task.line}: {error}") from None
 

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+from sooner.chat.entries import read_entry
 from sooner.data import Record, read_records
 from sooner.data.lines import describe
-from sooner.data.prompts import Framing, Prompt, as_messages, own_params
-from sooner.errors import FileError, OptionError, suggest
+from sooner.data.prompts import Framing, Prompt, as_messages
+from sooner.errors import FileError, OptionError, RequestError, suggest
 from sooner.sampling.params import SamplingParams
 
 
@@ -23,6 +24,8 @@ class Task:
     later_turns: Sequence[str] = ()
     number: int = 0
     turn: int = 0
+    shaping: dict[str, Any] = field(default_factory=dict)
+    """Its `tools`, `chat_template_kwargs` and the like."""
 
     def after(self, answer: str) -> Self | None:
         if not self.later_turns:
@@ -63,10 +66,10 @@ def make_tasks(
     tasks = []
     for number, record in enumerate(records):
         try:
-            prompt = framing.frame_record(record)
-            own = own_params(record, replace(params, seed=((params.seed or 0) + number) % 2**63))
-        except OptionError as error:
+            entry = read_entry(record, framing, replace(params, seed=((params.seed or 0) + number) % 2**63))
+        except (OptionError, RequestError) as error:
             raise FileError(f"line {record.line}: {error}") from None
         later_turns = (record.turns or [])[1:max_turns]
-        tasks.append(Task(record.line, record.category, prompt, replace(own, n=1), later_turns, number))
+        own = replace(entry.params, n=1)
+        tasks.append(Task(record.line, record.category, entry.prompt, own, later_turns, number, shaping=entry.shaping))
     return tasks

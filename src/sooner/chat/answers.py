@@ -1,8 +1,9 @@
 """Tells a chat's reasoning, content and tool calls apart."""
 
+import secrets
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sooner.replies import Piece, Reply
 from sooner.text.reasoning import ReasoningSplitter
@@ -14,6 +15,10 @@ class Parts(NamedTuple):
     reasoning: str
     content: str
     calls: list[ToolCall]
+
+
+def describe_call(call: ToolCall) -> dict[str, Any]:
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
 
 
 @dataclass

@@ -81,6 +81,10 @@ class Prompter:
         prompts = [self.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompts]
         return prompts, self._encode_prediction(params)
 
+    def plain_reader(self) -> AnswerReader:
+        """For a completion, all of which is content."""
+        return AnswerReader(self._tokenizer, None, None, frozenset(), several_calls=False)
+
     def render(self, body: Conversation) -> tuple[list[dict[str, Any]], MaskedText]:
         """The messages as a recording holds them, and the prompt for `encode`."""
         messages = [_plain_message(message) for message in body.messages]

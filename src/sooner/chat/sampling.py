@@ -29,7 +29,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("functions", "function_call"), ((*_OFF, "none"), "use tools and tool_choice")),
     "best_of": ((1,), "use n"),
     "allowed_token_ids": (_OFF, "use logit_bias or structured_outputs"),
-    "chat_template": (_OFF, "start the server with --chat-template"),
+    "chat_template": (_OFF, "give --chat-template on the command line"),
     "modalities": ((["text"],), "ask for text alone"),
     "verbosity": (("medium",), "say it in the prompt"),
     "top_n_sigma": ((0, -1), "leave it out"),
@@ -47,6 +47,8 @@ _STRUCTURE_ALIASES = {
     "json_schema": "json",
     "grammar": "grammar",
 }
+FOREIGN_KEYS = frozenset((*_UNSUPPORTED, *_STRUCTURE_ALIASES))
+"""Those that are no field of a body, and yet are honoured or refused."""
 _MISSPELLING_SIMILARITY = 0.88
 
 

@@ -4,10 +4,13 @@ import json
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
+from typing import Any
 
 from sooner.cli import terminal
 from sooner.errors import FileError
 from sooner.replies import Piece, Reply, Stats
+from sooner.sampling.params import SamplingParams
+from sooner.sampling.structure import StructuredOutputs
 
 _ANSI_COLOURS = (32, 36, 35, 33, 34, 31)
 
@@ -21,10 +24,10 @@ class AnswerPrinter:
         self._is_coloured = show_guesses and not as_json and terminal.has_colour(sys.stdout)
         self._colours: dict[str, int] = {}
 
-    def show(self, pieces: Generator[Piece, None, None]) -> None:
+    def show(self, pieces: Generator[Piece, None, None], params: SamplingParams) -> None:
         reply = self._stream(pieces)
         if self._as_json:
-            terminal.write(json.dumps(reply.to_dict()) + "\n")
+            terminal.write(json.dumps(reply.to_dict() | parsed_field(params, reply.text, reply.finish_reason)) + "\n")
         if self._quiet:
             return
         if self._is_coloured and sys.stderr.isatty() and reply.stats.accepted_by:
@@ -54,6 +57,18 @@ class AnswerPrinter:
             return text
         colour = self._colours.setdefault(drafter, _ANSI_COLOURS[len(self._colours) % len(_ANSI_COLOURS)])
         return f"\x1b[{colour}m{text}\x1b[0m"
+
+
+def parsed_field(params: SamplingParams, content: str, finish_reason: str) -> dict[str, Any]:
+    """`parsed`, if JSON was asked for. An answer that was cut short has None, even if it happens to be valid."""
+    structure = StructuredOutputs.from_option(params.structured_outputs)
+    if not structure or not (structure.json or structure.json_object):
+        return {}
+    if structure.starts_after:
+        content = content.split(structure.starts_after, 1)[-1]
+    with suppress(ValueError, RecursionError):
+        return {"parsed": None if finish_reason == "length" else json.loads(content)}
+    return {"parsed": None}
 
 
 def describe_speed(stats: Stats, tokens_per_second: float, tokens_per_step: float) -> str:

@@ -11,15 +11,21 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sooner.chat.answers import AnswerReader, describe_call
+from sooner.chat.entries import OPTION_KEYS, Entry
+from sooner.chat.prompts import Prompter
 from sooner.cli import terminal
-from sooner.cli.answers import describe_speed
+from sooner.cli.answers import describe_speed, parsed_field
 from sooner.cli.asking import Asking, Question
-from sooner.cli.results import Results
+from sooner.cli.results import FORMAT, Results
+from sooner.cli.resuming import Resumption, continued
 from sooner.data import Record, read_records
 from sooner.data.lines import describe
-from sooner.errors import FileError
+from sooner.data.record import PROMPT_KEYS, normalise_key
+from sooner.data.template import Template
+from sooner.errors import FileError, OptionError, RequestError
 from sooner.replies import Reply, Stats
 
 if TYPE_CHECKING:
@@ -28,14 +34,22 @@ if TYPE_CHECKING:
 logger = logging.getLogger("sooner")
 
 
+class _Pending(NamedTuple):
+    question: Question
+    reader: AnswerReader | None = None
+    """None if it failed before it began."""
+    earlier_length: int = 0
+    """Of the answer, cut short, that it is to replace."""
+
+
 class Batch:
-    def __init__(self, path: str, output: str | None, *, as_json: bool) -> None:
-        """Reads the first entry, so that a missing or empty file is noticed before a model loads."""
-        self._path, self._as_json = os.path.expanduser(path), as_json
-        records = read_records(path)
-        self._records: Iterable[Record] = itertools.chain([next(records)], records)
+    def __init__(
+        self, path: str, records: Iterable[Record], output: str | None, template: Template | None, *, as_json: bool
+    ) -> None:
+        self._path, self._template, self._as_json = os.path.expanduser(path), template, as_json
+        self._records = records
         self._results = None if output is None else Results(output)
-        self._unanswered: dict[int, Question] = {}
+        self._pending: dict[int, _Pending] = {}
         self._read_error: FileError | None = None
         self._has_warned_of_turns = False
 
@@ -45,18 +59,20 @@ class Batch:
 
     def run(self, llm: LLM, asking: Asking, *, quiet: bool, progress: bool) -> bool:
         """Whether every entry succeeded."""
-        if self._results and self._results.is_resumed:
-            self._check_earlier_results(self._results, asking)
+        resumption = Resumption(self._results, asking) if self._results and self._results.is_resumed else None
+        if resumption:
+            resumption.check(asking.questions(self._all_records()))
         tally, bar = _Tally(), terminal.progress_bar(progress)
         task = bar.add_task("Answering", total=None if bar.disable else self._count_replies(asking))
         shares_screen = not bar.disable and not self._results and sys.stdout.isatty()
-        with bar, closing(llm._generate_numbered(self._jobs(asking, tally), in_order=not self._results)) as replies:
+        jobs = self._jobs(llm, asking, resumption, tally)
+        with bar, closing(llm._generate_numbered(jobs, in_order=not self._results)) as replies:
             for place, reply in replies:
                 tally.add(reply)
                 bar.update(task, completed=tally.total)
                 if shares_screen:
                     bar.stop()
-                self._write(asking, self._unanswered.pop(place), reply)
+                self._write(asking, self._pending.pop(place), reply)
                 if shares_screen:
                     bar.start()
         if self._read_error:
@@ -64,80 +80,135 @@ class Batch:
         if self._results:
             self._results.put_in_order()
         if not quiet:
-            terminal.note(tally.describe())
+            terminal.note(tally.describe(can_resume=self._results is not None))
         return not tally.failures
 
-    def _check_earlier_results(self, results: Results, asking: Asking) -> None:
-        """All of them, before anything is added."""
+    def _all_records(self) -> Iterable[Record]:
         if os.path.isfile(self._path):
-            records: Iterable[Record] = read_records(self._path)
-        else:  # A pipe can be read only once.
-            records = self._records = list(self._records)
-        results.check((one.key, asking.digest(one)) for one in asking.questions(records))
+            return read_records(self._path, self._template)
+        self._records = list(self._records)  # A pipe can be read only once.
+        return self._records
 
-    def _jobs(self, asking: Asking, tally: _Tally) -> Iterator[Job]:
-        places = itertools.count()
+    def _jobs(self, llm: LLM, asking: Asking, resumption: Resumption | None, tally: _Tally) -> Iterator[Job]:
+        max_model_len = llm._engine.max_model_len
+        prompter, places = Prompter(llm.tokenizer, max_model_len), itertools.count()
         try:
             for question in asking.questions(self._records):
-                if len(question.record.turns or ()) > 1 and not self._has_warned_of_turns:
-                    self._has_warned_of_turns, line = True, question.record.line
-                    logger.warning("only the first of an entry's 'turns' is answered, as on line %d", line)
-                if self._results and self._results.holds(question.key):
-                    tally.kept += 1
-                else:
-                    self._unanswered[next(places)] = question
-                    yield question.job
+                self._warn_of_turns(question.record)
+                entry: Entry | str | None = question.entry
+                earlier = resumption.earlier(question, self._labels(question.record)) if resumption else None
+                if earlier and isinstance(entry, Entry) and not (entry := continued(entry, earlier, max_model_len)):
+                    tally.keep(earlier["finish_reason"])
+                    continue
+                job, reader = _prepare(entry, prompter) if isinstance(entry, Entry) else (Reply(error=entry), None)
+                self._pending[next(places)] = _Pending(question, reader, len(earlier["token_ids"]) if earlier else 0)
+                yield job
         except FileError as error:  # The entries before the damage are still answered.
             self._read_error = error
+
+    def _warn_of_turns(self, record: Record) -> None:
+        if len(record.turns or ()) > 1 and not self._has_warned_of_turns:
+            self._has_warned_of_turns = True
+            logger.warning("only the first of an entry's 'turns' is answered, as on line %d", record.line)
 
     def _count_replies(self, asking: Asking) -> int | None:
         """None for a pipe, which can be read only once."""
         try:
-            return sum(1 for _ in asking.questions(read_records(self._path))) if os.path.isfile(self._path) else None
+            return sum(1 for _ in asking.questions(self._all_records())) if os.path.isfile(self._path) else None
         except FileError:
             return None
 
-    def _write(self, asking: Asking, question: Question, reply: Reply) -> None:
-        record = question.record
+    def _labels(self, record: Record) -> dict[str, Any]:
+        used = self._template.names if self._template else ()
+        spent = OPTION_KEYS.union(("id", "category", "system", "system_prompt"), () if used else PROMPT_KEYS)
+        columns = {key: value for key, value in record.columns.items() if normalise_key(key) not in spent - set(used)}
+        custom_id = {"custom_id": columns.pop("custom_id")} if "custom_id" in columns else {}
+        return {"line": record.line, "id": record.id, "category": record.category, **custom_id, "columns": columns}
+
+    def _write(self, asking: Asking, pending: _Pending, reply: Reply) -> None:
+        key, record, entry = pending.question
         if reply.error and not record.error:
             reply.error = f"{describe(self._path)}, line {record.line}: {reply.error}"
-        result = {"line": record.line, "id": record.id, "category": record.category} | reply.to_dict()
-        if self._results:
-            self._results.add(question.key, asking.digest(question), result)
-        elif self._as_json:
-            terminal.write(json.dumps(result) + "\n")
-        elif not reply.error:
-            title = f"line {record.line}" if record.id is None else record.id
-            terminal.write(terminal.neutralise(f"==> {title} <==\n{reply.text}\n\n", sys.stdout))
+        result = self._labels(record) | reply.to_dict()
+        if isinstance(entry, Entry) and pending.reader and not reply.error:
+            result |= _read_answer(entry, pending.reader, reply)
+        if not self._results:
+            if self._as_json:
+                terminal.write(json.dumps(result) + "\n")
+            elif not reply.error:
+                title = f"line {record.line}" if record.id is None else record.id
+                terminal.write(terminal.neutralise(f"==> {title} <==\n{result['text']}\n\n", sys.stdout))
+        elif not pending.earlier_length or (not reply.error and _gains(reply, pending.earlier_length)):
+            request, most = (
+                ("", None) if isinstance(entry, str) else (asking.digest(record, entry), entry.params.max_tokens)
+            )
+            self._results.add(key, {"format": FORMAT, "request": request, "max_tokens": most} | result)
         if reply.error:
             terminal.report_error(reply.error)
 
 
+def _prepare(entry: Entry, prompter: Prompter) -> tuple[Job, AnswerReader | None]:
+    try:
+        job = entry.job(prompter)
+    except (OptionError, RequestError) as error:
+        return Reply(error=str(error)), None
+    return (job.tokens, job.params), job.new_reader()
+
+
+def _gains(reply: Reply, earlier_length: int) -> bool:
+    """The model's own limit, which applies where none is given, may be lower than the earlier one."""
+    return reply.finish_reason != "length" or len(reply.token_ids) >= earlier_length
+
+
+def _read_answer(entry: Entry, reader: AnswerReader, reply: Reply) -> dict[str, Any]:
+    """What the server would tell apart. `text` stays whole."""
+    reasoning, content, calls = reader.read(reply)
+    shows_reasoning = entry.shaping.get("include_reasoning", True)
+    fields: dict[str, Any] = {"text": reader.whole_text(reply) if shows_reasoning or not reasoning else content}
+    if reasoning or calls:
+        fields["content"] = content
+    if reasoning and shows_reasoning:
+        fields["reasoning"] = reasoning
+    if calls:
+        fields["tool_calls"] = [describe_call(call) for call in calls]
+        fields["finish_reason"] = "tool_calls" if reply.finish_reason == "stop" else reply.finish_reason
+    return fields | parsed_field(entry.params, content, reply.finish_reason)
+
+
 class _Tally:
     def __init__(self) -> None:
-        self.failures = self.kept = self._answers = 0
+        self.failures = self._kept = self._answers = self._cut_short = 0
         self._accepted_by: Counter[str] = Counter()
         self._stats = Stats(accepted_by=self._accepted_by)
         self._started = time.perf_counter()
 
     @property
     def total(self) -> int:
-        return self._answers + self.failures + self.kept
+        return self._answers + self.failures + self._kept
+
+    def keep(self, finish_reason: str) -> None:
+        self._kept += 1
+        self._cut_short += finish_reason == "length"
 
     def add(self, reply: Reply) -> None:
         if reply.error:
             self.failures += 1
             return
         self._answers += 1
+        self._cut_short += reply.finish_reason == "length"
         self._accepted_by.update(reply.stats.accepted_by)
         self._stats.output_tokens += reply.stats.output_tokens
         self._stats.steps += reply.stats.steps
         self._stats.drafted_tokens += reply.stats.drafted_tokens
 
-    def describe(self) -> str:
+    def describe(self, *, can_resume: bool) -> str:
         stats = self._stats
         per_second = stats.output_tokens / (time.perf_counter() - self._started)
         per_step = (stats.output_tokens - self._answers) / stats.steps if stats.steps else 1.0
         failed = f", {self.failures:,} failed" if self.failures else ""
-        kept = f", {self.kept:,} kept from before" if self.kept else ""
-        return f"{self._answers:,} answered{failed}{kept}; {describe_speed(stats, per_second, per_step)}"
+        kept = f", {self._kept:,} kept from before" if self._kept else ""
+        line = f"{self._answers:,} answered{failed}{kept}; {describe_speed(stats, per_second, per_step)}"
+        if not self._cut_short:
+            return line
+        remedy = "; a rerun with a higher --max-tokens redoes only those" if can_resume else ""
+        return f"{line}; {self._cut_short:,} cut short by --max-tokens or the context's end{remedy}"

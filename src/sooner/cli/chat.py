@@ -32,7 +32,7 @@ def chat(llm: LLM, params: SamplingParams, framing: Framing, printer: AnswerPrin
             asked = [*history, {"role": "user", "content": line}]
             printer.text = ""
             try:
-                printer.show(llm.stream(framing.with_system(asked) if framing.is_chat else line, params))
+                printer.show(llm.stream(framing.with_system(asked) if framing.is_chat else line, params), params)
             except KeyboardInterrupt:
                 terminal.note("stopped")
             except RequestError as error:

@@ -11,10 +11,11 @@ from typing import Annotated, Any, TypedDict, get_type_hints, is_typeddict
 
 import typer
 
+from sooner.data.lines import read_text
 from sooner.errors import OptionError, one_line
 from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, WEIGHTS, Options
 
-_JSON_FLAGS = ("logit_bias", "structured_outputs")
+_SCHEMA_KEYS = {"$schema", "$ref", "type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf"}
 
 
 def option(metavar: str, description: str) -> Any:
@@ -43,12 +44,17 @@ class SamplingFlags(TypedDict, total=False):
     logit_bias: Annotated[str, _flag("JSON", 'Added to these tokens\' logits: {"42": -100}.')]
     structured_outputs: Annotated[
         str,
-        _flag("JSON", 'The answer\'s form: {"json": SCHEMA}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}.'),
+        _flag(
+            "JSON",
+            'The answer\'s form: a JSON schema, {"regex": ...}, {"choice": [...]} or {"grammar": ...}; or its file.',
+        ),
     ]
     logprobs: Annotated[int, _flag("N", "With --json: each token's log-probability, and the N likeliest.")]
     prompt_logprobs: Annotated[int, _flag("N", "The same for the prompt.")]
     min_tokens: Annotated[int, _flag("N", "Tokens to write before any stop applies.")]
-    max_tokens: Annotated[int, _flag("N", "The longest answer. Default: the model's own limit, or the end of the context.")]
+    max_tokens: Annotated[
+        int, _flag("N", "The longest answer. Default: the model's own limit, or the end of the context.")
+    ]
     stop: Annotated[list[str], _flag("TEXT", "End the answer at this text. Repeatable.")]
     stop_token_ids: Annotated[list[int], _flag("ID", "End the answer at this token. Repeatable.")]
     include_stop_str_in_output: Annotated[bool, _switch("--include-stop-str-in-output", "Keep the text that ended it.")]
@@ -124,15 +130,28 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 def read_sampling_flags(flags: SamplingFlags) -> dict[str, Any]:
     """As keywords of `SamplingParams`."""
     given: dict[str, Any] = dict(flags)
-    return given | {name: parse_json(name, given[name]) for name in _JSON_FLAGS if name in given}
+    if "logit_bias" in flags:
+        given["logit_bias"] = parse_json("logit_bias", flags["logit_bias"])
+    if "structured_outputs" in flags:
+        given["structured_outputs"] = _read_structure(flags["structured_outputs"])
+    return given
 
 
-def parse_json(name: str, text: str) -> dict[str, Any]:
-    flag = f"--{name.replace('_', '-')}"
+def _read_structure(option: str) -> dict[str, Any]:
+    """A schema may stand bare, or wrapped as in OpenAI's `response_format`."""
+    is_json = option.lstrip()[:1] in '{["'
+    value = parse_json("structured_outputs", option if is_json else read_text(option), None if is_json else option)
+    if isinstance(wrapper := value.get("json_schema", value), dict) and isinstance(wrapper.get("schema"), dict):
+        return {"json": wrapper["schema"]}
+    return value if _SCHEMA_KEYS.isdisjoint(value) else {"json": value}
+
+
+def parse_json(name: str, text: str, file: str | None = None) -> dict[str, Any]:
+    flag, remedy = (file, "correct it") if file else (f"--{name.replace('_', '-')}", "correct it, within single quotes")
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise OptionError(f"{flag} is not valid JSON ({one_line(error)}); correct it, within single quotes") from None
+        raise OptionError(f"{flag} is not valid JSON ({one_line(error)}); {remedy}") from None
     if not isinstance(value, dict):
-        raise OptionError(f"{flag} must be a JSON object, not {text}")
+        raise OptionError(f"{flag} must be a JSON object, not {' '.join(text.split())[:80]}")
     return value

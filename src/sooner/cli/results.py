@@ -6,27 +6,30 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sooner.errors import FileError
 from sooner.files import replacing
 
 Key = tuple[int, int]
 
+FORMAT = 2
+"""Results of format 1 do not name theirs."""
+_KINDS = {"request": str, "text": str, "finish_reason": str, "token_ids": list, "prompt_token_ids": list}
 _OPENING = b'{"number": '
 
 
-class _Stored(NamedTuple):
-    offset: int
-    request: str
-
-
 class Results:
-    """A result names its entry as `number`, its place within that as `reply`, and what was asked as `request`."""
+    """A result names its entry as `number`, its place within that as `reply`, and what was asked as `request`.
+
+    Of several for one reply, the last counts. Nothing is overwritten until the file is put in order.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser().resolve()
-        self._stored: dict[Key, _Stored] = {}
+        self._offsets: dict[Key, int] = {}
+        self.cut_lengths: set[int] = set()
+        """Of the answers in format 1 that were cut short."""
         if self._path.exists() and not self._path.is_file():
             raise FileError(f"{path} is no plain file; name one as --output, or use --json for a pipe")
         with self._explaining():
@@ -44,33 +47,39 @@ class Results:
 
     @property
     def is_resumed(self) -> bool:
-        return bool(self._stored)
+        return bool(self._offsets)
 
-    def holds(self, key: Key) -> bool:
-        return key in self._stored
+    def read(self, key: Key) -> dict[str, Any] | None:
+        if key not in self._offsets:
+            return None
+        with self._explaining():
+            self._file.seek(self._offsets[key])
+            return dict(json.loads(self._file.readline()))
 
-    def check(self, requests: Iterable[tuple[Key, str]]) -> None:
-        """That each result answers one of these."""
-        matched = {key for key, request in requests if key in self._stored and self._stored[key].request == request}
-        if strangers := self._stored.keys() - matched:
+    def check(self, keys: Iterable[Key]) -> None:
+        """That each result is among these."""
+        if strangers := self._offsets.keys() - set(keys):
             raise FileError(
                 f"result {min(strangers)[0]:,} in {self._path} is for another model, prompt or options; "
                 "choose a new --output"
             )
 
-    def add(self, key: Key, request: str, result: dict[str, Any]) -> None:
-        line = json.dumps({"number": key[0], "reply": key[1], "request": request} | result)
+    def add(self, key: Key, result: dict[str, Any]) -> None:
+        line = json.dumps({"number": key[0], "reply": key[1]} | result)
         with self._explaining():
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(line.encode() + b"\n")
             self._file.flush()
-        self._stored[key] = _Stored(offset, request)
+        self._offsets[key] = offset
+
+    def forget(self, key: Key) -> None:
+        self._offsets.pop(key, None)
 
     def put_in_order(self) -> None:
         """The failures of earlier runs drop out."""
         with replacing(self._path, self._path.stat().st_mode & 0o777) as ordered:
-            for _, stored in sorted(self._stored.items()):
-                self._file.seek(stored.offset)
+            for _, offset in sorted(self._offsets.items()):
+                self._file.seek(offset)
                 ordered.write(self._file.readline())
 
     def _claim(self) -> None:
@@ -82,15 +91,11 @@ class Results:
             pass
 
     def _index(self) -> None:
-        """Failures are passed over, and so tried again: their entries may have been corrected."""
         offset, line = self._file.seek(0), b"\n"
         for count, line in enumerate(self._file, 1):
             try:
                 if line.strip():
-                    result = json.loads(line)
-                    key, stored = (int(result["number"]), int(result["reply"])), _Stored(offset, result["request"])
-                    if not result["error"]:
-                        self._stored[key] = stored
+                    self._note(json.loads(line), offset)
             except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
                 is_cut_short = isinstance(error, json.JSONDecodeError) and not line.endswith(b"\n")
                 if not (is_cut_short and _OPENING.startswith(line[: len(_OPENING)])):
@@ -102,6 +107,19 @@ class Results:
             offset += len(line)
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
+
+    def _note(self, result: dict[str, Any], offset: int) -> None:
+        """Failures are passed over, and so tried again: their entries may have been corrected."""
+        key = int(result["number"]), int(result["reply"])
+        if result.get("format", 1) > FORMAT:
+            raise FileError(f"{self._path} was written by a later release; upgrade Sooner, or choose a new --output")
+        if result["error"]:
+            return
+        if any(not isinstance(result[name], kind) for name, kind in _KINDS.items()):
+            raise TypeError
+        self._offsets[key] = offset
+        if "format" not in result and result["finish_reason"] == "length":
+            self.cut_lengths.add(len(result["token_ids"]))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

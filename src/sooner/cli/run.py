@@ -1,6 +1,6 @@
 """`sooner run`: one prompt, a chat, or a batch."""
 
-import os
+import itertools
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,16 +8,16 @@ from typing import Annotated
 
 import typer
 
-from sooner.cli import terminal
+from sooner.cli import signals, terminal
 from sooner.cli.answers import AnswerPrinter
-from sooner.cli.asking import Asking
-from sooner.cli.batch import Batch
 from sooner.cli.chat import GREETING, chat
 from sooner.cli.flags import EngineFlags, SamplingFlags, read_sampling_flags
 from sooner.cli.model import open_model
-from sooner.data.lines import STANDARD_INPUT, describe, read_lines, undecoded
+from sooner.data import read_records
+from sooner.data.lines import STANDARD_INPUT, read_text
 from sooner.data.prompts import Framing
-from sooner.errors import FileError, OptionError
+from sooner.data.template import Template
+from sooner.errors import OptionError
 from sooner.sampling.params import SamplingParams
 
 
@@ -29,10 +29,13 @@ def run(
     *,
     input_file: Annotated[
         str | None,
-        typer.Option("--input", metavar="FILE", help="Answer every entry of a JSON Lines, CSV or text file."),
+        typer.Option("--input", metavar="FILE", help="Answer every entry of a JSON, CSV, TSV or text file."),
     ] = None,
     output: Annotated[
         str | None, typer.Option(metavar="FILE", help="Keep --input's results in this JSON Lines file, and resume it.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Make each prompt from --input's columns: 'Extract: {review}'.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
@@ -52,22 +55,33 @@ def run(
     _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
     if output is not None and input_file is None:
         raise OptionError("--output holds the results of a batch; give --input FILE, or redirect the answer with >")
+    if template is not None and input_file is None:
+        raise OptionError("--template is filled from a file's columns; give --input FILE")
     overrides = read_sampling_flags(sampling)
     if prediction_file is not None:
-        overrides["prediction"] = _read_text(prediction_file)
+        overrides["prediction"] = read_text(prediction_file)
     if "seed" in engine and input_file is None:  # In a batch, one seed for all would give equal prompts equal answers.
         overrides["seed"] = engine["seed"]
     SamplingParams(**overrides)  # Checked before the model loads.
 
     if input_file is None and prompt is None and not sys.stdin.isatty():
-        prompt = _read_text(STANDARD_INPUT).removesuffix("\n")
+        prompt = read_text(STANDARD_INPUT).removesuffix("\n")
     if input_file is None and prompt is None and overrides.get("n", 1) > 1:
         raise OptionError("a chat goes on from one reply; drop --n, or give a PROMPT")
     if prompt == "":
         raise OptionError("the prompt is empty; give one after the model's name, pipe one in, or use --input FILE")
 
     with ExitStack() as stack:
-        batch = None if input_file is None else stack.enter_context(closing(Batch(input_file, output, as_json=as_json)))
+        batch = None
+        if input_file is not None:
+            filling = None if template is None else Template(template)
+            records = read_records(input_file, filling)
+            records = itertools.chain([next(records)], records)  # A missing file need not wait for torch.
+            signals.import_torch()
+            from sooner.cli.asking import Asking
+            from sooner.cli.batch import Batch
+
+            batch = stack.enter_context(closing(Batch(input_file, records, output, filling, as_json=as_json)))
         llm = stack.enter_context(open_model(model, engine, quiet=quiet))
         if system is not None and not llm.tokenizer.has_chat_template:
             raise OptionError(f"{model} has no chat template; drop --system, or use its instruction-tuned version")
@@ -80,7 +94,7 @@ def run(
                 raise typer.Exit(1)
         elif prompt is not None:
             for one in params.split():
-                printer.show(llm.stream(framing.frame(prompt), one))
+                printer.show(llm.stream(framing.frame(prompt), one), one)
         else:
             if not quiet:
                 terminal.note(GREETING)
@@ -90,10 +104,3 @@ def run(
 def _refuse_both(first: str, has_first: bool, second: str, has_second: bool) -> None:
     if has_first and has_second:
         raise OptionError(f"{first} and {second} exclude each other; give one of them")
-
-
-def _read_text(path: str) -> str:
-    text = "".join(line for _, line in read_lines(os.path.expanduser(path)))
-    if fault := undecoded(text):
-        raise FileError(f"{describe(path)}: {fault}")
-    return text

@@ -1,81 +1,68 @@
-"""The entries of JSON Lines, of a JSON array, or of indented objects one after another."""
+"""The entries of JSON Lines, of a JSON array, alone or as an object's `data`, or of objects one after another."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from sooner.data.lines import Lines, undecoded
-from sooner.data.record import is_message
+from sooner.data.record import PROMPT_COLUMNS, is_message
 from sooner.errors import FileError, one_line
 
-_GAP = re.compile(r"(?:[\s,]+|(?://|#|```).*)*")  # Between entries: commas, comments and Markdown fences.
+_NEXT = re.compile(r"[^\s,]|\Z")
+_DATA = re.compile(r'"data"\s*:\s*', re.IGNORECASE)
 _DECODER = json.JSONDecoder(strict=False)  # A tab typed inside a string means a tab.
 
 
 def json_entries(source: str, lines: Lines) -> Iterator[tuple[int, Any]]:
     """Each entry's line, and its value or the ValueError that says why it has none. Only JSON Lines is streamed."""
-    first_number, first = next(((number, text) for number, text in lines if _skip_gap(text, 0) < len(text)), (1, ""))
-    if _is_unfinished(first):
+    first_number, first = next(lines)
+    if _is_unfinished(first.rstrip()):
         rest = list(lines)
         try:
-            yield from _scan(first_number, first + "".join(text for _, text in rest))
+            yield from list(_scan(first_number, first + "".join(text for _, text in rest)))
             return
         except json.JSONDecodeError as error:
-            following = islice((text for _, text in rest if text.strip()), 3)
-            if first.strip() == "{" or first.lstrip()[0] == "[" or not any(text[0] == "{" for text in following):
+            if first.lstrip()[0] == "[" or not all(text[0] in "{\n" for _, text in rest[:3]):
                 raise FileError(f"{source}, line {first_number + error.lineno - 1}: {_explain(error)}") from None
         lines = iter(rest)  # JSON Lines after all, whose first line is cut short.
     for number, text in chain([(first_number, first)], lines):
         try:
-            yield from _scan(number, text.rstrip())
+            yield from list(_scan(number, text.rstrip()))
         except json.JSONDecodeError as error:
             yield number, ValueError(_explain(error))
 
 
-def _is_unfinished(line: str) -> bool:
-    text = line.rstrip()
+def _is_unfinished(text: str) -> bool:
     try:
-        _scan(1, text)
+        _decode(text.lstrip(), 0)
     except json.JSONDecodeError as error:
-        return error.pos >= len(text)
+        return error.pos >= len(text.lstrip())
     return False
 
 
-def _scan(line: int, text: str) -> list[tuple[int, Any]]:
-    """The values in `text`, which begins at `line`, with arrays of entries opened up."""
-    entries = []
-    in_array = False
-    counted = position = 0
-    while (position := _skip_gap(text, position)) < len(text):
-        if in_array and text[position] == "]":
-            in_array, position = False, position + 1
-            continue
-        if not in_array and _opens_array_of_entries(text, position):
-            in_array, position = True, position + 1
-            continue
-        value, end = _decode(text, position)
-        line += text.count("\n", counted, position)
-        entries.append((line, undecoded(text[position:end]) or value))
-        counted, position = position, end
-    if in_array:
-        raise json.JSONDecodeError("Expecting ']'", text, position)
-    return entries
+def _scan(line: int, text: str, *, opens_lists: bool = True) -> Iterator[tuple[int, Any]]:
+    """The values in `text`, which begins at `line`, with lists of entries opened up."""
+    start = end = 0
+    while (found := _NEXT.search(text, end)) and found[0]:
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        value, end = _decode(text, start)
+        if opens_lists and (items := _list_of_entries(text, value, start, end)):
+            yield from _scan(line + text.count("\n", start, items[0]), text[items[0] : items[1]], opens_lists=False)
+        else:
+            yield line, undecoded(text[start:end]) or value
 
 
-def _opens_array_of_entries(text: str, position: int) -> bool:
-    """A list of token ids or of messages is one entry."""
-    if text[position] != "[":
-        return False
-    start = _skip_gap(text, position + 1)
-    first = None if text.startswith("]", start) else _decode(text, start)[0]
-    return type(first) is not int and not is_message(first)
-
-
-def _skip_gap(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
+def _list_of_entries(text: str, value: Any, start: int, end: int) -> tuple[int, int] | None:
+    """Where its items stand. A list of token ids or of messages is one entry."""
+    if isinstance(value, dict) and PROMPT_COLUMNS.isdisjoint(map(str.lower, value)):
+        value = next((item for key, item in value.items() if key.lower() == "data"), None)
+        for key in _DATA.finditer(text, start, end) if isinstance(value, list) else ():
+            if repr((decoded := _decode(text, key.end()))[0]) == repr(value):
+                start, end = key.end(), decoded[1]
+    is_list = text[start] == "[" and not any(type(first) is int or is_message(first) for first in value[:1])
+    return (start + 1, end - 1) if is_list else None
 
 
 def _decode(text: str, position: int) -> tuple[Any, int]:

@@ -1,19 +1,13 @@
 """How what the user wrote becomes a prompt and its options."""
 
-import difflib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sooner.data.record import Record
 from sooner.errors import OptionError
-from sooner.sampling.params import SamplingParams
 
 Messages = list[dict[str, Any]]
 Prompt = str | list[int] | Messages
-
-_SAMPLING_KEYS = [field.name for field in fields(SamplingParams)]
-_MISSPELLING_SIMILARITY = 0.8
-"""Takes in "topp" and "max_new_tokens", and leaves out "step" and "topic"."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +23,7 @@ class Framing:
 
     def frame_record(self, record: Record) -> Prompt:
         if record.messages or "system" not in record.options:
-            return self.frame(record.messages or record.prompt or "")
+            return (record.is_raw and record.prompt) or self.frame(record.messages or record.prompt or "")
         if not isinstance(system := record.options["system"], str):
             raise OptionError(f"'system' must be text, not {type(system).__name__}")
         return Framing(is_chat=True, system=system).frame(record.prompt or "")
@@ -52,13 +46,3 @@ def assistant_turns(messages: Messages) -> list[tuple[Messages, str | None]]:
         for index, message in enumerate(messages)
         if index and message["role"] == "assistant"
     ]
-
-
-def own_params(record: Record, params: SamplingParams) -> SamplingParams:
-    """A near miss is passed on with the options, to be refused by name. Other keys are the file's own notes."""
-    options = {
-        key: value
-        for key, value in record.options.items()
-        if difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=_MISSPELLING_SIMILARITY)
-    }
-    return replace(params, **options) if options else params

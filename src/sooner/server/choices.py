@@ -1,11 +1,10 @@
 """One choice of a response, in OpenAI's shapes. A whole reply is a single chunk that holds every token."""
 
 import itertools
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from sooner.chat.answers import AnswerReader
+from sooner.chat.answers import AnswerReader, describe_call
 from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.engine.request import Request
 from sooner.replies import Piece, Reply
@@ -92,7 +91,7 @@ class ChatChoice(Choice):
 
     def _describe(self, index: int, call: ToolCall) -> Json:
         place = {"index": index} if self._body.stream else {}
-        return {**place, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+        return place | describe_call(call)
 
 
 class CompletionChoice(Choice):
