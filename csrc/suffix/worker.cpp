@@ -1,9 +1,12 @@
 #include "worker.h"
 
+#include <pthread.h>
+
+#include <memory>
 #include <stdexcept>
+#include <unordered_set>
 
 #ifdef __linux__
-#include <pthread.h>
 #include <sched.h>
 #endif
 
@@ -19,7 +22,57 @@ void avoid_preempting_callers() {
 #endif
 }
 
+struct Registry {
+  std::mutex mutex;
+  std::unordered_set<Worker*> workers;
+};
+
+Registry& registry() {
+  static auto* const only = new Registry;  // Never destroyed, since a worker may outlive static objects.
+  return *only;
+}
+
 }  // namespace
+
+Worker::Worker() {
+  [[maybe_unused]] static const int once = pthread_atfork(before_fork, after_fork, after_fork_in_child);
+  const std::lock_guard lock(registry().mutex);
+  registry().workers.insert(this);
+}
+
+Worker::~Worker() {
+  close();
+  const std::lock_guard lock(registry().mutex);
+  registry().workers.erase(this);
+}
+
+void Worker::before_fork() {
+  registry().mutex.lock();
+  for (Worker* worker : registry().workers) {
+    worker->opening_.lock();
+    worker->running_.lock();
+    worker->mutex_.lock();
+  }
+}
+
+void Worker::after_fork() {
+  for (Worker* worker : registry().workers) {
+    worker->mutex_.unlock();
+    worker->running_.unlock();
+    worker->opening_.unlock();
+  }
+  registry().mutex.unlock();
+}
+
+void Worker::after_fork_in_child() {
+  for (Worker* worker : registry().workers) {
+    // Made anew in place: joining the missing thread, or destroying what it waits on, would never return.
+    std::construct_at(&worker->thread_);
+    std::construct_at(&worker->wake_);
+    worker->is_serving_ = worker->needs_waking_ = false;
+  }
+  after_fork();
+}
 
 void Worker::open() {
   const std::lock_guard opening(opening_);

@@ -15,12 +15,15 @@ namespace sooner::suffix {
 //
 // A caller that has to wait runs the queued jobs itself, so it never depends on the thread being scheduled. A job
 // that throws may have left its work half done: later jobs are dropped, and every later call throws.
+//
+// A fork waits for the job in progress. The child has no thread, so it finds the worker closed.
 class Worker {
  public:
   static constexpr size_t kMaxQueuedJobs = 1024;
   static constexpr size_t kMaxQueuedTokens = size_t{1} << 20;
 
-  ~Worker() { close(); }
+  Worker();
+  ~Worker();
 
   void open();
 
@@ -45,6 +48,10 @@ class Worker {
   // looks for them after each nap, and only asks to be woken after many naps in vain.
   static constexpr std::chrono::milliseconds kNap{1};
   static constexpr int kMaxNaps = 100;
+
+  static void before_fork();
+  static void after_fork();
+  static void after_fork_in_child();
 
   void serve();
   void run_queued();  // Needs running_.

@@ -28,7 +28,7 @@ def accepted(model, store):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
 def test_nothing_is_kept_unless_asked(accepted, tmp_path, monkeypatch):
@@ -102,8 +102,9 @@ def test_drafters_that_keep_nothing_leave_the_store_alone(accepted, store, caplo
 
 def test_a_relative_folder_stays_where_it_was_opened(model, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with LLM(model, draft="suffix", draft_store=store.name, threads=1):
+    with LLM(model, draft="suffix", draft_store=store.name, threads=1) as llm:
         monkeypatch.chdir(store)
+        llm.generate("Once", SamplingParams(max_tokens=4, ignore_eos=True))
     assert list(contents(store)) == ["suffix.safetensors"]
 
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sooner.sampling.params import SamplingParams
 from sooner.tree import ROOT, DraftTree
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
 
     from sooner.cache.pages import PagePool
     from sooner.models.features import FeatureStore
     from sooner.sampling.policy import Policy
     from sooner.sampling.sampler import Row, Sampler
+
+Arrays: TypeAlias = Mapping[str, "NDArray[Any]"]
+"""What a drafter has learned, in the form in which it is stored."""
 
 
 @dataclass(eq=False, slots=True)

@@ -2,20 +2,17 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from sooner.checks import check_integer
-from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
-from sooner.drafters.salts import DIGEST_BYTES, salt_digest
+from sooner.drafters.base import Arrays, DraftContext, Drafter, DraftHost, Outcome
+from sooner.drafters.recycle_state import FOLLOWERS, Entry, Key, RecycleJournal, decode, encode
+from sooner.drafters.salts import salt_digest
 from sooner.sampling.sampler import Draw, Sampler
 from sooner.tree import ROOT, DraftTree
 
-FOLLOWERS = 4
 SHARPNESS = 1.5
 """Between the model's own distribution, which suits sampling, and its argmax, which suits greedy decoding."""
 MEMORY = 6
@@ -27,11 +24,6 @@ USELESS_ABOVE = 0.3
 MIN_PROB = 0.03
 ANY = -1
 
-_Key = tuple[bytes, int, int]
-"""The partition, the token before the last or ANY, and the last token."""
-_Entry = tuple[int, dict[int, float]]
-"""Sightings, and each follower's mean probability."""
-
 
 class RecycleDrafter(Drafter):
     """Learns from every verified node, rejected ones too. Keeps the `max_contexts` most recently seen contexts."""
@@ -41,7 +33,8 @@ class RecycleDrafter(Drafter):
 
     def __init__(self, *, max_contexts: int = 100_000) -> None:
         self._max_contexts = check_integer("recycle's max_contexts", max_contexts, 1)
-        self._table: OrderedDict[_Key, _Entry] = OrderedDict()
+        self._table: OrderedDict[Key, Entry] = OrderedDict()
+        self._journal: RecycleJournal | None = None
 
     def attach(self, host: DraftHost) -> None:
         self._sampler = host.sampler or Sampler(host.threads)
@@ -52,7 +45,7 @@ class RecycleDrafter(Drafter):
         return [self._grow(context) if context.min_prob < USELESS_ABOVE else nothing for context in contexts]
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
-        keys: list[_Key] = []
+        keys: list[Key] = []
         draws: list[Draw] = []
         for outcome in outcomes:
             context, tree = outcome.context, outcome.tree
@@ -69,55 +62,29 @@ class RecycleDrafter(Drafter):
             self._remember(key, tokens, probs)
             self._remember((key[0], ANY, key[2]), tokens, probs)
 
-    def export_state(self) -> dict[str, NDArray[Any]]:
-        """One row for each context, oldest first; unused places for followers have probability 0."""
-        tokens = np.zeros((len(self._table), FOLLOWERS), np.int32)
-        probs = np.zeros((len(self._table), FOLLOWERS), np.float32)
-        for row, (_, followers) in enumerate(self._table.values()):
-            tokens[row, : len(followers)], probs[row, : len(followers)] = list(followers), list(followers.values())
-        return {
-            "partitions": np.frombuffer(b"".join(key[0] for key in self._table), np.uint8).reshape(-1, DIGEST_BYTES),
-            "contexts": np.array([key[1:] for key in self._table], np.int32).reshape(-1, 2),
-            "sightings": np.array([sightings for sightings, _ in self._table.values()], np.int32),
-            "tokens": tokens,
-            "probs": probs,
-        }
+    def export_state(self) -> Arrays:
+        """The contexts, oldest first."""
+        return encode(self._table.items())
 
-    def import_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def import_state(self, arrays: Arrays) -> None:
         """Add the contexts from `export_state`. Malformed arrays raise ValueError and add nothing."""
-        model = RecycleDrafter().export_state()
-        count = len(np.atleast_1d(arrays.get("sightings", ())))
-        for name, empty in model.items():
-            if name not in arrays or (arrays[name].dtype, arrays[name].shape) != (
-                empty.dtype,
-                (count, *empty.shape[1:]),
-            ):
-                raise ValueError(f"{name} is missing, or has the wrong type or shape")
-        tokens, probs = arrays["tokens"], arrays["probs"]
-        if not (np.all(arrays["sightings"] > 0) and np.all((probs >= 0) & (probs <= 1)) and np.all(tokens >= 0)):
-            raise ValueError("a count, token or probability is out of range")
-        for partition, (before, last), sightings, ids, chances in zip(
-            *(arrays[name].tolist() for name in model), strict=True
-        ):
-            followers = {
-                token: prob for token, prob in zip(ids, chances, strict=True) if prob and token < self._vocab_size
-            }
-            self._store((bytes(partition), before, last), (sightings, followers))
+        for key, entry in decode(arrays, self._vocab_size):
+            self._store(key, entry)
 
-    def _remember(self, key: _Key, tokens: list[int], probs: list[float]) -> None:
+    def start_journal(self) -> RecycleJournal:
+        self._journal = RecycleJournal(self._max_contexts)
+        for key, entry in self._table.items():
+            self._journal.note(key, entry)
+        return self._journal
+
+    def _remember(self, key: Key, tokens: list[int], probs: list[float]) -> None:
         entry = self._table.pop(key, None)
-        if entry is None:
-            self._store(key, (1, dict(zip(tokens, probs, strict=True))))
-            return
-        sightings = min(entry[0] + 1, MEMORY)
-        followers = {token: prob - prob / sightings for token, prob in entry[1].items()}
-        for token, prob in zip(tokens, probs, strict=True):
-            followers[token] = followers.get(token, 0.0) + prob / sightings
-        while len(followers) > FOLLOWERS:
-            del followers[min(followers, key=followers.__getitem__)]
-        self._table[key] = (sightings, followers)
+        entry = (1, dict(zip(tokens, probs, strict=True))) if entry is None else _average(entry, tokens, probs)
+        self._store(key, entry)
+        if self._journal:
+            self._journal.note(key, entry)
 
-    def _store(self, key: _Key, entry: _Entry) -> None:
+    def _store(self, key: Key, entry: Entry) -> None:
         self._table[key] = entry
         if len(self._table) > self._max_contexts:
             self._table.popitem(last=False)
@@ -149,3 +116,13 @@ class RecycleDrafter(Drafter):
             negated, parent, before, last = heapq.heappop(frontier)
             node, prob = tree.add(last, parent, -negated), -negated
         return tree
+
+
+def _average(entry: Entry, tokens: list[int], probs: list[float]) -> Entry:
+    sightings = min(entry[0] + 1, MEMORY)
+    followers = {token: prob - prob / sightings for token, prob in entry[1].items()}
+    for token, prob in zip(tokens, probs, strict=True):
+        followers[token] = followers.get(token, 0.0) + prob / sightings
+    while len(followers) > FOLLOWERS:
+        del followers[min(followers, key=followers.__getitem__)]
+    return sightings, followers

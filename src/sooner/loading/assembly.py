@@ -17,7 +17,7 @@ from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
 from sooner.loading import budget, corpus, ranks
-from sooner.loading.devices import CPU, choose_device
+from sooner.loading.devices import CPU, choose_device, limit_threads
 from sooner.loading.draft_choices import read_draft_option
 from sooner.loading.learned import is_learned
 from sooner.loading.sharing import Sharing
@@ -44,7 +44,7 @@ class Assembly:
     def close(self) -> None:
         try:
             if self.store:
-                self.store.save()
+                self.store.close()
         finally:
             self.engine.close()
 
@@ -55,7 +55,7 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         ranks.follow_torchrun()
         raise SystemExit
     with ExitStack() as undo:
-        assembly = _assemble(model, options, sharing or Sharing(), undo)
+        assembly = _assemble(model, limit_threads(options), sharing or Sharing(), undo)
         undo.pop_all()
     return assembly
 
@@ -137,6 +137,8 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         f"KV pool {pages * PAGE_TOKENS:,} tokens ({pages * page_bytes / budget.GB:.2g} GB); "
         f"drafters: {', '.join(map(_describe, speculator.hybrid.names, drafters)) or 'none'}"
     )
+    if store:
+        store.save_periodically()
     return Assembly(engine, target.defaults.sampling, settings, store)
 
 

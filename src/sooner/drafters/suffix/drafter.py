@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sooner import _suffix
 from sooner.checks import check_integer, check_number
-from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
-from sooner.drafters.suffix.index import DEFAULT_MAX_TOKENS, SuffixIndex, TokenIds
+from sooner.drafters.base import Arrays, DraftContext, Drafter, DraftHost, Outcome
+from sooner.drafters.suffix.index import DEFAULT_MAX_TOKENS, SuffixIndex, TokenIds, as_state
+from sooner.drafters.suffix.journal import SuffixJournal
 from sooner.errors import OptionError, suggest
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class SuffixDrafter(Drafter):
         self._index = SuffixIndex(self._max_tokens, asynchronous=update == "async")
         self._sent: dict[DraftContext, int] = {}
         """How many of each request's tokens the index has."""
+        self._journal: SuffixJournal | None = None
 
     @property
     def name(self) -> str:
@@ -99,21 +101,30 @@ class SuffixDrafter(Drafter):
             self._index.extend([context], self._take_unsent([context]))
         if self._sent.pop(context, None) is not None:
             self._index.stop(context)
+        if self._journal:
+            self._journal.stop(context)
 
     def close(self) -> None:
         self._index.close()
 
     def preload(self, token_sequences: Iterable[TokenIds], cache_salt: str | None = None) -> None:
         """Store texts as if they were earlier responses."""
-        self._index.preload(token_sequences, cache_salt)
+        self._index.import_state(state := as_state(token_sequences, cache_salt))
+        if self._journal:
+            self._journal.preload(state)
 
     def export_state(self) -> dict[str, NDArray[Any]]:
         """The stored responses, oldest first, with digests of their salts. This also works after `close`."""
         return self._index.export_state()
 
-    def import_state(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def import_state(self, arrays: Arrays) -> None:
         """Add the responses from `export_state`. Malformed arrays raise ValueError and add nothing."""
         self._index.import_state(arrays, self._vocab_size)
+
+    def start_journal(self) -> SuffixJournal:
+        self._journal = SuffixJournal(self._max_tokens)
+        self._journal.preload(self.export_state())
+        return self._journal
 
     def _take_unsent(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
         """Each request's output that the index lacks, starting the requests that are new to it."""
@@ -123,6 +134,8 @@ class SuffixDrafter(Drafter):
             if sent is None:
                 sent = context.prompt_length
                 self._index.start(context, context.tokens[:sent], context.params.cache_salt, lazy=True)
+                if self._journal:
+                    self._journal.start(context)
             unsent.append(context.tokens[sent:])
             self._sent[context] = len(context.tokens)
         return unsent

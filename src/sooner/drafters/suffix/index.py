@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from sooner import _suffix
 from sooner.checks import check_integer
+from sooner.drafters.base import Arrays
 from sooner.drafters.salts import salt_digest
 from sooner.tree import DraftTree
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 
 DEFAULT_MAX_TOKENS = 1 << 21
-_STATE_TYPES = {"tokens": np.int32, "offsets": np.int64, "partitions": np.uint64}
+STATE_TYPES = {"tokens": np.int32, "offsets": np.int64, "partitions": np.uint64}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class SuffixIndex:
 
     With `asynchronous`, updates return at once and run on a native thread; the drafts are the same either way.
     If an update fails there, every later call raises RuntimeError. Threads may share an index, but not a request.
+    In a forked child, the index goes on synchronously.
     """
 
     def __init__(self, max_tokens: int = DEFAULT_MAX_TOKENS, *, asynchronous: bool = False) -> None:
@@ -78,7 +80,7 @@ class SuffixIndex:
         if request in self._active:
             raise ValueError(f"request {request!r} is already active")
         serial = next(self._next_serial)
-        self._native.start(serial, _flatten([prompt])[0], _partition(cache_salt), lazy, removable)
+        self._native.start(serial, _flatten([prompt])[0], partition_of(cache_salt), lazy, removable)
         self._active[request] = serial
         if removable:
             self._removable[request] = serial
@@ -134,24 +136,15 @@ class SuffixIndex:
 
     def preload(self, token_sequences: Iterable[TokenIds], cache_salt: str | None = None) -> None:
         """Store texts as if they were finished responses."""
-        tokens, offsets = _flatten(token_sequences)
-        self._native.add_responses((tokens, offsets), np.full(len(offsets) - 1, _partition(cache_salt), np.uint64))
+        self.import_state(as_state(token_sequences, cache_salt))
 
     def export_state(self) -> dict[str, NDArray[Any]]:
         """The stored responses, oldest first: flat `tokens`, their `offsets`, and digests of their salts."""
-        return dict(zip(_STATE_TYPES, self._native.responses(), strict=True))
+        return dict(zip(STATE_TYPES, self._native.responses(), strict=True))
 
-    def import_state(self, arrays: Mapping[str, NDArray[Any]], vocab_size: int | None = None) -> None:
+    def import_state(self, arrays: Arrays, vocab_size: int | None = None) -> None:
         """Add the responses from `export_state`. Malformed arrays raise ValueError and add nothing."""
-        if set(arrays) != set(_STATE_TYPES):
-            raise ValueError(f"a suffix state holds {sorted(_STATE_TYPES)}, not {sorted(arrays)}")
-        checked = []
-        for name, dtype in _STATE_TYPES.items():
-            values = arrays[name]
-            if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype != dtype:
-                raise ValueError(f"{name} of a suffix state must be a flat array of {dtype.__name__}")
-            checked.append(np.require(values, requirements=["C", "A"]))
-        tokens, offsets, partitions = checked
+        tokens, offsets, partitions = check_state(arrays)
         if vocab_size is not None and tokens.max(initial=0) >= vocab_size:
             raise ValueError(f"a suffix state holds token {tokens.max()}, beyond the vocabulary of {vocab_size}")
         self._native.add_responses((tokens, offsets), partitions)
@@ -176,7 +169,29 @@ class SuffixIndex:
             raise ValueError(f"request {error.args[0]!r} is not active") from None
 
 
-def _partition(cache_salt: str | None) -> int:
+def as_state(token_sequences: Iterable[TokenIds], cache_salt: str | None) -> dict[str, NDArray[Any]]:
+    tokens, offsets = map(np.asarray, _flatten(token_sequences))
+    partitions = np.full(len(offsets) - 1, partition_of(cache_salt), np.uint64)
+    return {"tokens": tokens, "offsets": offsets, "partitions": partitions}
+
+
+def check_state(arrays: Arrays) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.uint64]]:
+    """Its tokens, offsets and partitions. Malformed arrays raise ValueError."""
+    if set(arrays) != set(STATE_TYPES):
+        raise ValueError(f"a suffix state holds {sorted(STATE_TYPES)}, not {sorted(arrays)}")
+    for name, dtype in STATE_TYPES.items():
+        values = arrays[name]
+        if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype != dtype:
+            raise ValueError(f"{name} of a suffix state must be a flat array of {dtype.__name__}")
+    tokens, offsets, partitions = (np.require(arrays[name], requirements=["C", "A"]) for name in STATE_TYPES)
+    if len(offsets) != len(partitions) + 1:
+        raise ValueError("there must be one more offset than there are sequences")
+    if offsets[0] != 0 or offsets[-1] != len(tokens) or np.any(offsets[1:] < offsets[:-1]):
+        raise ValueError("offsets must rise from 0 to the number of tokens")
+    return tokens, offsets, partitions
+
+
+def partition_of(cache_salt: str | None) -> int:
     return int.from_bytes(salt_digest(cache_salt)[:8])
 
 
