@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-wheel lint
+.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-wheel test-lowest lint
 
 install: .venv/.built
 
@@ -45,6 +45,13 @@ test-wheel: install build/wheel/.torch
 	build/wheel/bin/pip install -q '$(TORCH)' dist/*.whl
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/wheel
 
+# The same tests, with each requirement at its lower bound.
+test-lowest: install build/lowest/.built
+	build/lowest/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/lowest/native \
+		-c build/lowest/bounds.txt '.[plot,transformers]'
+	@build/lowest/bin/pip freeze | grep '^torch'
+	CUDA_VISIBLE_DEVICES= SOONER_INSTALLED=build/lowest $(BIN)/pytest -q tests/wheel -k "not missing_extra"
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -61,6 +68,16 @@ lint: install
 build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
 	$(@D)/bin/pip install -q '$(TORCH)' -r $(ORACLES)/requirements.txt
 	$(@D)/bin/pip install -q --no-deps -r $(ORACLES)/packages.txt
+	touch $@
+
+# Where the oldest PyTorch has no CPU build within reach, the usual one stands in.
+build/lowest/.built: pyproject.toml tests/wheel/lowest.py | install
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python tests/wheel/lowest.py > $(@D)/all.txt
+	grep -v '^torch==' $(@D)/all.txt > $(@D)/bounds.txt
+	$(@D)/bin/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) -c $(@D)/all.txt torch \
+		|| $(@D)/bin/pip install -q --no-deps '$(TORCH)'
+	$(@D)/bin/pip install -q -c $(@D)/bounds.txt scikit-build-core nanobind cmake ninja
 	touch $@
 
 .venv/.built: .venv/.torch pyproject.toml $(NATIVE_SOURCES)
