@@ -99,7 +99,12 @@ def test_plain_output_from_standard_input(run, llm):
     assert result.out == f"==> first <==\n{reply.text}\n\n"
 
 
-SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
 TOOL = {"type": "function", "function": {"name": "check", "parameters": SCHEMA}}
 
 
@@ -136,7 +141,9 @@ def test_a_template_fills_prompts_and_columns_are_carried(run, llm):
 @pytest.mark.parametrize("form", [SCHEMA, {"json": SCHEMA}, {"type": "json_schema", "json_schema": {"schema": SCHEMA}}])
 def test_a_schema_from_a_file_gives_the_object_back(batch, run, tmp_path, form):
     (path := tmp_path / "schema.json").write_text(json.dumps(form, indent=2), encoding="utf-8-sig")
-    whole, cut = batch([{"prompt": "a"}, {"prompt": "a", "max_tokens": 3}], "--structured-outputs", path, "--json").objects
+    whole, cut = batch(
+        [{"prompt": "a"}, {"prompt": "a", "max_tokens": 3}], "--structured-outputs", path, "--json"
+    ).objects
     [alone] = run("a", "--structured-outputs", json.dumps(form), "--json").objects
     for result in (whole, alone):
         assert result["parsed"] == json.loads(result["text"])

@@ -215,7 +215,7 @@ def test_tables(read, name, content, prompts):
 
 
 def test_a_template_takes_cells_as_text(read):
-    first, second = read('Review Text;n\n{n} {{;007\n;1', "a.csv", "{{Extract}} {n}: {review text}")
+    first, second = read("Review Text;n\n{n} {{;007\n;1", "a.csv", "{{Extract}} {n}: {review text}")
     assert (first.prompt, second.prompt, first.options) == ("{Extract} 007: {n} {{", "{Extract} 1: ", {})
     good, bad = read('{"review": ["é", 1]}\n{"reviews": "a"}', template="{review}")
     assert good.prompt == '["é", 1]'
@@ -248,7 +248,11 @@ def test_cells_are_typed_only_where_that_is_safe(read):
         ("a.csv", 'id,words\n1,"Define:\nprompt, token\nnow"\n2,Why?', "no header row"),
         ("a.csv", "1,Why?\n2,Prompt\n3,How?", "no header row"),
         ("a.csv", "a,Why?\nb,Prompt\nc,How?", "line 2: this looks like a header"),
-        ("a.tsv", 'id\tprompt\n1\t"To be or not\n2\tNext\n3\tHe is 6 feet 2"\n4\tLast', "lines 2 to 4: .* stray quotes"),
+        (
+            "a.tsv",
+            'id\tprompt\n1\t"To be or not\n2\tNext\n3\tHe is 6 feet 2"\n4\tLast',
+            "lines 2 to 4: .* stray quotes",
+        ),
         ("a.parquet", b"PAR1\x15", "Parquet format; unpack or export"),
         ("a.csv", "prompt,Prompt\n1,2\n", "two 'prompt' columns"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: it is not valid JSON"),

@@ -61,7 +61,7 @@ def read_entry(record: Record, framing: Framing, defaults: SamplingParams) -> En
                 raise BodyError(f"{key} needs a chat, and this prompt is continued as it is; give it as 'messages'")
 
     # Files also take the library's forms: any `n`, a count of logprobs, a bare prediction, and no stops at all.
-    own = {key: options.pop(key) for key in ("n", "logits_processor") if key in options}
+    own: dict[str, Any] = {key: options.pop(key) for key in ("n", "logits_processor") if key in options}
     if type(options.get("logprobs")) is int and "top_logprobs" not in options:
         own["logprobs"] = options.pop("logprobs")
     if not isinstance(options.get("prediction", {}), dict):

@@ -12,8 +12,8 @@ from sooner.chat.protocol import ChatRequest, CompletionRequest, Conversation, M
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.text import reasoning, tool_calls
-from sooner.text.markers import MaskedText
 from sooner.text.spelled_tools import spell_out_tools
+from sooner.text.stand_ins import MaskedText
 from sooner.text.tokenizer import Tokenizer
 from sooner.text.tool_styles import STYLES, detect_style
 

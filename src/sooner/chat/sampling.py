@@ -72,7 +72,8 @@ def read_params(
         "cache_salt": salt if tenant is None else json.dumps([tenant, salt]),
         "structured_outputs": _read_structure(body) or defaults.structured_outputs,
     }
-    return replace(defaults, **options | _read_logprobs(body))
+    options |= _read_logprobs(body)
+    return replace(defaults, **options)
 
 
 def _read_logprobs(body: ChatRequest | CompletionRequest) -> dict[str, int | None]:

@@ -40,7 +40,7 @@ class Asking:
             for reply, entry in enumerate(self.entries(record, number), 1):
                 yield Question((number, reply), record, entry)
 
-    def entries(self, record: Record, number: int) -> list[Entry] | list[str]:
+    def entries(self, record: Record, number: int) -> list[Entry | str]:
         """Seeds follow the entry's number, so that a resumed run gives the same text."""
         if record.error:
             return [record.error]

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import cast
 
 from sooner.errors import FileError
 
@@ -29,7 +30,7 @@ def read_lines(path: str) -> Lines:
     """Every kind of line end becomes a newline. Bytes that are not text are kept, so that their line fails alone."""
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open(path, "rb", buffering=0) as file:
-            stream = io.BufferedReader(getattr(file, "raw", file), SAMPLE_BYTES)
+            stream = io.BufferedReader(cast(io.RawIOBase, getattr(file, "raw", file)), SAMPLE_BYTES)
             try:
                 text = io.TextIOWrapper(stream, _encoding(describe(path), stream), "surrogateescape")
                 for number, line in enumerate(text, 1):
@@ -59,7 +60,7 @@ def undecoded(text: str) -> ValueError | None:
     return ValueError("it is not UTF-8 text; save the file as UTF-8") if _UNDECODED.search(text) else None
 
 
-def _encoding(source: str, stream: io.BufferedReader) -> str:
+def _encoding(source: str, stream: "io.BufferedReader[io.RawIOBase]") -> str:
     from charset_normalizer import from_bytes
 
     sample = stream.peek()

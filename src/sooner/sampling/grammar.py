@@ -57,7 +57,7 @@ class Grammar:
         self._length = len(tokens)
         self._start = len(tokens) if host.awaited is None else None
         """Where the grammar's text starts, once that is known."""
-        self._known = {(): host.start if host.awaited is None else Allowed()}
+        self._known: dict[tuple[int, ...], Allowed] = {(): host.start if host.awaited is None else Allowed()}
         self._next: Question | None = None
         self._losses = 0
 

@@ -114,6 +114,7 @@ def score_tokens(
         if token in likeliest:
             ahead = likeliest.index(token)
         else:
-            ahead = np.count_nonzero(values[:token] >= values[token]) + np.count_nonzero(values[token:] > values[token])
-        scored.append(Scores(listed, values[listed].tolist(), offset, int(ahead) + 1))
+            own = values[token]
+            ahead = int(np.count_nonzero(values[:token] >= own) + np.count_nonzero(values[token:] > own))
+        scored.append(Scores(listed, values[listed].tolist(), offset, ahead + 1))
     return scored

@@ -39,7 +39,7 @@ from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.text import sandbox
-from sooner.text.markers import MaskedText
+from sooner.text.stand_ins import MaskedText
 
 
 class Service:

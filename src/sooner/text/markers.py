@@ -47,7 +47,7 @@ class Markers:
         self._all |= {*spelled_tools.TAGS}.intersection(added)
         self._separators = sorted(set(_SPLITS_AT.findall(template)))
         # A system prompt may teach the tags, and an assistant's history holds those that it wrote.
-        self._barred_in = {
+        self._barred_in: dict[str | None, set[str]] = {
             "system": turns,
             "developer": turns,
             "assistant": turns - {*_ASSISTANT_TAGS, *self._separators},

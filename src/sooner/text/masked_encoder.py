@@ -27,11 +27,13 @@ class MaskedEncoder:
             if token not in own_ids:
                 ids.append(token)
                 continue
-            start, end = encoding.token_to_chars(place)
-            if masked.originals.keys().isdisjoint(masked.text[start:end]):
+            span, spelling = encoding.token_to_chars(place), pipeline.id_to_token(token)
+            assert span is not None
+            assert spelling is not None
+            if masked.originals.keys().isdisjoint(masked.text[slice(*span)]):
                 ids.append(own_ids[token])
             else:  # Some vocabularies also reach the token by merging its characters.
-                ids += [one.id for letter in pipeline.id_to_token(token) for one in pipeline.model.tokenize(letter)]
+                ids += [one.id for letter in spelling for one in pipeline.model.tokenize(letter)]
         return ids
 
     def _pipeline(self, originals: Mapping[str, str]) -> tokenizers.Tokenizer:

@@ -7,7 +7,6 @@ import subprocess
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
@@ -64,7 +63,8 @@ class ReplicaProcess:
 
     async def results(self, call: int, order: Order) -> AsyncGenerator[Any]:
         inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._calls[call] = partial(asyncio.get_running_loop().call_soon_threadsafe, inbox.put_nowait)
+        loop = asyncio.get_running_loop()
+        self._calls[call] = lambda value: loop.call_soon_threadsafe(inbox.put_nowait, value)
         try:
             if self.ending:  # Too late to be told of it.
                 raise LostReplicaError(self.ending)
