@@ -44,6 +44,8 @@ def choose_device(options: Options, *, is_native: bool = True) -> torch.device:
 
 def limit_threads(options: Options) -> Options:
     """Where a fork has left OpenMP without its threads, the engine and PyTorch run on one."""
+    if openmp.is_forked():  # PyTorch then drops its parent's other pool, whose threads it would wait for at exit.
+        torch.set_num_threads(torch.get_num_threads())
     if not openmp.has_lost_team():
         return options
     torch.set_num_threads(1)

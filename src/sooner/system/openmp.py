@@ -10,6 +10,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+_FIRST_PID = os.getpid()
 _PAUSE_SOFT = 1
 _FORKED_WITHOUT_EXEC = 0x40
 _FLAGS, _STACK_START = 6, 25
@@ -21,6 +22,11 @@ _RUNTIME = re.compile(rb"/(?:libgomp\.so|torch/lib/libgomp)[^/\s]*$")
 def has_lost_team() -> bool:
     """Whether a fork may have left this process unable to run more than one OpenMP thread."""
     return _has_lost_team
+
+
+def is_forked() -> bool:
+    """Whether this process was forked since Sooner's import."""
+    return os.getpid() != _FIRST_PID
 
 
 def release_threads() -> bool:
