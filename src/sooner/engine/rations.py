@@ -32,11 +32,17 @@ def ration(running: Sequence[Request], chunk_size: int, cost: StepCost) -> Ratio
         return Rations(_in_order(running, chunk_size))
     tenants = [list(grouped(tenant, call_of).values()) for tenant in grouped(running, tenant_of).values()]
     level = min(len(calls) * min(map(len, calls)) for calls in tenants)
-    rows = _even_shares([_interleave(calls)[:level] for calls in tenants], chunk_size)
-    if level * len(tenants) == len(running):
+    served = [_interleave(calls)[:level] for calls in tenants]
+    if not all(request.is_decoding for requests in served for request in requests):
+        # One tenant's prompt could take the whole chunk, so each of the others brings a prompt too.
+        for requests, calls in zip(served, tenants, strict=True):
+            if all(request.is_decoding for request in requests):
+                requests += [request for request in _interleave(calls) if not request.is_decoding][:1]
+    rows = _even_shares(served, chunk_size)
+    if sum(map(len, served)) == len(running):
         return Rations(rows)
 
-    surplus = _interleave(_stalest_first(_surplus(calls, level) for calls in tenants))
+    surplus = _interleave(_stalest_first(map(_surplus, tenants, map(set, served))))
     wanted = _in_order(surplus, chunk_size - sum(count for one, count in rows.items() if not one.is_decoding))
     spare = _spare_rows(rows, wanted, cost)
     if spare >= sum(wanted.values()):
@@ -85,9 +91,8 @@ def _even_shares(tenants: Sequence[Sequence[Request]], budget: int) -> Rows:
     return rows
 
 
-def _surplus(calls: Calls, level: int) -> list[Request]:
-    """A tenant's requests beyond its first `level`, with its calls taking turns."""
-    served = set(_interleave(calls)[:level])
+def _surplus(calls: Calls, served: set[Request]) -> list[Request]:
+    """A tenant's other requests, with its calls taking turns."""
     return _interleave(_stalest_first([one for one in call if one not in served] for call in calls))
 
 
