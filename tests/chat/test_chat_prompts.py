@@ -12,7 +12,7 @@ TEMPLATE = "{{ enable_thinking | default('unset') }}{% for message in messages %
 
 @pytest.fixture(scope="module")
 def render(model):
-    prompter = Prompter(Tokenizer.from_folder(model, chat_template=TEMPLATE), 512)
+    prompter = Prompter(Tokenizer.from_folder(model).with_template(TEMPLATE), 512)
     return lambda **body: prompter.render(ChatRequest.model_validate(body))[1].text
 
 

@@ -35,7 +35,10 @@ class _Helpers:
     def borrow(self) -> Iterator[Helper]:
         with self._turns:
             with self._lock:
-                self._idle, endings = [helper for helper in self._idle if helper.is_idle], self._endings
+                for dead in [helper for helper in self._idle if not helper.is_idle]:
+                    self._idle.remove(dead)
+                    dead.close()  # An error's traceback may hold on to it, and so leave a zombie.
+                endings = self._endings
                 helper = self._idle.pop() if self._idle else Helper.spawn(TemplateWorker)
             try:
                 yield helper
