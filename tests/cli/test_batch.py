@@ -138,6 +138,13 @@ def test_a_template_fills_prompts_and_columns_are_carried(run, llm):
     run("a", "--template", "{review}").assert_refused("--input")
 
 
+def test_a_column_that_may_be_data_or_an_option_is_named_once(run):
+    table = b"city,temperature,max_tokens\nOslo,1,2\nRome,21,2\n"
+    [warning] = run("--input", "-", "--template", "{city}", "-q", stdin=table).err.splitlines()
+    assert "'temperature' is read as an option" in warning
+    assert run("--input", "-", "--template", "{city}: {temperature}", "-q", stdin=table).err == ""
+
+
 @pytest.mark.parametrize("form", [SCHEMA, {"json": SCHEMA}, {"type": "json_schema", "json_schema": {"schema": SCHEMA}}])
 def test_a_schema_from_a_file_gives_the_object_back(batch, run, tmp_path, form):
     (path := tmp_path / "schema.json").write_text(json.dumps(form, indent=2), encoding="utf-8-sig")

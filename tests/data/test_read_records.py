@@ -87,6 +87,22 @@ def test_a_character_across_the_samples_end_is_still_utf_8(read, monkeypatch):
     assert "not UTF-8" in read(b"plain for a long while\ncaf\xe9\n", "a.txt")[1].error
 
 
+@pytest.mark.parametrize(("name", "start", "line"), [("a.jsonl", "", '"{}"\n'), ("a.csv", "\ufeffprompt\n", "{}\n")])
+def test_one_bad_byte_garbles_no_other_line_of_a_unicode_file(read, name, start, line):
+    good, bad = read((start + line.format("Café")).encode() + line.format("café").encode("cp1252"), name)
+    assert good.prompt == "Café"
+    assert "not UTF-8" in bad.error
+
+
+def test_utf_16_that_is_cut_short_is_not_misread(read, monkeypatch, caplog):
+    content = "Hello there".encode("utf-16")[:-1]
+    [record] = read(content, "a.txt")
+    assert ("save the file as UTF-8" in record.error, caplog.text) == (True, "")
+    monkeypatch.setattr(lines, "SAMPLE_BYTES", 16)
+    with pytest.raises(FileError, match="cut short"):
+        read(content, "a.txt")
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_without_a_mark_is_not_misread(read, encoding):
     assert all("save the file as UTF-8" in record.error for record in read("Hi\nHo\n".encode(encoding), "a.txt"))
@@ -192,6 +208,12 @@ def test_a_bad_row_fails_alone(read, bad, cause):
     assert len(good.prompt) == 200_000
 
 
+def test_the_rows_that_a_stray_quote_takes_are_named(read):
+    failed, good = read('id,prompt\n1,"To be\n2,Next\n3,"Third, yes"\n4,Last', "a.csv")
+    assert "line 2: its quotes do not pair up, so all up to line 4 is left out" in failed.error
+    assert good.prompt == "Last"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "prompts"),
     [
@@ -202,6 +224,7 @@ def test_a_bad_row_fails_alone(read, bad, cause):
         ),
         ("a.csv", "instruction,input,output\nAdd,1 2,3\nGreet,,Hi", ["Add\n\n1 2", "Greet"]),
         ("a.csv", "Text,label\nGood,1", ["Good"]),
+        ("a.csv", "text\nHello\nText\nBye", ["Hello", "Text", "Bye"]),
         ("a.csv", 'prompt\nHello, world\n"One, two"\n"Hi" he said', ["Hello, world", "One, two", '"Hi" he said']),
         ("a.csv", 'Why is it?\nHello, world\n"One,\ntwo"', ["Why is it?", "Hello, world", "One,\ntwo"]),
         ("a.csv", 'id,"notes, misc",prompt\n1,x,  indented', ["  indented"]),
@@ -217,7 +240,7 @@ def test_tables(read, name, content, prompts):
 def test_a_template_takes_cells_as_text(read):
     first, second = read("Review Text;n\n{n} {{;007\n;1", "a.csv", "{{Extract}} {n}: {review text}")
     assert (first.prompt, second.prompt, first.options) == ("{Extract} 007: {n} {{", "{Extract} 1: ", {})
-    good, bad = read('{"review": ["é", 1]}\n{"reviews": "a"}', template="{review}")
+    good, bad = read('{"review": ["é", 1], "response": 5}\n{"reviews": "a"}', template="{review}")
     assert good.prompt == '["é", 1]'
     assert "line 2: there is no column 'review' for --template; did you mean 'reviews'" in bad.error
     for template in ("none", "{}", "{open", '{"a": {b}}', "{a!r}"):
@@ -258,7 +281,6 @@ def test_cells_are_typed_only_where_that_is_safe(read):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: it is not valid JSON"),
         ("a.json", '[\n{"prompt": "a"},', "line 2: it is not valid JSON"),
         ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
-        ("a.txt", "Hello".encode("utf-16")[:-1], "cut short"),
     ],
 )
 def test_unusable_files(read, name, content, cause):

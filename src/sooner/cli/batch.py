@@ -52,6 +52,7 @@ class Batch:
         self._pending: dict[int, _Pending] = {}
         self._read_error: FileError | None = None
         self._has_warned_of_turns = False
+        self._named_options: set[str] = set()
 
     def close(self) -> None:
         if self._results:
@@ -95,6 +96,7 @@ class Batch:
         try:
             for question in asking.questions(self._records):
                 self._warn_of_turns(question.record)
+                self._warn_of_options(question.record)
                 entry: Entry | str | None = question.entry
                 earlier = resumption.earlier(question, self._labels(question.record)) if resumption else None
                 if earlier and isinstance(entry, Entry) and not (entry := continued(entry, earlier, max_model_len)):
@@ -110,6 +112,13 @@ class Batch:
         if len(record.turns or ()) > 1 and not self._has_warned_of_turns:
             self._has_warned_of_turns = True
             logger.warning("only the first of an entry's 'turns' is answered, as on line %d", record.line)
+
+    def _warn_of_options(self, record: Record) -> None:
+        """A template takes any table, where a plain word such as "temperature" may well name data."""
+        keys = (OPTION_KEYS | {"system"}).intersection(record.options) if self._template else ()
+        for key in sorted({key for key in keys if "_" not in key} - self._named_options):
+            self._named_options.add(key)
+            logger.warning("the column %r is read as an option; if it is data, rename it", key)
 
     def _count_replies(self, asking: Asking) -> int | None:
         """None for a pipe, which can be read only once."""

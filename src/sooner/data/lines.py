@@ -1,5 +1,6 @@
 """The lines of a text file, whichever program saved it."""
 
+import codecs
 import functools
 import io
 import logging
@@ -21,7 +22,10 @@ SAMPLE_BYTES = 8 * 2**20
 Lines = Iterator[tuple[int, str]]
 """Each line's number, from 1, and its text."""
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+_UTFS = ["utf_8", "utf_16", "utf_32"]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _BINARY_FORMATS = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\xd0\xcf\x11\xe0": "Excel", b"PAR1": "Parquet"}
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 
@@ -68,12 +72,14 @@ def _encoding(source: str, stream: "io.BufferedReader[io.RawIOBase]") -> str:
         raise FileError(f"{source} is in {name} format; unpack or export it as JSON Lines, CSV or text")
     if len(sample) == SAMPLE_BYTES or not stream.seekable():  # More may follow, so the last character may be cut.
         sample = sample[: next((end for end in range(len(sample), 0, -4) if sample[end - 1] < 0x80), 0)]
+    # Any bytes pass for Windows-1252, so one bad byte would garble a whole file that is known to be Unicode.
+    allowed = _UTFS if source.lower().endswith(JSON_SUFFIXES) or sample.startswith(_MARKS) else [*_UTFS, "cp1252"]
     # Its scores for how natural a text looks are turned off: they refuse, or misread, short prompts such as "€5".
     match = from_bytes(
-        sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False
     ).best()
     if match is None:
-        raise UnicodeError
+        return "utf_8"  # The lines that are not then fail alone.
     if match.encoding == "cp1252":
         _warn_once(f"{source} is not UTF-8, and is read as Windows-1252; if letters look wrong, save it as UTF-8")
     return match.encoding

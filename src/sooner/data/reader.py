@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sooner.data.json_entries import json_entries
-from sooner.data.lines import Lines, describe, read_lines, undecoded
+from sooner.data.lines import JSON_SUFFIXES, Lines, describe, read_lines, undecoded
 from sooner.data.record import PROMPT_COLUMNS, PROMPT_KEYS, Record, make_record, normalise_key
 from sooner.data.table_entries import parse_header, table_entries
 from sooner.data.template import Template
 from sooner.errors import FileError
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([\[{"]|$))')  # Not "[INST] Hi" or "{name}, hello".
 
@@ -38,7 +37,7 @@ def _entries(source: str, suffix: str, lines: Lines, template: Template | None) 
     if (first := next(lines, None)) is None:
         return iter(())
     lines = chain([first], lines)
-    if suffix in _JSON_SUFFIXES or _JSON_START.match(first[1]):
+    if suffix in JSON_SUFFIXES or _JSON_START.match(first[1]):
         return json_entries(source, lines)
     wanted = template.names if template else PROMPT_COLUMNS
     if suffix in _TABLE_SUFFIXES or _is_header(first[1], wanted):

@@ -70,7 +70,8 @@ def make_record(source: str, line: int, entry: Any, template: "Template | None" 
         labels["id"], category = _take_label(fields, "id"), _take_label(fields, "category")
         labels["category"] = None if category is None else str(category)
         if template:
-            fields = {key: value for key, value in fields.items() if key not in (*PROMPT_KEYS, *template.names)}
+            spent = (*PROMPT_KEYS, *_RESPONSE_KEYS, *template.names)
+            fields = {key: value for key, value in fields.items() if key not in spent}
             fields["prompt"] = template.fill(given)
         elif given.keys().isdisjoint(PROMPT_KEYS):
             _make_prompt_of_question(fields, [key for key in _QUESTION_KEYS if key in given])

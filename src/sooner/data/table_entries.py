@@ -43,19 +43,20 @@ def table_entries(source: str, lines: Lines, wanted: Set[str], *, is_tsv: bool) 
     header, lines = _find_header(source, lines, wanted)
     names = [normalise_key(column) for column in header.columns]
     width = max(index for index, name in enumerate(names, 1) if name)
-    for line, cells in _rows(lines, header):
+    for line, last, cells in _rows(lines, header):
         text = "".join(cells or ())
         if cells is None:
-            yield line, ValueError(f"its quotes do not pair up; {_QUOTING}")
+            extent = f", so all up to line {last} is left out" if last > line else ""
+            yield line, ValueError(f"its quotes do not pair up{extent}; {_QUOTING}")
         elif (is_tsv or header.delimiter == "\t") and any(_may_be_rows(cell, header) for cell in cells):
-            last = line + text.count("\n")
             raise FileError(
                 f"{source}, lines {line} to {last}: these are either one quoted cell or rows with stray quotes; "
                 f"save the file as CSV, or for each stray quote, {_QUOTING}"
             )
         elif "".join(cells[width:]).strip():
             yield line, ValueError("it has more cells than the header; put quotes around text that has the separator")
-        elif text.strip() and [normalise_key(cell) for cell in cells] != names:
+        elif text.strip() and (len(names) == 1 or [normalise_key(cell) for cell in cells] != names):
+            # Joined tables repeat their header. In a list, that word may be a prompt.
             filled = zip(header.columns, chain(cells, [""] * width), strict=False)
             yield line, undecoded(text) or {column: cell if cell.strip() else None for column, cell in filled if column}
 
@@ -100,8 +101,11 @@ def _is_list(rows: list[str]) -> bool:
     return not (are_even or 2 * tight >= len(rows) or re.fullmatch(r"\w\w+", rows[0]))
 
 
-def _rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str] | None]]:
-    """TSV and lists are often written without any quoting, so there a quote that does not pair up is text."""
+def _rows(lines: Lines, header: Header) -> Iterator[tuple[int, int, list[str] | None]]:
+    """Each row's first and last line, and its cells.
+
+    TSV and lists are often written without any quoting, so there a quote that does not pair up is text.
+    """
     ahead: deque[tuple[int, str]] = deque()
 
     def take() -> Iterator[str]:
@@ -117,11 +121,12 @@ def _rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str] | None]
             return
         except csv.Error:
             if header.delimiter not in ("\t", _NO_DELIMITER):
-                yield taken[0][0], None
+                yield taken[0][0], taken[-1][0], None
                 continue
             ahead.extendleft(reversed(taken[1:]))
+            del taken[1:]
             cells = taken[0][1].removesuffix("\n").split(header.delimiter)
-        yield taken[0][0], cells
+        yield taken[0][0], taken[-1][0], cells
 
 
 def _may_be_rows(cell: str, header: Header) -> bool:
