@@ -43,13 +43,13 @@ test-wheel: install build/wheel/.torch
 	$(BIN)/python -m build --quiet
 	build/wheel/bin/pip uninstall -q -y sooner
 	build/wheel/bin/pip install -q '$(TORCH)' dist/*.whl
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/wheel
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/wheel -k "not installed_extras"
 
 # The same tests, with each requirement at its lower bound.
 test-lowest: install build/lowest/.built
-	build/lowest/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/lowest/native \
+	build/lowest/bin/pip install -q --only-binary=:all: --no-build-isolation --config-settings=build-dir=build/lowest/native \
 		-c build/lowest/bounds.txt '.[plot,transformers]'
-	@build/lowest/bin/pip freeze | grep '^torch'
+	@grep '^torch==' build/lowest/bounds.txt
 	CUDA_VISIBLE_DEVICES= SOONER_INSTALLED=build/lowest $(BIN)/pytest -q tests/wheel -k "not missing_extra"
 
 lint: install
@@ -70,13 +70,14 @@ build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
 	$(@D)/bin/pip install -q --no-deps -r $(ORACLES)/packages.txt
 	touch $@
 
-# Where the oldest PyTorch has no CPU build within reach, the usual one stands in.
+# Where the oldest PyTorch has no CPU build within reach, the usual one stands in. "+cpu" rules out a CUDA build.
 build/lowest/.built: pyproject.toml tests/wheel/lowest.py | install
 	$(PYTHON) -m venv --clear $(@D)
 	$(BIN)/python tests/wheel/lowest.py > $(@D)/all.txt
 	grep -v '^torch==' $(@D)/all.txt > $(@D)/bounds.txt
-	$(@D)/bin/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) -c $(@D)/all.txt torch \
-		|| $(@D)/bin/pip install -q --no-deps '$(TORCH)'
+	$(@D)/bin/pip install -q --no-deps --retries 1 --index-url $(TORCH_INDEX) "$$(grep '^torch==' $(@D)/all.txt)+cpu" \
+		|| $(@D)/bin/pip install -q --no-deps --no-index '$(TORCH)+cpu'
+	$(@D)/bin/pip freeze | grep '^torch==' >> $(@D)/bounds.txt
 	$(@D)/bin/pip install -q -c $(@D)/bounds.txt scikit-build-core nanobind cmake ninja
 	touch $@
 

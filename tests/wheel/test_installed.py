@@ -1,6 +1,7 @@
-"""What `make test-wheel` installed, used from outside the checkout."""
+"""What `make test-wheel` or `make test-lowest` installed, used from outside the checkout."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from sooner import LLM, SamplingParams
 from support.servers import Server
 from support.tiny import save_tiny_model
 
-BIN = Path(__file__).parents[2] / "build/wheel/bin"
+BIN = Path(__file__).parents[2] / os.environ.get("SOONER_INSTALLED", "build/wheel") / "bin"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
@@ -47,6 +48,34 @@ def test_serve(model, expected, tmp_path):
         assert server.chat(seed=1, max_tokens=16).choices[0].message.content == expected.text
         assert server.chat(extra_body={"guided_choice": ["yes"]}).choices[0].message.content == "yes"
         assert "<html" in server.fetch("/")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"), [(["./absent", "Hi"], 1, "absent"), (["--tempreture", 1], 2, "--tempreture")]
+)
+def test_an_error_is_one_line(arguments, status, cause):
+    ended = run("sooner", "run", *arguments)
+    [line] = ended.stderr.splitlines()
+    assert (ended.returncode, line.startswith("error: "), cause in line) == (status, True, True)
+
+
+def test_a_spreadsheet_on_two_ranks_with_a_draft_store(model):
+    Path("reviews.csv").write_bytes("id;review\r\n1;Très bon, 5 €\r\n".encode("cp1252"))
+    flags = ["--raw", "--json", "--max-tokens", 8, "--ignore-eos", "--tensor-parallel", 2, "--draft-store", "store"]
+    ended = run("sooner", "run", model, "--input", "reviews.csv", "--template", "{review}", *flags)
+    assert ended.returncode == 0, ended.stderr
+    result = json.loads(ended.stdout)
+    assert (bytes(result["prompt_token_ids"]).decode(), len(result["token_ids"])) == ("Très bon, 5 €", 8)
+    assert Path("store/suffix.safetensors").is_file()
+
+
+def test_installed_extras(tmp_path):
+    save_tiny_model(tmp_path / "phi", "phi")
+    Path("prompts.txt").write_text("Hi\n")
+    flags = ["--max-tokens", 4, "--repeats", 1, "--config", "--draft ngram", "--plot", "speed.svg"]
+    ended = run("sooner", "bench", tmp_path / "phi", "prompts.txt", *flags)
+    assert ended.returncode == 0, ended.stderr
+    assert "<svg" in Path("speed.svg").read_text()
 
 
 def test_a_missing_extra_names_its_install_command(model, tmp_path):
