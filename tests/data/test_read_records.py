@@ -175,6 +175,7 @@ def test_plain_text(read, first):
         (b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "'/v1/embeddings' cannot be answered"),
         (b'{"promt": "a"}', "no prompt among 'promt'"),
         (b'{"prompt": ""}', "is empty"),
+        (b'{"prompt": null}', "'prompt' is empty"),
         (b'{"prompt": [1, true]}', "token ids"),
         (b'{"prompt": "a", "Prompt": "b"}', "given twice"),
         (b'{"prompt": "a", "turns": ["b"]}', "both 'prompt' and 'turns'"),

@@ -61,7 +61,8 @@ def describe(path: str) -> str:
 
 def undecoded(text: str) -> ValueError | None:
     """The fault in a line that held bytes which are not text."""
-    return ValueError("it is not UTF-8 text; save the file as UTF-8") if _UNDECODED.search(text) else None
+    fault = "it is not UTF-8 text, or holds a NUL character; save the file as UTF-8, without any"
+    return ValueError(fault) if _UNDECODED.search(text) else None
 
 
 def _encoding(source: str, stream: "io.BufferedReader[io.RawIOBase]") -> str:

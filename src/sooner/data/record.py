@@ -75,6 +75,8 @@ def make_record(source: str, line: int, entry: Any, template: "Template | None" 
             fields["prompt"] = template.fill(given)
         elif given.keys().isdisjoint(PROMPT_KEYS):
             _make_prompt_of_question(fields, [key for key in _QUESTION_KEYS if key in given])
+        elif fields.keys().isdisjoint(PROMPT_KEYS):  # An empty cell
+            fields[next(key for key in PROMPT_KEYS if key in given)] = ""
         return Record(line=line, **labels, **_take_prompt(fields), response=_take_response(fields), options=fields)
     except ValueError as error:
         return Record(line=line, **labels, error=f"{source}, line {line}: {error}")
