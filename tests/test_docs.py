@@ -66,6 +66,8 @@ def workspace(models, tmp_path, monkeypatch):
     entries = "".join(json.dumps({"prompt": word, "response": "Yes.", "max_tokens": 8}) + "\n" for word in "abcd")
     for name in ("prompts.jsonl", "traces.jsonl", "question.txt"):
         Path(name).write_text(entries)
+    Path("reviews.csv").write_text("customer,review\nAnn,Good\n")
+    Path("schema.json").write_text('{"type": "boolean"}')
 
 
 @pages_with(lambda page: blocks(page, "python"))
