@@ -29,7 +29,8 @@ def server(place, tiny, tmp_path_factory):
         processes = psutil.Process(server.process.pid).children(recursive=True)
     assert server.process.returncode == 128 + signal.SIGINT
     wait_until(lambda: all(map(is_gone, processes)))
-    assert not re.search(r"Traceback|\bERROR|error:", server.log.read_text())
+    # A cluster rightly reports the replica that a test kills.
+    assert not re.search(r"Traceback|\bERROR(?!.* are UNHEALTHY)|error:", server.log.read_text())
 
 
 def answered_by(server, **options):
