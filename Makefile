@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-wheel test-lowest lint
+.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-real test-wheel test-lowest lint
 
 install: .venv/.built
 
@@ -36,6 +36,10 @@ test-gpu:
 # Compares the learned drafters with the packages that write their files.
 test-oracles: install build/oracles/.built
 	SOONER_ORACLE_PYTHON=build/oracles/bin/python $(BIN)/pytest -q tests/learned/test_oracles.py tests/train -k "oracles or speculators"
+
+# Real weights of a mixture of experts, against transformers.
+test-real: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/real
 
 # The wheel is built from the sdist, and installed without extras into an environment of its own.
 test-wheel: install build/wheel/.torch

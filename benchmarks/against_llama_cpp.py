@@ -1,6 +1,6 @@
 """Races `sooner serve` against llama-server. They take turns, and each is started afresh for every measurement.
 
-Sooner runs untuned, with the 135M model added. llama.cpp tries its likeliest modes in the first round, and keeps the
+Sooner runs untuned, with the draft model added. llama.cpp tries its likeliest modes in the first round, and keeps the
 best. Every measurement is appended to RESULTS, from which a stopped race resumes and race_report.py draws its tables.
 """
 
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import harness
 from llama_cpp_peer import FORMATS, LlamaCpp
 
+WITHOUT_DRAFT_MODEL = ("plain", "n-gram", "short n-gram")
 WARM_UP = [{"role": "user", "content": "Name three rivers."}]
 
 
@@ -40,13 +41,13 @@ TRIALS = {
 
 
 def measure(url: str, trial: Trial, arguments: argparse.Namespace) -> dict[str, Any]:
-    harness.post(f"{url}/v1/chat/completions", {"model": harness.LARGE, "messages": WARM_UP, "max_tokens": 8}).read()
+    harness.post(f"{url}/v1/chat/completions", {"model": arguments.model, "messages": WARM_UP, "max_tokens": 8}).read()
     workload = getattr(arguments, trial.workload)
     flags = ["--count", trial.count, "--max-tokens", trial.max_tokens, "--concurrency", trial.concurrency]
     if arguments.client:
         return _output(arguments.client, url, workload, *flags, "--categories", *trial.categories)
     flags += [word for category in trial.categories for word in ("--category", category)]
-    command = ["-m", "sooner", "bench", harness.LARGE, workload, "--url", url, "--repeats", 1, "--max-turns", 1]
+    command = ["-m", "sooner", "bench", arguments.model, workload, "--url", url, "--repeats", 1, "--max-turns", 1]
     arm = _output(*command, "--json", *flags)["arms"][-1]
     return {
         "decode_tok_s": 1 / arm["tpot_seconds"],
@@ -59,11 +60,11 @@ def _output(*words: object) -> Any:
     return json.loads(subprocess.run([sys.executable, *map(str, words)], stdout=subprocess.PIPE, check=True).stdout)
 
 
-def start(mode: str, weights: str, trial: Trial, peer: LlamaCpp) -> AbstractContextManager[str]:
+def start(mode: str, weights: str, trial: Trial, arguments: argparse.Namespace) -> AbstractContextManager[str]:
     if mode != "Sooner":
-        return peer.serving(weights, mode, trial.concurrency)
+        return arguments.llama_cpp.serving(weights, mode, trial.concurrency)
     is_plain = trial.modes == ("plain",) and trial.concurrency == 1
-    return harness.serving(harness.LARGE, "--weights", weights, "--draft", "none" if is_plain else harness.SMALL)
+    return harness.serving(arguments.model, "--weights", weights, "--draft", "none" if is_plain else arguments.draft)
 
 
 def contestants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
@@ -78,6 +79,8 @@ def main() -> None:
     parser.add_argument("spec_bench")
     parser.add_argument("editing")
     parser.add_argument("results", type=Path)
+    parser.add_argument("--model", default=harness.LARGE)
+    parser.add_argument("--draft", default=harness.SMALL, help="with `auto`, neither engine has a draft model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--weights", nargs="+", default=list(FORMATS))
     parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
@@ -88,13 +91,16 @@ def main() -> None:
     for round_number in range(arguments.rounds):
         for weights in arguments.weights:
             for name in arguments.trials:
+                trial = TRIALS[name]
+                if arguments.draft == "auto" and len(trial.modes) > 1:
+                    trial = trial._replace(modes=WITHOUT_DRAFT_MODEL)
                 lines = map(json.loads, arguments.results.read_text().splitlines())
                 earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
-                for mode in contestants(round_number, TRIALS[name], earlier):
+                for mode in contestants(round_number, trial, earlier):
                     if any((one["round"], one["mode"]) == (round_number, mode) for one in earlier):
                         continue
-                    with start(mode, weights, TRIALS[name], arguments.llama_cpp) as url:
-                        figures = measure(url, TRIALS[name], arguments)
+                    with start(mode, weights, trial, arguments) as url:
+                        figures = measure(url, trial, arguments)
                     labels = {"trial": name, "weights": weights, "round": round_number, "mode": mode}
                     with arguments.results.open("a") as file:
                         print(json.dumps(labels | figures), file=file)

@@ -17,6 +17,7 @@ from sooner.bench.runs import Run
 from sooner.bench.workload import Task, choose_records, make_tasks
 from sooner.cache.pages import PagePool
 from sooner.data.prompts import Framing
+from sooner.loading.budget import Pools
 
 DRAFTERS = {
     "`ngram`": "draft=ngram",
@@ -37,7 +38,7 @@ class SharedPrefixContest(EngineContest):
 
     def _start(self, arm: Arm, tasks: Sequence[Task]) -> Run:
         with (
-            mock.patch("sooner.loading.budget.size_pool", return_value=(POOL_PAGES, 2048)),
+            mock.patch("sooner.loading.budget.size_pools", return_value=Pools(POOL_PAGES, 0, 2048, 0)),
             mock.patch("sooner.loading.assembly.PagePool", return_value=self.pool),
         ):
             run = super()._start(arm, tasks)

@@ -10,8 +10,8 @@ from sooner import SamplingParams
 from sooner.bench.arms import choose_arms
 from sooner.bench.contest import EngineContest
 from sooner.bench.workload import Task
-from sooner.models.folder import find_model
 from sooner.text.tokenizer import Tokenizer
+from sooner.weights.folder import find_model
 
 FILE_TOKENS = 2000
 TURNS = (

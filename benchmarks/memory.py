@@ -25,7 +25,7 @@ def main() -> None:
 
     engine = llm._engine
     page_bytes = engine.model.page_bytes + sum(drafter.page_bytes for drafter in engine.speculator.hybrid.drafters)
-    weights, kv = sizes[0] / 1e9, sum(map(bool, engine.scheduler.pool.generations)) * page_bytes / 1e9
+    weights, kv = sizes[0] / 1e9, sum(map(bool, engine.scheduler.paging.pool.generations)) * page_bytes / 1e9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     print(harness.describe(llm))
     print(f"Weights {weights:.2f} GB, KV {kv:.2f} GB: peak {peak:.2f} GB, bound {1.15 * weights + kv + 0.5:.2f} GB")

@@ -12,7 +12,7 @@ import torch
 from sooner import SamplingParams
 from sooner.bench.arms import choose_arms
 from sooner.bench.contest import EngineContest
-from sooner.models.folder import find_model
+from sooner.weights.folder import find_model
 
 
 def write_useless_model(folder: str) -> None:

@@ -70,17 +70,19 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("chart", type=plotting.check_plot_path)
+    parser.add_argument("chart", nargs="?", type=plotting.check_plot_path)
     arguments = parser.parse_args()
 
     results = [json.loads(line) for line in arguments.results.read_text().splitlines()]
-    rows = [[trial + label, *(cell(results, trial, weights, key) for weights in NAMES)] for trial, key, label in ROWS]
+    raced = [row for row in ROWS if any(one["trial"] == row[0] for one in results)]
+    rows = [[trial + label, *(cell(results, trial, weights, key) for weights in NAMES)] for trial, key, label in raced]
     for trial in ("Chat", "Code editing"):
         rows.append(
             [f"llama.cpp's mode: {trial.lower()}", *(paired(results, trial, one, "total_tok_s")[2] for one in NAMES)]
         )
     harness.print_table(["Sooner / llama.cpp", *NAMES.values()], rows)
-    draw(results, arguments.chart)
+    if arguments.chart:
+        draw(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from sooner.models.checkpoint import Checkpoint
+from sooner.weights.checkpoint import Checkpoint
 
 QWEN3_8B = {
     "model_type": "qwen3",
@@ -40,7 +40,7 @@ def random_tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
-        self.folder, self._opened = folder, ExitStack()
+        self.folder, self._opened, self._files = folder, ExitStack(), {}
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.bfloat16
@@ -51,8 +51,8 @@ class RandomCheckpoint(Checkpoint):
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return random_tensor(name, shape)
 
-    def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
-        yield random_tensor(name, shape)
+    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
+        yield random_tensor(name, shape)[rows.start : rows.stop]
 
 
 @contextmanager

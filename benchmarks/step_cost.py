@@ -20,10 +20,10 @@ from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.hardware import physical_cores
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig
-from sooner.models.folder import find_model
+from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import find_model
 
 READ_PATTERNS = ((1, 0), (1, 2048), (4, 0), (4, 1024))  # (streams per thread, bytes of prefetch)
 READ_BYTES = 2**30
@@ -47,25 +47,24 @@ def main() -> None:
     llm = LLM(arguments.model, draft="none", weights=arguments.weights, progress=False)
     folder, model = find_model(arguments.model), llm._engine.model
     with Checkpoint(folder) as checkpoint:
-        stacks = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, arguments.weights).stacks
-    # An embedding table that is not also the head is only looked up.
-    weight_bytes = sum(
-        stack.spec.bytes for name, stack in stacks.items() if name != "embedding" or "head" not in stacks
-    )
+        weight_bytes = DecoderLayout(Architecture.from_folder(folder), checkpoint, arguments.weights).step_bytes
+    generator, text = random.Random(0), llm.tokenizer.encode(" ".join(one[0]["content"] for one in harness.stories(60)))
     pages = list(range(pages_for(arguments.context + max(arguments.rows))))
 
     def forward(start: int, rows: int, outputs: int) -> None:
-        model.forward([Segment(pages, start, range(100, 100 + rows), range(-1, rows - 1), outputs)])
+        model.forward(
+            [Segment.chain(pages, start, generator.sample(text, rows), outputs)]
+        )  # Experts follow the tokens.
 
     forward(0, PAGE_TOKENS, 0)  # Copies of these keys and values cost as much to attend to as any others.
     later = range(PAGE_TOKENS, arguments.context)
-    model._kv.move([slot % PAGE_TOKENS for slot in later], later)
+    for windowed in {False, bool(model.window)}:
+        model._kv.move([slot % PAGE_TOKENS for slot in later], later, windowed=windowed)
     memory = map_zeros(READ_BYTES).view(np.float32)
     memory[:] = 1
     jobs = {pattern: partial(choose_variant().read, memory, *pattern, physical_cores()) for pattern in READ_PATTERNS}
     jobs |= {rows: partial(forward, arguments.context, rows, rows) for rows in (1, *arguments.rows)}
     times = {name: [] for name in jobs}
-    generator = random.Random(0)
     for _ in range(arguments.rounds):
         for name in generator.sample(list(jobs), len(jobs)):
             times[name].append(seconds_of(jobs[name]))

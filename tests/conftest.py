@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
-from sooner.models.folder import find_model
+from sooner.weights.folder import find_model
 from support.tiny import save_tiny_model
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)

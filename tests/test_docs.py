@@ -13,9 +13,13 @@ import typer
 from sooner import LLM
 from sooner.cli import main, serve
 from sooner.drafters.ngram import NgramDrafter
+from sooner.loading.devices import explain_gpu_gaps
+from sooner.models.architecture import Architecture
+from sooner.models.config import Config
+from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
 from support.servers import Server
-from support.tiny import save_tiny_model
+from support.tiny import save_tiny_model, tiny_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -128,3 +132,21 @@ def test_the_tests_that_are_cited_exist():
     for folder, file, names in cited:
         source = (ROOT / "tests" / folder / f"test_{file}.py").read_text()
         assert [name for name in re.findall(r"\w+", names) if f"def test_{name}(" not in source] == []
+
+
+def test_the_table_of_models_is_the_registry():
+    rows = re.findall(
+        r"^\| ([^|]+) \| (`[^|]+) \| .* \| ([^|]+) \| [^|]+ \|$", (ROOT / "docs/models.md").read_text(), re.M
+    )
+    types, has_gpu = {}, {}
+    for kind, (family, build) in families().items():
+        types.setdefault(family.name, set()).update([kind, *family.wrappers])
+        for settings in family.samples.values():
+            architecture = Architecture(family, Config(family.defaults | tiny_settings(kind, **settings)), {}, build)
+            has_gpu.setdefault(family.name, set()).add(explain_gpu_gaps(architecture) is None)
+    assert {name: set(re.findall(r"\w+", listed)) for name, listed, _ in rows[1:]} == types
+    assert {name: {"Yes": {True}, "No": {False}}.get(gpu, {True, False}) for name, _, gpu in rows[1:]} == has_gpu
+
+
+def test_the_family_that_is_shown_is_the_whole_file():
+    assert blocks(ROOT / "docs/contributing.md", "py") == [(ROOT / "src/sooner/models/families/mixtral.py").read_text()]

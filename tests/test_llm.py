@@ -29,7 +29,7 @@ def texts(replies):
 
 
 def holds_nothing(llm):
-    pool = llm._engine.scheduler.pool
+    pool = llm._engine.scheduler.paging.pool
     return llm._engine.is_idle and pool.available == pool.size
 
 

@@ -16,12 +16,16 @@ constexpr int kKeyLead = 64;   // slots by which fetching runs ahead of scoring
 // Few queries take a wider tile, so that there are enough sums to keep the multipliers busy.
 constexpr int tile_vectors(int queries) { return kLanes != 8 ? kTileVectors : queries == 1 ? 8 : queries <= 3 ? 4 : 2; }
 
-inline void normalise_and_rotate(float* head, int head_dim, const float* norm, float epsilon, const float* rotation) {
-  if (norm) {
-    const float scale = inverse_rms(head, head_dim, epsilon);
-    for (int d = 0; d < head_dim; ++d) head[d] = head[d] * scale * norm[d];
-  }
-  const int half = head_dim / 2;
+// `to` may be `from`. Without `norm`, it only copies.
+inline void normalise(float* to, const float* from, int head_dim, const float* norm, float epsilon) {
+  if (!norm && to == from) return;
+  const float scale = norm ? inverse_rms(from, head_dim, epsilon) : 1.0f;
+  for (int d = 0; d < head_dim; ++d) to[d] = norm ? from[d] * scale * norm[d] : from[d];
+}
+
+inline void rotate(float* head, Activations rotations, int row) {
+  const int half = rotations.width / 2;
+  const float* rotation = rotations.row(row);
   for (int d = 0; d < half; ++d) {
     const float first = head[d], second = head[half + d], cosine = rotation[d], sine = rotation[half + d];
     head[d] = first * cosine - second * sine;
@@ -38,9 +42,9 @@ struct HeadCache {
   int head_dim, value_width;
 
   HeadCache(const Attention& op, int head, const Row& row)
-      : first_page(op.cache.keys<Element>(0, op.layer, head)),
-        page_stride(op.cache.page_bytes() / sizeof(Element)),
-        pages(row.pages),
+      : first_page(op.cache.keys<Element>(0, head)),
+        page_stride(op.cache.page_bytes / sizeof(Element)),
+        pages(op.cache.is_windowed ? row.window_pages : row.pages),
         head_dim(op.cache.head_dim),
         value_width(op.cache.value_width()) {}
 
@@ -54,21 +58,25 @@ struct HeadCache {
 template <class Element>
 void write_cache(const Attention& op, Worker& worker) {
   const int head_dim = op.cache.head_dim, kv_heads = op.cache.heads, group = op.heads / kv_heads;
-  const float query_scale = 1.0f / __builtin_sqrtf(float(head_dim));
   const Range mine = worker.part(kv_heads * op.row_count);
   for (int item = mine.begin; item < mine.end; ++item) {
     const int head = item / op.row_count, index = item % op.row_count;
     float* qkv = op.qkv.row(index);
-    const float* rotation = op.rotations.row(index);
+    const float query_scale = op.scales[smaller(op.rows[index].position / op.scale_period, op.scale_count - 1)];
     for (int member = 0; member < group; ++member) {
       float* query = qkv + (head * group + member) * head_dim;
-      normalise_and_rotate(query, head_dim, op.query_norm, op.epsilon, rotation);
+      normalise(query, query, head_dim, op.query_norm, op.epsilon);
+      rotate(query, op.rotations, index);
       for (int d = 0; d < head_dim; ++d) query[d] *= query_scale;
     }
-    float* key = qkv + (op.heads + head) * head_dim;
-    const float* value = key + kv_heads * head_dim;
-    normalise_and_rotate(key, head_dim, op.key_norm, op.epsilon, rotation);
+    if (op.projections == Projections::none) continue;
 
+    float* key = qkv + (op.heads + head) * head_dim;
+    const bool has_values = op.projections == Projections::keys_and_values;
+    float* value = has_values ? key + kv_heads * head_dim : op.scratch;
+    normalise(value, has_values ? value : key, head_dim, op.value_norm, op.epsilon);
+    normalise(key, key, head_dim, op.key_norm, op.epsilon);
+    rotate(key, op.rotations, index);
     const HeadCache<Element> cache(op, head, op.rows[index]);
     Element *key_slot = cache.key(op.rows[index].slot), *value_slot = cache.value(op.rows[index].slot);
     for (int d = 0; d < head_dim; d += kLanes) {
@@ -118,7 +126,7 @@ void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot,
 }
 
 // Turns scores by slot into unnormalised weights by position, and returns their sum.
-inline float weigh(const Query& query) {
+inline float weigh(const Query& query, const float* sink) {
   const Row& row = query.row;
   float* scores = query.scores;
   // A slot is never before its position, so this overwrites nothing that is still needed.
@@ -129,7 +137,7 @@ inline float weigh(const Query& query) {
   for (int position = begin; position < query.first_position; ++position) scores[position] = -kInfinity;
   store(scores + end, splat(-kInfinity));
 
-  Floats largest = splat(-kInfinity), total{};
+  Floats largest = splat(sink ? *sink : -kInfinity), total{};
   for (int i = begin; i < end; i += kLanes) largest = larger(largest, load(scores + i));
   const float top = largest_of(largest);
   for (int i = begin; i < end; i += kLanes) {
@@ -137,7 +145,7 @@ inline float weigh(const Query& query) {
     store(scores + i, weights);
     total += weights;
   }
-  return sum_of(total);
+  return sink ? sum_of(total) + exp(splat(*sink - top))[0] : sum_of(total);
 }
 
 // The sums of a few queries over Vectors * kLanes dimensions, while they are in registers.
@@ -289,7 +297,9 @@ void attend(const Attention& op, int head, QueryBlock block) {
   const HeadCache<Element> cache(op, head, op.rows[block.first / group]);
   score(cache, queries, block.count, first_slot, last_slot);
   float totals[kBlockQueries];
-  for (int q = 0; q < block.count; ++q) totals[q] = weigh(queries[q]);
+  for (int q = 0; q < block.count; ++q) {
+    totals[q] = weigh(queries[q], op.sinks ? op.sinks + head * group + (block.first + q) % group : nullptr);
+  }
   sum_values(cache, queries, block.count);
   for (int q = 0; q < block.count; ++q) {
     const float inverse = 1.0f / totals[q];

@@ -13,14 +13,21 @@ bool all_below(const std::vector<std::int32_t>& values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return value >= 0 && value < limit; });
 }
 
-void check(const Segment& segment, int vocabulary, int page_count) {
+const std::vector<std::int32_t>& pages_of(const Segment& segment, bool windowed) {
+  return windowed && !segment.window_pages.empty() ? segment.window_pages : segment.pages;
+}
+
+void check(const Segment& segment, int vocabulary, const KvStore& store) {
   const std::size_t tail = segment.parents.size();
   require(!segment.tokens.empty() && segment.tokens.size() <= tail, "a segment needs tokens, and a parent for each");
   require(segment.outputs >= 0 && std::size_t(segment.outputs) <= segment.tokens.size(), "outputs exceed the tokens");
   require(segment.start >= 0 && segment.start + tail <= kMaxDimension, "a segment's start is out of range");
-  require(segment.start + tail <= segment.pages.size() * kPageTokens, "a segment has too few pages");
   require(all_below(segment.tokens, vocabulary), "a token id is outside the vocabulary");
-  require(all_below(segment.pages, page_count), "a page is outside the cache");
+  for (const bool windowed : {false, true}) {
+    const auto& pages = pages_of(segment, windowed);
+    require(segment.start + tail <= pages.size() * kPageTokens, "a segment has too few pages");
+    require(all_below(pages, store.page_count(windowed)), "a page is outside the cache");
+  }
   for (std::size_t node = 0; node < tail; ++node) {
     require(segment.parents[node] >= -1 && segment.parents[node] < int(node), "a parent does not precede its child");
   }
@@ -28,15 +35,16 @@ void check(const Segment& segment, int vocabulary, int page_count) {
 
 }  // namespace
 
-Batch::Batch(const std::vector<Segment>& segments, int vocabulary, int page_count) {
+Batch::Batch(const std::vector<Segment>& segments, int vocabulary, const KvStore& store) {
   require(!segments.empty(), "the batch is empty");
   std::vector<std::size_t> scattered_offsets;
   for (const Segment& segment : segments) {
-    check(segment, vocabulary, page_count);
+    check(segment, vocabulary, store);
     require(rows.size() + segment.tokens.size() <= kMaxRows, "the batch has too many rows");
     add(segment, scattered_offsets);
   }
   for (std::size_t row = 0; row < rows.size(); ++row) rows[row].scattered = scattered_.data() + scattered_offsets[row];
+  for (const int row : output_rows) outputs.push_back(rows[row]);
 }
 
 void Batch::add(const Segment& segment, std::vector<std::size_t>& scattered_offsets) {
@@ -54,18 +62,20 @@ void Batch::add(const Segment& segment, std::vector<std::size_t>& scattered_offs
     const int position = in_order + int(scattered_.size() - offset) - 1;
     if (node >= tail - segment.outputs) output_rows.push_back(int(rows.size()));
     rows.push_back({segment.tokens[node - (tail - count)], position, segment.start + node, in_order,
-                    segment.start + tail - 1, nullptr, segment.pages.data()});
+                    segment.start + tail - 1, nullptr, segment.pages.data(), pages_of(segment, true).data(),
+                    segment.is_long});
     scattered_offsets.push_back(offset);
   }
   segment_rows_.push_back(count);
+  if (segment.outputs) segment_outputs_.push_back(segment.outputs);
   longest = std::max(longest, segment.start + tail);
 }
 
-std::vector<QueryBlock> Batch::query_blocks(int group, int kv_heads, int threads) const {
-  const int most = std::clamp(int(rows.size()) * group * kv_heads / threads, 1, kBlockQueries);
+std::vector<QueryBlock> Batch::query_blocks(int group, int kv_heads, bool of_outputs, int threads) const {
+  const int most = std::clamp(int((of_outputs ? outputs : rows).size()) * group * kv_heads / threads, 1, kBlockQueries);
   std::vector<QueryBlock> blocks;
   int first = 0;
-  for (const int row_count : segment_rows_) {
+  for (const int row_count : of_outputs ? segment_outputs_ : segment_rows_) {
     const int queries = row_count * group, size = divide_up(queries, divide_up(queries, most));
     for (int done = 0; done < queries; done += size) blocks.push_back({first + done, std::min(size, queries - done)});
     first += queries;

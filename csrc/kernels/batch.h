@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels.h"
+#include "kv_store.h"
 
 namespace sooner {
 
@@ -13,24 +13,26 @@ struct Segment {
   int start;
   std::vector<std::int32_t> tokens, parents;
   int outputs;
+  std::vector<std::int32_t> window_pages;
+  bool is_long;
 };
 
 struct Batch {
   // Rows point into `segments`, which must outlive the batch.
-  Batch(const std::vector<Segment>& segments, int vocabulary, int page_count);
+  Batch(const std::vector<Segment>& segments, int vocabulary, const KvStore& store);
   Batch(const Batch&) = delete;
 
   // Cuts each segment's queries into blocks, small enough to give every thread work.
-  std::vector<QueryBlock> query_blocks(int group, int kv_heads, int threads) const;
+  std::vector<QueryBlock> query_blocks(int group, int kv_heads, bool of_outputs, int threads) const;
 
-  std::vector<Row> rows;
+  std::vector<Row> rows, outputs;
   std::vector<int> output_rows;
   int longest = 0;  // the most slots that any segment uses
 
  private:
   void add(const Segment& segment, std::vector<std::size_t>& scattered_offsets);
 
-  std::vector<int> segment_rows_;
+  std::vector<int> segment_rows_, segment_outputs_;
   std::vector<std::int32_t> scattered_;
 };
 

@@ -40,7 +40,20 @@ SOONER_INLINE Floats log(Floats x) {
   return multiply_add(to_floats(exponent), splat(0.69314718f), log_ratio((mantissa - 1.0f) / (mantissa + 1.0f)));
 }
 
-SOONER_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+SOONER_INLINE Floats tanh(Floats x) {
+  const Floats decay = exp(Floats(Bits(x) | 0x80000000) * 2.0f);
+  return Floats(Bits((1.0f - decay) / (1.0f + decay)) | (Bits(x) & 0x80000000));
+}
+
+SOONER_INLINE Floats apply_gate(Gate gate, Floats x, Floats up) {
+  if (gate.activation == Activation::silu) return x / (1.0f + exp(-x)) * up;
+  if (gate.activation == Activation::gelu) {  // (1 + tanh t) / 2 is the sigmoid of 2t
+    return x / (1.0f + exp(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f)))) * up;
+  }
+  const Floats capped = smaller(x, splat(gate.limit));
+  const Floats partner = larger(smaller(up, splat(gate.limit)), splat(-gate.limit)) + 1.0f;
+  return capped / (1.0f + exp(capped * -gate.sharpness)) * partner;
+}
 
 // What RMSNorm multiplies `x` by, before its weights.
 inline float inverse_rms(const float* x, int width, float epsilon) {

@@ -17,6 +17,7 @@ constexpr int kChunkGroups = 8;    // groups of a panel that stay in L1 while ev
 constexpr int kBlockQueries = 24;  // (row, head) pairs that share one read of the keys and values
 constexpr int kScorePadding = 64;  // the widest tile of scores
 constexpr int kMaxRanked = 128;
+constexpr int kMaxChosen = 64;  // experts for one row
 
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
@@ -25,20 +26,33 @@ enum class Format { float32, bfloat16, float16, int8, int4 };
 
 constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
 
+enum class Activation { none, silu, gelu, clamped_silu };
+
+// What turns a gate and its partner into one value, as backends/base.py describes it.
+struct Gate {
+  Activation activation;
+  float sharpness, limit;
+};
+
 // Weights packed into panels of output columns, in the layout of one variant.
 struct Matrix {
   Format format;
   int outputs, inputs;
-  bool gated;  // each panel holds gate columns, then their up columns, and yields silu(gate) * up
+  Gate gate;
+  int experts;  // matrices of this shape, one after another
   std::byte* panels;
   const float* bias;  // null, or padded to kGroup; a gated matrix has the gate's, then the up's
+
+  // Each panel then holds gate columns, followed by their up columns.
+  bool gated() const { return gate.activation != Activation::none; }
+  int bias_stride() const { return (1 + gated()) * round_up(outputs, kGroup); }
 };
 
 // Rows of a checkpoint tensor, and where they go in a Matrix.
 struct MatrixPart {
   Format format;
   const void* data;
-  int rows, first_output;
+  int rows, expert, first_output;
   bool is_up;
 };
 
@@ -59,33 +73,48 @@ struct Linear {
   std::byte* staged;  // room for the input in the form that the product reads
 };
 
-// Copies each row into columns of a wider one.
-struct Placement {
-  Activations in, out;
-  int rows, first_column;
-  const float* norm;  // null, or RMSNorm weights to apply on the way
+// Each row goes to its `chosen` best experts, and their weighted results are added, best first.
+struct Experts {
+  const Matrix *gate_up, *down;
+  Activations in, scores, out;
+  int rows, chosen;
+  bool renormalises;    // whether the softmax is over the chosen alone
+  const float* scales;  // null, or a further factor for each expert
+  const float* norm;    // null, or RMSNorm weights to apply to the input first
   float epsilon;
+  bool accumulate;
+  std::byte* scratch;  // shared by the threads
 };
 
-// Keys and values of one (page, layer, head) lie together: keys as [dimension][slot], so that a vector spans
-// slots, then values as [slot][dimension].
+// Copies or adds `width` columns of each row to columns of another, or of the same.
+struct Placement {
+  Activations in, out;
+  int rows, width, from_column, to_column;
+  const float* norm;  // null, or RMSNorm weights to apply on the way
+  float epsilon, factor;
+  bool accumulate;
+};
+
+// One layer's cache. Keys and values of one (page, head) lie together: keys as [dimension][slot], so that a vector
+// spans slots, then values as [slot][dimension].
 struct KvLayout {
   Format format;
-  int layers, heads, head_dim;
-  std::byte* data;
+  int heads, head_dim;
+  bool is_windowed;  // whether it lies in the window pages
+  std::byte* data;   // its place in page 0
+  std::size_t page_bytes;
 
   int value_width() const { return round_up(head_dim, 16); }
   std::size_t element_bytes() const { return format == Format::float32 ? 4 : 2; }
   std::size_t head_bytes() const { return kPageTokens * (head_dim + value_width()) * element_bytes(); }
-  // An odd count of heads keeps one head's successive pages out of the same cache sets.
-  std::size_t page_bytes() const { return (std::size_t(layers) * heads | 1) * head_bytes(); }
+
   template <class T>
-  T* keys(int page, int layer, int head) const {
-    return reinterpret_cast<T*>(data + page * page_bytes() + (std::size_t(layer) * heads + head) * head_bytes());
+  T* keys(int page, int head) const {
+    return reinterpret_cast<T*>(data + page * page_bytes + head * head_bytes());
   }
   template <class T>
-  T* values(int page, int layer, int head) const {
-    return keys<T>(page, layer, head) + kPageTokens * head_dim;
+  T* values(int page, int head) const {
+    return keys<T>(page, head) + kPageTokens * head_dim;
   }
 };
 
@@ -95,7 +124,8 @@ struct Row {
   int token, position, slot, in_order;
   int last_slot;  // of its segment
   const std::int32_t* scattered;
-  const std::int32_t* pages;
+  const std::int32_t *pages, *window_pages;
+  bool is_long;
 };
 
 // Consecutive (row, query head of the group) pairs of one request, numbered row * group + head.
@@ -110,13 +140,20 @@ struct Reach {
   bool looks_ahead;
 };
 
+// What follows the queries in a row.
+enum class Projections { keys_and_values, keys_as_values, none };
+
 struct Attention {
   KvLayout cache;
-  int layer, heads;  // without heads, keys and values are only cached
+  int heads;  // without heads, keys and values are only cached
+  Projections projections;
   Reach reach;
-  const float *query_norm, *key_norm;  // null, or RMSNorm weights for each head
+  const float *query_norm, *key_norm, *value_norm;  // null, or RMSNorm weights for each head
   float epsilon;
-  Activations qkv, rotations, out;  // a row of rotations is cosines, then sines
+  const float* scales;  // of the queries: one for each `scale_period` positions, and the last for all later ones
+  int scale_count, scale_period;
+  const float* sinks;               // null, or a score for each head that joins the softmax, and has no value
+  Activations qkv, rotations, out;  // a row of rotations is cosines, then sines, for a head's first dimensions
   const Row* rows;
   int row_count;
   const QueryBlock* blocks;
@@ -145,7 +182,12 @@ struct Kernels {
   void (*pack)(const Matrix&, const MatrixPart&, Worker&);
   void (*embed)(const Matrix&, const Row* rows, int count, Activations out, Worker&);
   void (*linear)(const Linear&, Worker&);
+  std::size_t (*experts_scratch)(const Experts&);
+  void (*experts)(const Experts&, Worker&);
   void (*place)(const Placement&, Worker&);
+  // Both overwrite `x`: with its gated product with `up`, and with limit * tanh(x / limit).
+  void (*multiply)(Activations x, Activations up, int rows, Gate, Worker&);
+  void (*cap)(Activations x, int rows, float limit, Worker&);
   void (*attention)(const Attention&, Worker&);
   // The token drawn, or -1 if the logits hold NaN or +inf, or nothing but -inf.
   int (*draw)(const Draw&);

@@ -7,20 +7,30 @@
 
 namespace sooner {
 
+// A page holds its slots of every layer. Layers with a window have pages of their own, which can be given back.
 class KvStore {
  public:
-  KvStore(Format format, int layers, int heads, int head_dim);
+  struct Layer {
+    int heads, head_dim;
+    bool is_windowed;
+  };
 
-  void attach(std::byte* memory, std::size_t bytes);
+  KvStore(Format format, const std::vector<Layer>& layers);
+
+  void attach(std::byte* memory, std::size_t bytes, bool windowed);
   // Copies every layer's keys and values between slots, numbered page * kPageTokens + offset, in the order given.
-  void move(const std::vector<std::int32_t>& sources, const std::vector<std::int32_t>& targets, int threads);
+  void move(const std::vector<std::int32_t>& sources, const std::vector<std::int32_t>& targets, bool windowed,
+            int threads);
 
-  const KvLayout& layout() const { return layout_; }
-  int page_count() const { return page_count_; }
+  const std::vector<KvLayout>& layers() const { return layers_; }
+  std::size_t page_bytes(bool windowed) const { return page_bytes_[windowed]; }
+  // Any number will do for pages that hold no layer.
+  int page_count(bool windowed) const;
 
  private:
-  KvLayout layout_;
-  int page_count_ = 0;
+  std::vector<KvLayout> layers_;
+  std::size_t page_bytes_[2] = {};
+  int page_counts_[2] = {};
 };
 
 }  // namespace sooner

@@ -35,24 +35,49 @@ typename F::Inputs* staged_block(const Linear& op, Range block) {
   return reinterpret_cast<typename F::Inputs*>(op.staged) + std::ptrdiff_t{block.begin} * padded_groups(*op.matrix);
 }
 
+// Where group `g` lies, from its row's first group, in a block of `height` rows.
+inline int staged_offset(int g, int height) { return (g - g % kChunkGroups) * height + g % kChunkGroups; }
+
+// Calls `body` with the number and the normalised inputs of each of a row's groups in `wanted`.
+template <class Body>
+SOONER_INLINE void for_each_group(const Linear& op, int row, Range wanted, Body body) {
+  const float* input = op.in.row(row);
+  const int width = op.in.width;
+  const float norm_scale = op.norm ? inverse_rms(input, width, op.epsilon) : 1.0f;
+  for (int g = wanted.begin; g < wanted.end; ++g) {
+    Group group;
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const int k = g * kGroup + v * kLanes;
+      group[v] = load_some(input + k, width - k, 0.0f);
+      if (op.norm) group[v] = group[v] * norm_scale * load_some(op.norm + k, width - k, 0.0f);
+    }
+    body(g, group);
+  }
+}
+
+template <class F>
+void stage_row(const Linear& op, int row, Range block, Range groups) {
+  typename F::Inputs* staged = staged_block<F>(op, block) + (row - block.begin) * kChunkGroups;
+  for_each_group(op, row, groups,
+                 [&](int g, const Group& group) { staged[staged_offset(g, block.end - block.begin)].assign(group); });
+}
+
 template <class F>
 void stage_inputs(const Linear& op, const RowBlocks& blocks, Worker& worker) {
-  const int groups = group_count(*op.matrix), width = op.in.width;
+  const int groups = group_count(*op.matrix);
   const Range mine = worker.part(op.rows * groups);
   for (int row = mine.begin / groups; row * groups < mine.end; ++row) {
-    const float* input = op.in.row(row);
-    const float norm_scale = op.norm ? inverse_rms(input, width, op.epsilon) : 1.0f;
-    const Range block = blocks[row / blocks.height];
-    typename F::Inputs* staged = staged_block<F>(op, block) + (row - block.begin) * kChunkGroups;
-    for (int g = larger(mine.begin - row * groups, 0); g < smaller(mine.end - row * groups, groups); ++g) {
-      Group group;
-      for (int v = 0; v < kGroupVectors; ++v) {
-        const int k = g * kGroup + v * kLanes;
-        group[v] = load_some(input + k, width - k, 0.0f);
-        if (op.norm) group[v] = group[v] * norm_scale * load_some(op.norm + k, width - k, 0.0f);
-      }
-      staged[(g - g % kChunkGroups) * (block.end - block.begin) + g % kChunkGroups].assign(group);
-    }
+    stage_row<F>(op, row, blocks[row / blocks.height],
+                 {larger(mine.begin - row * groups, 0), smaller(mine.end - row * groups, groups)});
+  }
+}
+
+// Memory would otherwise idle while the inputs are staged.
+template <class F>
+void fetch_start(const Matrix& matrix, int panel, int rows) {
+  const auto* first = reinterpret_cast<const std::byte*>(panel_weights<F>(matrix, panel));
+  for (int offset = 0; offset < (rows <= kFewRows ? kNearLead : kFarLead); offset += 64) {
+    __builtin_prefetch(first + offset, 0, 2);
   }
 }
 
@@ -86,7 +111,8 @@ inline void store_sums(const Linear& op, int panel, const PanelSums* sums, Range
   for (int row = block.begin; row < block.end; ++row, ++sums) {
     float* out = op.out.row(row) + panel * vectors * kLanes;
     for (int v = 0; v < vectors; ++v, out += kLanes) {
-      const Floats value = op.matrix->gated ? silu((*sums)[v]) * (*sums)[v + kPanelVectors / 2] : (*sums)[v];
+      Floats value = (*sums)[v];
+      if (op.matrix->gated()) value = apply_gate(op.matrix->gate, value, (*sums)[v + kPanelVectors / 2]);
       store(out, op.accumulate ? load(out) + value : value);
     }
   }
@@ -122,11 +148,7 @@ inline void linear(const Linear& op, Worker& worker) {
   with_format(op.matrix->format, [&]<class F>(F) {
     const RowBlocks blocks(op.rows);
     const int panels = panel_count(*op.matrix);
-    // Memory would otherwise idle while the inputs are staged.
-    const auto* first = panel_weights<F>(*op.matrix, worker.part(blocks.count * panels).begin % panels);
-    for (int offset = 0; offset < (op.rows <= kFewRows ? kNearLead : kFarLead); offset += 64) {
-      __builtin_prefetch(reinterpret_cast<const std::byte*>(first) + offset, 0, 2);
-    }
+    fetch_start<F>(*op.matrix, worker.part(blocks.count * panels).begin % panels, op.rows);
     stage_inputs<F>(op, blocks, worker);
     worker.deal(blocks.count * panels);
     worker.barrier();

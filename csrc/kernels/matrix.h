@@ -16,7 +16,7 @@ SOONER_INLINE void with_format(Format format, Body body) {
   }
 }
 
-inline int outputs_per_panel(const Matrix& matrix) { return matrix.gated ? kPanel / 2 : kPanel; }
+inline int outputs_per_panel(const Matrix& matrix) { return matrix.gated() ? kPanel / 2 : kPanel; }
 inline int panel_count(const Matrix& matrix) { return divide_up(matrix.outputs, outputs_per_panel(matrix)); }
 inline int group_count(const Matrix& matrix) { return divide_up(matrix.inputs, kGroup); }
 
@@ -25,10 +25,18 @@ typename F::Weights* panel_weights(const Matrix& matrix, int panel) {
   return reinterpret_cast<typename F::Weights*>(matrix.panels) + std::ptrdiff_t{panel} * group_count(matrix);
 }
 
-inline std::size_t packed_bytes(const Matrix& matrix) {
+inline std::size_t expert_bytes(const Matrix& matrix) {
   std::size_t group_bytes = 0;
   with_format(matrix.format, [&]<class F>(F) { group_bytes = sizeof(typename F::Weights); });
   return group_bytes * group_count(matrix) * panel_count(matrix);
+}
+
+inline std::size_t packed_bytes(const Matrix& matrix) { return expert_bytes(matrix) * matrix.experts; }
+
+inline Matrix expert_of(Matrix matrix, int expert) {
+  matrix.panels += expert * expert_bytes(matrix);
+  if (matrix.bias) matrix.bias += std::ptrdiff_t{expert} * matrix.bias_stride();
+  return matrix;
 }
 
 template <class F, class Element>
@@ -56,7 +64,8 @@ void pack_part(const Matrix& matrix, const MatrixPart& part, Worker& worker) {
   }
 }
 
-inline void pack(const Matrix& matrix, const MatrixPart& part, Worker& worker) {
+inline void pack(const Matrix& whole, const MatrixPart& part, Worker& worker) {
+  const Matrix matrix = expert_of(whole, part.expert);
   with_format(matrix.format, [&]<class F>(F) {
     with_element(part.format, [&]<class Element>(Element) { pack_part<F, Element>(matrix, part, worker); });
   });

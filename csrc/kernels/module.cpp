@@ -1,6 +1,7 @@
 // sooner._kernels: the Python face of the kernels. src/sooner/_kernels.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -25,6 +26,12 @@ using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+using NormFields = std::pair<std::vector<float>, float>;
+using GateFields = std::tuple<Activation, float, float>;
+
+Norm to_norm(NormFields fields) { return {std::move(fields.first), fields.second}; }
+Gate to_gate(GateFields fields) { return {std::get<0>(fields), std::get<1>(fields), std::get<2>(fields)}; }
+
 struct PackedMatrix {
   const Kernels* kernels;
   Matrix matrix;
@@ -43,10 +50,13 @@ struct PackedMatrix {
 void bind_matrix(nb::module_& module) {
   nb::class_<PackedMatrix>(module, "Matrix")
       .def("__init__",
-           [](PackedMatrix* self, const Kernels& kernels, Format format, int outputs, int inputs, bool gated) {
+           [](PackedMatrix* self, const Kernels& kernels, Format format, int outputs, int inputs, GateFields gate,
+              int experts) {
              require_dimension(outputs);
              require_dimension(inputs);
-             new (self) PackedMatrix{&kernels, {format, outputs, inputs, gated, nullptr, nullptr}, {}, {}};
+             require(experts > 0 && experts <= 4096, "the number of experts is out of range");
+             const Matrix matrix{format, outputs, inputs, to_gate(gate), experts, nullptr, nullptr};
+             new (self) PackedMatrix{&kernels, matrix, {}, {}};
            })
       .def_prop_ro("bytes", &PackedMatrix::bytes)
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
@@ -55,18 +65,17 @@ void bind_matrix(nb::module_& module) {
           "attach",
           [](PackedMatrix& self, Vector<std::uint8_t> memory, const std::vector<float>& bias) {
             Matrix& matrix = self.matrix;
-            const int parts = matrix.gated ? 2 : 1, padded = round_up(matrix.outputs, kGroup);
+            const std::size_t parts = matrix.experts * (1 + matrix.gated()), padded = round_up(matrix.outputs, kGroup);
             require(!matrix.panels, "the matrix already has memory");
             require(memory.size() >= self.bytes(), "the memory is too small for the matrix");
             require(reinterpret_cast<std::uintptr_t>(memory.data()) % 64 == 0,
                     "the memory must be aligned to 64 bytes");
-            require(bias.empty() || bias.size() == std::size_t(parts) * matrix.outputs,
-                    "the bias has the wrong length");
+            require(bias.empty() || bias.size() == parts * matrix.outputs, "the bias has the wrong length");
             self.memory = memory;
             matrix.panels = reinterpret_cast<std::byte*>(memory.data());
             if (bias.empty()) return;
             self.bias.assign(parts * padded, 0.0f);
-            for (int part = 0; part < parts; ++part) {
+            for (std::size_t part = 0; part < parts; ++part) {
               std::copy_n(&bias[part * matrix.outputs], matrix.outputs, &self.bias[part * padded]);
             }
             matrix.bias = self.bias.data();
@@ -75,7 +84,7 @@ void bind_matrix(nb::module_& module) {
       .def(
           "pack",
           [](PackedMatrix& self, nb::ndarray<const std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> rows,
-             Format format, int first_output, bool is_up, int threads) {
+             Format format, int expert, int first_output, bool is_up, int threads) {
             const Matrix& matrix = self.for_use_by(self.kernels);
             const std::size_t element_bytes = format == Format::float32 ? 4 : 2;
             require_threads(threads);
@@ -83,39 +92,46 @@ void bind_matrix(nb::module_& module) {
             require(rows.shape(1) == matrix.inputs * element_bytes, "the rows have the wrong width");
             require(first_output >= 0 && first_output + rows.shape(0) <= std::size_t(matrix.outputs),
                     "the rows do not fit");
-            require(matrix.gated || !is_up, "only a gated matrix has an up part");
-            const MatrixPart part{format, rows.data(), int(rows.shape(0)), first_output, is_up};
+            require(matrix.gated() || !is_up, "only a gated matrix has an up part");
+            require(expert >= 0 && expert < matrix.experts, "no such expert");
+            const MatrixPart part{format, rows.data(), int(rows.shape(0)), expert, first_output, is_up};
             const nb::gil_scoped_release release;
             run_team(threads, [&](Worker& worker) { self.kernels->pack(matrix, part, worker); });
           },
-          "rows"_a.noconvert(), "format"_a, "first_output"_a, "is_up"_a, "threads"_a);
+          "rows"_a.noconvert(), "format"_a, "expert"_a, "first_output"_a, "is_up"_a, "threads"_a);
 }
 
 struct BoundProgram : Program {
-  BoundProgram(const Kernels& kernels, const KvStore& store, int heads)
-      : Program(kernels, store, heads), kernels(&kernels) {}
+  BoundProgram(const Kernels& kernels, const KvStore& store) : Program(kernels, store), kernels(&kernels) {}
   const Kernels* kernels;
 };
 
-using SegmentFields =
-    std::tuple<std::vector<std::int32_t>, int, std::vector<std::int32_t>, std::vector<std::int32_t>, int>;
+using Integers = std::vector<std::int32_t>;
+using SegmentFields = std::tuple<Integers, int, Integers, Integers, int, Integers, bool>;
 
-void bind_program(nb::module_& module) {
+void bind_store(nb::module_& module) {
   nb::class_<KvStore>(module, "KvStore")
-      .def(nb::init<Format, int, int, int>())
-      .def_prop_ro("page_bytes", [](const KvStore& self) { return self.layout().page_bytes(); })
+      .def("__init__",
+           [](KvStore* self, Format format, const std::vector<std::tuple<int, int, bool>>& fields) {
+             std::vector<KvStore::Layer> layers;
+             for (const auto& [heads, head_dim, is_windowed] : fields) layers.push_back({heads, head_dim, is_windowed});
+             new (self) KvStore(format, layers);
+           })
+      .def("page_bytes", &KvStore::page_bytes)
       .def(
           "attach",
-          [](KvStore& self, nb::handle owner) {
+          [](KvStore& self, nb::handle owner, bool windowed) {
             Vector<std::uint8_t> memory;
             require(nb::try_cast(owner, memory, false), "KV memory must be a writable, contiguous array of bytes");
-            self.attach(reinterpret_cast<std::byte*>(memory.data()), memory.size());
+            self.attach(reinterpret_cast<std::byte*>(memory.data()), memory.size(), windowed);
           },
           nb::keep_alive<1, 2>())
       .def("move", &KvStore::move, WithoutGil());
+}
 
+void bind_program(nb::module_& module) {
   nb::class_<BoundProgram>(module, "Program")
-      .def(nb::init<const Kernels&, const KvStore&, int>(), nb::keep_alive<1, 3>())
+      .def(nb::init<const Kernels&, const KvStore&>(), nb::keep_alive<1, 3>())
       .def("add_value", &Program::add_value)
       .def(
           "embed",
@@ -126,18 +142,33 @@ void bind_program(nb::module_& module) {
       .def("rotations", &Program::rotations)
       .def(
           "linear",
-          [](BoundProgram& self, const PackedMatrix& matrix, int in, int out, std::vector<float> norm, float epsilon,
-             bool accumulate) {
-            self.linear(matrix.for_use_by(self.kernels), in, out, std::move(norm), epsilon, accumulate);
+          [](BoundProgram& self, const PackedMatrix& matrix, int in, int out, NormFields norm, bool accumulate) {
+            self.linear(matrix.for_use_by(self.kernels), in, out, to_norm(norm), accumulate);
           },
           nb::keep_alive<1, 2>())
-      .def("place", &Program::place)
+      .def(
+          "experts",
+          [](BoundProgram& self, const PackedMatrix& gate_up, const PackedMatrix& down, int in, int scores, int out,
+             NormFields norm, int chosen, bool renormalises, std::vector<float> scales, bool accumulate) {
+            self.experts(gate_up.for_use_by(self.kernels), down.for_use_by(self.kernels), in, scores, out,
+                         to_norm(norm), chosen, renormalises, std::move(scales), accumulate);
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("place",
+           [](BoundProgram& self, int in, int out, int width, int from_column, int to_column, NormFields norm,
+              float factor, bool accumulate) {
+             self.place(in, out, width, from_column, to_column, to_norm(norm), factor, accumulate);
+           })
+      .def("multiply", [](BoundProgram& self, int x, int up, GateFields gate) { self.multiply(x, up, to_gate(gate)); })
+      .def("cap", &Program::cap)
       .def("attention",
-           [](BoundProgram& self, int layer, int qkv, int rotations, int out, std::tuple<int, int, bool> reach,
-              std::vector<float> query_norm, std::vector<float> key_norm, float epsilon) {
+           [](BoundProgram& self, int qkv, int rotations, int out, int layer, int heads, Projections projections,
+              std::tuple<int, int, bool> reach, const std::array<std::vector<float>, 3>& norms, float epsilon,
+              const std::vector<float>& scales, int scale_period, const std::vector<float>& sinks) {
              const auto [window, first_position, looks_ahead] = reach;
-             self.attention(layer, qkv, rotations, out, {window, first_position, looks_ahead}, std::move(query_norm),
-                            std::move(key_norm), epsilon);
+             self.attention(qkv, rotations, out,
+                            {layer, heads, projections, {window, first_position, looks_ahead}, norms[0], norms[1],
+                             norms[2], epsilon, scales, scale_period, sinks});
            })
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
@@ -150,8 +181,9 @@ void bind_program(nb::module_& module) {
             for (const auto& [value, array] : arrays) bindings.push_back({value, array.data(), array.size()});
             const nb::gil_scoped_release release;
             std::vector<Segment> segments;
-            for (auto& [pages, start, tokens, parents, outputs] : fields) {
-              segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs});
+            for (auto& [pages, start, tokens, parents, outputs, window_pages, is_long] : fields) {
+              segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs,
+                                  std::move(window_pages), is_long});
             }
             self.run(segments, bindings, threads, on_pause);
           },
@@ -263,7 +295,17 @@ NB_MODULE(_kernels, module) {
       .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("int4", Format::int4);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("clamped_silu", Activation::clamped_silu);
+  nb::enum_<Projections>(module, "Projections")
+      .value("keys_and_values", Projections::keys_and_values)
+      .value("keys_as_values", Projections::keys_as_values)
+      .value("none", Projections::none);
   bind_variant(module);
   bind_matrix(module);
+  bind_store(module);
   bind_program(module);
 }

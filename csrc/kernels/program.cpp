@@ -16,10 +16,8 @@ void require_norm(const std::vector<float>& norm, int width) {
 
 }  // namespace
 
-Program::Program(const Kernels& kernels, const KvStore& store, int heads)
-    : kernels_(kernels), store_(store), heads_(heads), vocabulary_(kMaxDimension) {
-  require(heads > 0 && heads <= 4096 && heads % store.layout().heads == 0, "KV heads must divide the query heads");
-}
+Program::Program(const Kernels& kernels, const KvStore& store)
+    : kernels_(kernels), store_(store), vocabulary_(kMaxDimension) {}
 
 int Program::add_value(int width, bool per_output) {
   require_dimension(width);
@@ -38,12 +36,16 @@ const Program::Value& Program::checked_per_token(int value, int width) const {
   return values_[value];
 }
 
+void Program::require_same_rows(int value, int width, int other, int other_width) const {
+  require(checked(value, width).per_output == checked(other, other_width).per_output, "values differ in rows");
+}
+
 int Program::row_count(int value, const Batch& batch) const {
   return int(values_[value].per_output ? batch.output_rows.size() : batch.rows.size());
 }
 
 void Program::embed(const Matrix& table, int out) {
-  require(!table.gated, "an embedding table cannot be gated");
+  require(!table.gated(), "an embedding table cannot be gated");
   checked_per_token(out, table.inputs);
   vocabulary_ = std::min(vocabulary_, table.outputs);
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
@@ -51,16 +53,19 @@ void Program::embed(const Matrix& table, int out) {
   });
 }
 
-void Program::rotations(std::vector<float> inverse_frequencies, float scale, int out) {
+void Program::rotations(std::vector<float> inverse_frequencies, std::vector<float> long_frequencies, float scale,
+                        int out) {
   const int half = int(inverse_frequencies.size());
   require_dimension(half);
+  require(long_frequencies.size() == inverse_frequencies.size(), "the sets of frequencies differ in length");
   checked_per_token(out, 2 * half);
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
     const Range mine = worker.part(row_count(out, pass.batch));
     for (int row = mine.begin; row < mine.end; ++row) {
       float* rotation = values_[out].rows.row(row);
+      const Row& token = pass.batch.rows[row];
       for (int i = 0; i < half; ++i) {
-        const float angle = float(pass.batch.rows[row].position) * inverse_frequencies[i];
+        const float angle = float(token.position) * (token.is_long ? long_frequencies : inverse_frequencies)[i];
         rotation[i] = std::cos(angle) * scale;
         rotation[half + i] = std::sin(angle) * scale;
       }
@@ -69,57 +74,118 @@ void Program::rotations(std::vector<float> inverse_frequencies, float scale, int
   });
 }
 
-void Program::linear(const Matrix& matrix, int in, int out, std::vector<float> norm, float epsilon, bool accumulate) {
-  require(checked(in, matrix.inputs).per_output == checked(out, matrix.outputs).per_output, "values differ in rows");
-  require_norm(norm, matrix.inputs);
+void Program::linear(const Matrix& matrix, int in, int out, Norm norm, bool accumulate) {
+  require_same_rows(in, matrix.inputs, out, matrix.outputs);
+  require_norm(norm.weights, matrix.inputs);
   staged_bytes_per_row_ = std::max(staged_bytes_per_row_, kernels_.staged_bytes(matrix, 1));
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
     const int rows = row_count(in, pass.batch);
     if (rows == 0) return;
-    kernels_.linear(
-        {&matrix, values_[in].rows, values_[out].rows, rows, data_or_null(norm), epsilon, accumulate, pass.staged},
-        worker);
+    kernels_.linear({&matrix, values_[in].rows, values_[out].rows, rows, data_or_null(norm.weights), norm.epsilon,
+                     accumulate, pass.staged},
+                    worker);
   });
 }
 
-void Program::place(int in, int out, int first_column, std::vector<float> norm, float epsilon) {
-  const int width = checked(in, 0).rows.width;
-  require(checked(out, 0).per_output == values_[in].per_output, "values differ in rows");
-  require(first_column >= 0 && first_column <= values_[out].rows.width - width, "the columns do not fit");
-  require_norm(norm, width);
-  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+void Program::experts(const Matrix& gate_up, const Matrix& down, int in, int scores, int out, Norm norm, int chosen,
+                      bool renormalises, std::vector<float> scales, bool accumulate) {
+  require(gate_up.experts == down.experts && gate_up.outputs == down.inputs, "the experts' matrices do not match");
+  require(chosen > 0 && chosen <= std::min(kMaxChosen, down.experts), "too many or too few experts are chosen");
+  require(scales.empty() || scales.size() == std::size_t(down.experts), "each expert needs a scale");
+  require_same_rows(in, gate_up.inputs, out, down.outputs);
+  require_same_rows(in, 0, scores, down.experts);
+  require_norm(norm.weights, gate_up.inputs);
+  Experts shape{};
+  shape.gate_up = &gate_up, shape.down = &down, shape.chosen = chosen;
+  mixtures_.push_back(shape);
+  operations_.push_back([=, this, &gate_up, &down](const Pass& pass, Worker& worker) {
     const int rows = row_count(in, pass.batch);
-    kernels_.place({values_[in].rows, values_[out].rows, rows, first_column, data_or_null(norm), epsilon}, worker);
+    if (rows == 0) return;
+    kernels_.experts({&gate_up, &down, values_[in].rows, values_[scores].rows, values_[out].rows, rows, chosen,
+                      renormalises, data_or_null(scales), data_or_null(norm.weights), norm.epsilon, accumulate,
+                      pass.staged},
+                     worker);
   });
 }
 
-void Program::attention(int layer, int qkv, int rotations, int out, Reach reach, std::vector<float> query_norm,
-                        std::vector<float> key_norm, float epsilon) {
-  const KvLayout& cache = store_.layout();
-  require(layer >= 0 && layer < cache.layers, "no such layer");
-  require(reach.window >= 0 && reach.first_position >= 0, "a window or first position cannot be negative");
-  reach.window = std::min<int>(reach.window, kMaxDimension);
-  const int heads = out == -1 ? 0 : heads_;
-  checked_per_token(qkv, (heads + 2 * cache.heads) * cache.head_dim);
-  checked_per_token(rotations, cache.head_dim);
-  if (heads) checked_per_token(out, heads * cache.head_dim);
-  require_norm(query_norm, cache.head_dim);
-  require_norm(key_norm, cache.head_dim);
+void Program::place(int in, int out, int width, int from_column, int to_column, Norm norm, float factor,
+                    bool accumulate) {
+  require_same_rows(in, 0, out, 0);
+  require_dimension(width);
+  for (const auto& [value, column] : {std::pair{in, from_column}, {out, to_column}}) {
+    require(column >= 0 && column <= values_[value].rows.width - width, "the columns do not fit");
+  }
+  require_norm(norm.weights, width);
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
-    kernels_.attention({.cache = store_.layout(),
-                        .layer = layer,
-                        .heads = heads,
-                        .reach = reach,
-                        .query_norm = data_or_null(query_norm),
-                        .key_norm = data_or_null(key_norm),
-                        .epsilon = epsilon,
+    kernels_.place({values_[in].rows, values_[out].rows, row_count(in, pass.batch), width, from_column, to_column,
+                    data_or_null(norm.weights), norm.epsilon, factor, accumulate},
+                   worker);
+  });
+}
+
+void Program::multiply(int x, int up, Gate gate) {
+  require_same_rows(x, 0, up, checked(x, 0).rows.width);
+  require(gate.activation != Activation::none, "a gate needs an activation");
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.multiply(values_[x].rows, values_[up].rows, row_count(x, pass.batch), gate, worker);
+  });
+}
+
+void Program::cap(int x, float limit) {
+  checked(x, 0);
+  require(limit > 0, "a cap must be positive");
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.cap(values_[x].rows, row_count(x, pass.batch), limit, worker);
+  });
+}
+
+void Program::attention(int qkv, int rotations, int out, AttentionSpec spec) {
+  require(spec.layer >= 0 && std::size_t(spec.layer) < store_.layers().size(), "no such layer");
+  const int kv_heads = store_.layers()[spec.layer].heads, head_dim = store_.layers()[spec.layer].head_dim;
+  require(spec.heads >= 0 && spec.heads <= 4096 && spec.heads % kv_heads == 0, "KV heads must divide the query heads");
+  require(spec.reach.window >= 0 && spec.reach.first_position >= 0, "a window or first position cannot be negative");
+  spec.reach.window = std::min<int>(spec.reach.window, kMaxDimension);
+  require(!spec.scales.empty() && spec.scale_period > 0, "queries need a scale");
+  require(spec.sinks.empty() || spec.sinks.size() == std::size_t(spec.heads), "each head needs a sink");
+  for (const auto* norm : {&spec.query_norm, &spec.key_norm, &spec.value_norm}) require_norm(*norm, head_dim);
+
+  const bool writes = spec.projections != Projections::none;
+  const int projections = writes + (spec.projections == Projections::keys_and_values);
+  require(writes || spec.heads, "attention needs queries or keys");
+  const bool of_outputs = checked(qkv, (spec.heads + projections * kv_heads) * head_dim).per_output;
+  require(!(of_outputs && writes), "a value lacks a row for each token");
+  if (spec.heads) require_same_rows(qkv, 0, out, spec.heads * head_dim);
+  if (rotations != -1) {
+    require_same_rows(qkv, 0, rotations, 0);
+    require(values_[rotations].rows.width <= head_dim, "rotations have the wrong width");
+  }
+
+  const QueryShape wanted{std::max(spec.heads / kv_heads, 1), kv_heads, of_outputs};
+  const std::size_t shape = std::find(query_shapes_.begin(), query_shapes_.end(), wanted) - query_shapes_.begin();
+  if (shape == query_shapes_.size()) query_shapes_.push_back(wanted);
+  widest_head_ = std::max(widest_head_, store_.layers()[spec.layer].value_width());
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    const std::vector<Row>& rows = of_outputs ? pass.batch.outputs : pass.batch.rows;
+    if (rows.empty()) return;
+    kernels_.attention({.cache = store_.layers()[spec.layer],
+                        .heads = spec.heads,
+                        .projections = spec.projections,
+                        .reach = spec.reach,
+                        .query_norm = data_or_null(spec.query_norm),
+                        .key_norm = data_or_null(spec.key_norm),
+                        .value_norm = data_or_null(spec.value_norm),
+                        .epsilon = spec.epsilon,
+                        .scales = spec.scales.data(),
+                        .scale_count = int(spec.scales.size()),
+                        .scale_period = spec.scale_period,
+                        .sinks = data_or_null(spec.sinks),
                         .qkv = values_[qkv].rows,
-                        .rotations = values_[rotations].rows,
-                        .out = heads ? values_[out].rows : Activations{},
-                        .rows = pass.batch.rows.data(),
-                        .row_count = int(pass.batch.rows.size()),
-                        .blocks = pass.blocks.data(),
-                        .block_count = heads ? int(pass.blocks.size()) : 0,
+                        .rotations = rotations == -1 ? Activations{} : values_[rotations].rows,
+                        .out = spec.heads ? values_[out].rows : Activations{},
+                        .rows = rows.data(),
+                        .row_count = int(rows.size()),
+                        .blocks = pass.blocks[shape].data(),
+                        .block_count = spec.heads ? int(pass.blocks[shape].size()) : 0,
                         .score_stride = pass.score_stride,
                         .scratch = pass.scores + worker.index * pass.scores_per_thread},
                        worker);
@@ -143,7 +209,7 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
   const std::lock_guard lock(running_);
   require_threads(threads);
   require(on_pause || pauses_.empty(), "a program that pauses needs something to call");
-  const Batch batch(segments, vocabulary_, store_.page_count());
+  const Batch batch(segments, vocabulary_, store_);
   const auto floats_of = [&](int value) { return std::size_t(row_count(value, batch)) * values_[value].rows.stride(); };
   for (Value& value : values_) value.rows.data = nullptr;
   for (const auto& [value, memory, floats] : bindings) {
@@ -155,15 +221,23 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
     if (!values_[value].rows.data) values_[value].rows.data = values_[value].memory.reserve<float>(floats_of(value));
   }
 
-  const KvLayout& cache = store_.layout();
+  std::size_t staged_bytes = staged_bytes_per_row_ * batch.rows.size();
+  for (Experts& mixture : mixtures_) {
+    mixture.rows = int(batch.rows.size());
+    staged_bytes = std::max(staged_bytes, kernels_.experts_scratch(mixture));
+  }
   const int score_stride = round_up(batch.longest, kScorePadding) + kScorePadding;
-  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + cache.value_width());
-  const Pass pass{batch,
-                  batch.query_blocks(heads_ / cache.heads, cache.heads, threads),
-                  staged_.reserve<std::byte>(staged_bytes_per_row_ * batch.rows.size()),
-                  scores_.reserve<float>(scores_per_thread * threads),
-                  score_stride,
-                  scores_per_thread};
+  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_);
+  Pass pass{batch,
+            {},
+            staged_.reserve<std::byte>(staged_bytes),
+            scores_.reserve<float>(scores_per_thread * threads),
+            score_stride,
+            scores_per_thread};
+  for (const auto& [group, kv_heads, of_outputs] : query_shapes_) {
+    pass.blocks.push_back(batch.query_blocks(group, kv_heads, of_outputs, threads));
+  }
+
   std::size_t done = 0;
   const auto run_until = [&](std::size_t end) {
     run_team(threads, [&](Worker& worker) {

@@ -10,20 +10,42 @@
 
 namespace sooner {
 
+// RMSNorm, or nothing if it has no weights.
+struct Norm {
+  std::vector<float> weights;
+  float epsilon;
+};
+
+// As backends/base.py describes it.
+struct AttentionSpec {
+  int layer, heads;
+  Projections projections;
+  Reach reach;
+  std::vector<float> query_norm, key_norm, value_norm;
+  float epsilon;
+  std::vector<float> scales;
+  int scale_period;
+  std::vector<float> sinks;
+};
+
 class Program {
  public:
   // The store, and every matrix given later, must outlive the program.
-  Program(const Kernels& kernels, const KvStore& store, int heads);
+  Program(const Kernels& kernels, const KvStore& store);
 
   // Values are numbered buffers of activations, with a row for each token or only for each output.
   int add_value(int width, bool per_output);
   void embed(const Matrix& table, int out);
-  void rotations(std::vector<float> inverse_frequencies, float scale, int out);
-  void linear(const Matrix& matrix, int in, int out, std::vector<float> norm, float epsilon, bool accumulate);
-  void place(int in, int out, int first_column, std::vector<float> norm, float epsilon);
-  // Without `out`, which is then -1, `qkv` holds no queries and is only cached.
-  void attention(int layer, int qkv, int rotations, int out, Reach reach, std::vector<float> query_norm,
-                 std::vector<float> key_norm, float epsilon);
+  // Rows of a long text take the second set of frequencies.
+  void rotations(std::vector<float> inverse_frequencies, std::vector<float> long_frequencies, float scale, int out);
+  void linear(const Matrix& matrix, int in, int out, Norm norm, bool accumulate);
+  void experts(const Matrix& gate_up, const Matrix& down, int in, int scores, int out, Norm norm, int chosen,
+               bool renormalises, std::vector<float> scales, bool accumulate);
+  void place(int in, int out, int width, int from_column, int to_column, Norm norm, float factor, bool accumulate);
+  void multiply(int x, int up, Gate gate);
+  void cap(int x, float limit);
+  // `rotations` may be -1. So may `out` if there are no heads: `qkv` then holds no queries, and is only cached.
+  void attention(int qkv, int rotations, int out, AttentionSpec spec);
   void select_outputs(int in, int out);
   // Here a run's threads rest, while it calls `on_pause` with the number of earlier pauses.
   void pause() { pauses_.push_back(operations_.size()); }
@@ -62,10 +84,16 @@ class Program {
     Scratch memory;
   };
 
+  struct QueryShape {
+    int group, kv_heads;
+    bool of_outputs;
+    bool operator==(const QueryShape&) const = default;
+  };
+
   // What the operations of one run share.
   struct Pass {
     const Batch& batch;
-    std::vector<QueryBlock> blocks;
+    std::vector<std::vector<QueryBlock>> blocks;  // for each shape of queries
     std::byte* staged;
     float* scores;
     int score_stride;
@@ -74,16 +102,19 @@ class Program {
 
   const Value& checked(int value, int width) const;
   const Value& checked_per_token(int value, int width) const;
+  void require_same_rows(int value, int width, int other, int other_width) const;
   int row_count(int value, const Batch& batch) const;
 
   const Kernels& kernels_;
   const KvStore& store_;
-  const int heads_;
   int vocabulary_;
   std::vector<Value> values_;
   std::vector<std::function<void(const Pass&, Worker&)>> operations_;
   std::vector<std::size_t> pauses_;
+  std::vector<QueryShape> query_shapes_;
+  std::vector<Experts> mixtures_;  // as far as their scratch memory depends on them
   std::size_t staged_bytes_per_row_ = 0;
+  int widest_head_ = 0;
   Scratch staged_, scores_;
   std::mutex running_;
 };

@@ -1,23 +1,13 @@
 // Compiled once per instruction set, each time into the namespace SOONER_VARIANT.
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
+#include "rows.h"
 #include "sampling.h"
 
 #define SOONER_QUOTE(name) #name
 #define SOONER_NAME(name) SOONER_QUOTE(name)
 
 namespace sooner::SOONER_VARIANT {
-
-static void place(const Placement& op, Worker& worker) {
-  const Range mine = worker.part(op.rows);
-  for (int row = mine.begin; row < mine.end; ++row) {
-    const float* from = op.in.row(row);
-    float* to = op.out.row(row) + op.first_column;
-    const float scale = op.norm ? inverse_rms(from, op.in.width, op.epsilon) : 1.0f;
-    for (int i = 0; i < op.in.width; ++i) to[i] = op.norm ? from[i] * scale * op.norm[i] : from[i];
-  }
-  worker.barrier();
-}
 
 static float read_memory(const float* data, std::size_t count, int streams, int prefetch_bytes) {
   constexpr int kStep = 32;
@@ -42,7 +32,11 @@ extern const Kernels kernels{
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .experts_scratch = experts_scratch,
+    .experts = experts,
     .place = place,
+    .multiply = multiply,
+    .cap = cap,
     .attention = attention,
     .draw = draw,
     .rank = rank,

@@ -11,7 +11,9 @@ ROW_PADDING: int
 """Rows of activations and logits are padded to a multiple of this."""
 
 _Draw = tuple[int, float, int, float, float, int]
-_Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int]
+_Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, Sequence[int], bool]
+_Norm = tuple[Sequence[float], float]
+_Gate = tuple[Activation, float, float]
 
 class Format(enum.Enum):
     float32 = 0
@@ -19,6 +21,17 @@ class Format(enum.Enum):
     float16 = 2
     int8 = 3
     int4 = 4
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    clamped_silu = 3
+
+class Projections(enum.Enum):
+    keys_and_values = 0
+    keys_as_values = 1
+    none = 2
 
 class Variant:
     @property
@@ -36,7 +49,9 @@ class Variant:
 def supported_variants() -> list[Variant]: ...
 
 class Matrix:
-    def __init__(self, variant: Variant, format: Format, outputs: int, inputs: int, gated: bool, /) -> None: ...
+    def __init__(
+        self, variant: Variant, format: Format, outputs: int, inputs: int, gate: _Gate, experts: int, /
+    ) -> None: ...
     @property
     def bytes(self) -> int: ...
     @property
@@ -44,36 +59,70 @@ class Matrix:
     @property
     def inputs(self) -> int: ...
     def attach(self, memory: NDArray[np.uint8], bias: Sequence[float]) -> None: ...
-    def pack(self, rows: NDArray[np.uint8], format: Format, first_output: int, is_up: bool, threads: int) -> None: ...
+    def pack(
+        self, rows: NDArray[np.uint8], format: Format, expert: int, first_output: int, is_up: bool, threads: int
+    ) -> None: ...
 
 class KvStore:
-    def __init__(self, format: Format, layers: int, heads: int, head_dim: int, /) -> None: ...
-    @property
-    def page_bytes(self) -> int: ...
-    def attach(self, memory: NDArray[np.uint8], /) -> None: ...
-    def move(self, sources: Sequence[int], targets: Sequence[int], threads: int, /) -> None: ...
+    def __init__(self, format: Format, layers: Sequence[tuple[int, int, bool]], /) -> None:
+        """A layer is its KV heads, their size, and whether it lies in the window pages."""
+    def page_bytes(self, windowed: bool, /) -> int: ...
+    def attach(self, memory: NDArray[np.uint8], windowed: bool, /) -> None: ...
+    def move(self, sources: Sequence[int], targets: Sequence[int], windowed: bool, threads: int, /) -> None: ...
 
 class Program:
-    def __init__(self, variant: Variant, store: KvStore, heads: int, /) -> None: ...
+    def __init__(self, variant: Variant, store: KvStore, /) -> None: ...
     def add_value(self, width: int, per_output: bool, /) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
-    def rotations(self, inverse_frequencies: Sequence[float], scale: float, out: int, /) -> None: ...
-    def linear(
-        self, matrix: Matrix, source: int, out: int, norm: Sequence[float], epsilon: float, accumulate: bool, /
+    def rotations(
+        self, frequencies: Sequence[float], long_frequencies: Sequence[float], scale: float, out: int, /
     ) -> None: ...
-    def place(self, source: int, out: int, first_column: int, norm: Sequence[float], epsilon: float, /) -> None: ...
+    def linear(self, matrix: Matrix, source: int, out: int, norm: _Norm, accumulate: bool, /) -> None: ...
+    def experts(
+        self,
+        gate_up: Matrix,
+        down: Matrix,
+        source: int,
+        scores: int,
+        out: int,
+        norm: _Norm,
+        chosen: int,
+        renormalises: bool,
+        scales: Sequence[float],
+        accumulate: bool,
+        /,
+    ) -> None: ...
+    def place(
+        self,
+        source: int,
+        out: int,
+        width: int,
+        from_column: int,
+        to_column: int,
+        norm: _Norm,
+        factor: float,
+        accumulate: bool,
+        /,
+    ) -> None: ...
+    def multiply(self, x: int, partner: int, gate: _Gate, /) -> None: ...
+    def cap(self, x: int, limit: float, /) -> None: ...
     def attention(
         self,
-        layer: int,
         qkv: int,
         rotations: int,
         out: int,
+        layer: int,
+        heads: int,
+        projections: Projections,
         reach: tuple[int, int, bool],
-        query_norm: Sequence[float],
-        key_norm: Sequence[float],
+        norms: Sequence[Sequence[float]],
         epsilon: float,
+        scales: Sequence[float],
+        scale_period: int,
+        sinks: Sequence[float],
         /,
-    ) -> None: ...
+    ) -> None:
+        """`rotations` may be -1, and so may `out` without heads. The norms are of queries, keys and values."""
     def select_outputs(self, source: int, out: int, /) -> None: ...
     def pause(self) -> None:
         """Here a run calls `on_pause` with the number of earlier pauses."""

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sooner.backends.base import KvSpec, MatrixSpec, Segment
+from sooner.backends.base import GELU, SILU, Gate, KvSpec, MatrixSpec, Segment
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
 from sooner.models.base import KeptPath
@@ -42,18 +42,18 @@ def test_trees_windows_and_kept_paths(checkpoint, variant):
     assert relative_error(speculate(load_decoder(folder, weights)), expected) < TOLERANCES[name]
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("gate", [None, SILU, GELU, Gate("clamped_silu", 1.7, 1.5)], ids=lambda gate: gate and gate[0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4], ids=str)
-def test_one_product_is_tight_in_every_format(variant, dtype, gated):
+def test_one_product_is_tight_in_every_format(variant, dtype, gate):
     generator = torch.Generator().manual_seed(0)
     table = torch.randn(40, 300, generator=generator).bfloat16().float()  # so that no kernel rounds the inputs
-    weight = torch.randn(75 * (1 + gated), 300, generator=generator) / 10
+    weight = torch.randn(75 * (2 if gate else 1), 300, generator=generator) / 10
     bias = torch.randn(len(weight), generator=generator)
 
     def product(backend):
         inputs = backend.load_matrix(MatrixSpec(40, 300, torch.float32), [table], None)
-        matrix = backend.load_matrix(MatrixSpec(75, 300, dtype, gated), weight.split(25), bias)
-        store = backend.kv_store(KvSpec(1, 1, 1, 2, torch.float32))
+        matrix = backend.load_matrix(MatrixSpec(75, 300, dtype, gate), weight.split(25), bias)
+        store = backend.kv_store([KvSpec(1, 1, 2, torch.float32)])
         store.allocate(3)
         forward = backend.compile(lambda ops: [ops.linear(ops.select_outputs(ops.embed(inputs)), matrix)], store)
         return forward([chain(range(3), list(range(40)))])[0]
@@ -76,7 +76,7 @@ def test_the_largest_integer_products_do_not_overflow(variant, dtype):
 
     def product(backend):
         matrix = backend.load_matrix(MatrixSpec(36, 64, dtype), [weight], None)
-        store = backend.kv_store(KvSpec(1, 1, 1, 2, torch.float32))
+        store = backend.kv_store([KvSpec(1, 1, 2, torch.float32)])
         store.allocate(3)
         forward = backend.compile(lambda ops: [ops.linear(ops.input(64), matrix)], store)
         return forward([chain(range(3), [0] * 36)], rows)[0]

@@ -7,7 +7,7 @@ import torch
 
 from sooner.backends.base import Segment
 from sooner.models.base import KeptPath
-from sooner.models.checkpoint import Checkpoint
+from sooner.weights.checkpoint import Checkpoint
 from support.decoders import chain, chain_logits, load_decoder, path_to, random_parents, random_tokens
 
 TEXT = random_tokens(random.Random(0), 230)
@@ -65,9 +65,10 @@ def test_a_node_equals_its_path_and_a_kept_path_equals_text(model, start):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_stale_slots_and_siblings_never_reach_a_row(model, poison):
     expected = chain_logits(model, TEXT[:50])
-    kv_dtype = model._kv.spec.dtype
-    memory = torch.full((65 * model.page_bytes // kv_dtype.itemsize,), poison, dtype=kv_dtype)
-    model._kv.native.attach(memory.view(torch.uint8).numpy())
+    kv_dtype, native = model._kv.caches[0].dtype, model._kv.native
+    for windowed in {bool(cache.window) for cache in model._kv.caches}:
+        memory = torch.full((65 * native.page_bytes(windowed) // kv_dtype.itemsize,), poison, dtype=kv_dtype)
+        native.attach(memory.view(torch.uint8).numpy(), windowed)
     assert torch.equal(chain_logits(model, TEXT[:19], PAGES, chunk=3), expected[:19])
 
     # The even nodes are siblings that are never fed, so their slots keep the poison.
@@ -82,11 +83,11 @@ def test_stale_slots_and_siblings_never_reach_a_row(model, poison):
 def test_poisoned_rows_of_the_same_pass_stay_apart(checkpoint, variant, poison, monkeypatch):
     read = Checkpoint.read
 
-    def read_poisoned(self, name, shape):
+    def read_poisoned(self, name, shape, rows):
         tensor = read(self, name, shape)
         if name == "model.embed_tokens.weight":
             tensor[257] = poison
-        return [tensor]
+        return [tensor[rows.start : rows.stop]]
 
     monkeypatch.setattr(Checkpoint, "read_runs", read_poisoned)
     model = load_decoder(*checkpoint[:2])

@@ -15,6 +15,8 @@ from support.decoders import load_decoder
 from support.tiny import VOCAB_SIZE, save_tiny_model
 
 FLOAT32 = _kernels.Format.float32
+NO_GATE, SILU = (_kernels.Activation.none, 0.0, 0.0), (_kernels.Activation.silu, 0.0, 0.0)
+NO_NORM = ([], 0.0)
 GOOD = Segment(pages=[0, 3], start=0, tokens=[1, 2, 3], parents=[-1, 0, 0], outputs=3)
 
 
@@ -67,55 +69,167 @@ def test_an_empty_batch_and_a_path_outside_the_cache(model):
 
 
 def test_bad_matrices():
-    matrix, rows = _kernels.Matrix(choose_variant(), FLOAT32, 8, 8, False), np.zeros((8, 32), np.uint8)
+    for experts in (0, 4097):
+        with pytest.raises(ValueError, match="number of experts"):
+            _kernels.Matrix(choose_variant(), FLOAT32, 8, 8, NO_GATE, experts)
+    matrix, rows = _kernels.Matrix(choose_variant(), FLOAT32, 8, 8, NO_GATE, 2), np.zeros((8, 32), np.uint8)
     memory = map_zeros(2 * matrix.bytes)
     with pytest.raises(ValueError, match="no memory"):
-        matrix.pack(rows, FLOAT32, 0, False, 1)
+        matrix.pack(rows, FLOAT32, 0, 0, False, 1)
     for message, arguments in {
-        "small": (memory[:64], []),
+        "small": (memory[: matrix.bytes // 2], []),
         "aligned": (memory[4:], []),
-        "bias": (memory, [0.0]),
+        "bias": (memory, [0.0] * 8),
     }.items():
         with pytest.raises(ValueError, match=message):
             matrix.attach(*arguments)
     matrix.attach(memory, [])
-    for message, arguments in {
-        "width": (rows, _kernels.Format.float16, 0, False, 1),
-        "do not fit": (rows, FLOAT32, 1, False, 1),
-        "gated": (rows, FLOAT32, 0, True, 1),
-        "threads": (rows, FLOAT32, 0, False, 0),
-    }.items():
+    for message, arguments in [
+        ("width", (_kernels.Format.float16, 0, 0, False, 1)),
+        ("no such expert", (FLOAT32, 2, 0, False, 1)),
+        ("no such expert", (FLOAT32, -1, 0, False, 1)),
+        ("do not fit", (FLOAT32, 0, 1, False, 1)),
+        ("gated", (FLOAT32, 0, 0, True, 1)),
+        ("threads", (FLOAT32, 0, 0, False, 0)),
+    ]:
         with pytest.raises(ValueError, match=message):
-            matrix.pack(*arguments)
+            matrix.pack(rows, *arguments)
     with pytest.raises(TypeError):
-        matrix.pack(np.zeros((8, 64), np.uint8)[:, ::2], FLOAT32, 0, False, 1)
+        matrix.pack(np.zeros((8, 64), np.uint8)[:, ::2], FLOAT32, 0, 0, False, 1)
 
 
-def test_bad_kv_memory():
-    memory = map_zeros(4096)
+def test_bad_stores():
+    for layer in [(0, 8, False), (4097, 8, True), (1, 0, False), (1, 7, True)]:
+        with pytest.raises(ValueError, match=r"out of range|even"):
+            _kernels.KvStore(FLOAT32, [(1, 8, False), layer])
+    with pytest.raises(ValueError, match="floating-point"):
+        _kernels.KvStore(_kernels.Format.int8, [(1, 8, False)])
+    memory, store = map_zeros(4096), _kernels.KvStore(FLOAT32, [(1, 8, False)])
     for bad in (memory[4:], memory[::2], memory.view(np.float32), np.frombuffer(bytes(4096), np.uint8), None):
         with pytest.raises((ValueError, TypeError)):
-            _kernels.KvStore(FLOAT32, 1, 1, 8).attach(bad)
+            store.attach(bad, False)
+    with pytest.raises(ValueError, match="no layer"):
+        store.attach(memory, True)
 
 
-def test_bad_programs():
-    store = _kernels.KvStore(FLOAT32, 1, 1, 8)
-    store.attach(map_zeros(4 * store.page_bytes))
-    program = _kernels.Program(choose_variant(), store, 1)
-    qkv, narrow = program.add_value(24, False), program.add_value(8, False)
-    for message, arguments in {
-        "no such layer": (1, qkv, narrow, narrow, Reach(), [], []),
-        "no such value": (0, 9, narrow, narrow, Reach(), [], []),
-        "wrong width": (0, narrow, narrow, narrow, Reach(), [], []),
-        "window": (0, qkv, narrow, narrow, Reach(-1), [], []),
-        "norm": (0, qkv, narrow, narrow, Reach(), [1.0], []),
-    }.items():
+@pytest.fixture
+def store():
+    """Four pages, and two for the layer with a window."""
+    store = _kernels.KvStore(FLOAT32, [(2, 4, False), (1, 8, True)])
+    for windowed, pages in ((False, 4), (True, 2)):
+        store.attach(map_zeros(pages * store.page_bytes(windowed)), windowed)
+    return store
+
+
+def test_window_pages_have_bounds_of_their_own(store):
+    program, segment = _kernels.Program(choose_variant(), store), GOOD._replace(start=20, window_pages=[1, 0])
+    program.run([segment], [], 1)
+    for message, pages in [("outside", [0, 2]), ("outside", [-1, 0]), ("outside", []), ("too few", [0])]:
         with pytest.raises(ValueError, match=message):
-            program.attention(*arguments, 0.0)
+            program.run([segment._replace(window_pages=pages)], [], 1)
+    store.move([32], [0], False, 1)
+    with pytest.raises(ValueError, match="outside"):
+        store.move([32], [0], True, 1)
     with pytest.raises(ValueError, match="too small"):
-        program.run([GOOD], [(qkv, np.zeros(24, np.float32))], 1)
-    with pytest.raises(ValueError, match="do not fit"):
-        program.place(narrow, qkv, 17, [], 0.0)
+        program.run([segment], [(program.add_value(24, False), np.zeros(24, np.float32))], 1)
+
+
+def empty_matrix(outputs, inputs, gate, experts):
+    matrix = _kernels.Matrix(choose_variant(), FLOAT32, outputs, inputs, gate, experts)
+    matrix.attach(map_zeros(matrix.bytes), [])
+    return matrix
+
+
+# Value w has w columns and a row for each token, and value PER_OUTPUT + w has a row for each output.
+PER_OUTPUT, NO_VALUE = 100, 999
+GOOD_CALLS = {
+    "rotations": {"frequencies": [1.0] * 2, "long_frequencies": [1.0] * 2, "scale": 1.0, "out": 4},
+    "experts": {
+        "gate_up": empty_matrix(6, 8, SILU, 70),
+        "down": empty_matrix(9, 6, NO_GATE, 70),
+        "source": 8,
+        "scores": 70,
+        "out": 9,
+        "norm": NO_NORM,
+        "chosen": 64,
+        "renormalises": True,
+        "scales": [],
+        "accumulate": False,
+    },
+    "place": {"source": 8, "out": 9, "width": 5, "from": 3, "to": 4, "norm": NO_NORM, "factor": 1.0, "adds": True},
+    "multiply": {"x": 8, "partner": 8, "gate": SILU},
+    "cap": {"x": 8, "limit": 1.0},
+    "attention": {
+        "qkv": 24,
+        "rotations": 4,
+        "out": 8,
+        "layer": 0,
+        "heads": 2,
+        "projections": _kernels.Projections.keys_and_values,
+        "reach": Reach(),
+        "norms": [[], [], []],
+        "epsilon": 0.0,
+        "scales": [1.0],
+        "scale_period": 1,
+        "sinks": [],
+    },
+}
+ONLY_QUERIES = {"projections": _kernels.Projections.none, "qkv": PER_OUTPUT + 8}
+BAD_CALLS = [
+    ("rotations", {"long_frequencies": [1.0]}, "differ in length"),
+    ("rotations", {"frequencies": [], "long_frequencies": []}, "out of range"),
+    ("rotations", {"out": 5}, "wrong width"),
+    ("rotations", {"out": PER_OUTPUT + 4}, "each token"),
+    ("experts", {"down": empty_matrix(9, 6, NO_GATE, 69), "scores": 69}, "do not match"),
+    ("experts", {"down": empty_matrix(9, 7, NO_GATE, 70)}, "do not match"),
+    ("experts", {"down": _kernels.Matrix(choose_variant(), FLOAT32, 9, 6, NO_GATE, 70)}, "no memory"),
+    ("experts", {"gate_up": empty_matrix(6, 8, SILU, 9), "down": empty_matrix(9, 6, NO_GATE, 9), "scores": 9}, "many"),
+    ("experts", {"chosen": 65}, "too many"),
+    ("experts", {"chosen": 0}, "too few"),
+    ("experts", {"scales": [1.0] * 69}, "a scale"),
+    ("experts", {"norm": ([1.0] * 9, 0.0)}, "norm"),
+    *[("experts", {name: 7}, "wrong width") for name in ("source", "scores", "out")],
+    ("experts", {"scores": PER_OUTPUT + 70}, "differ in rows"),
+    ("experts", {"out": PER_OUTPUT + 9}, "differ in rows"),
+    ("experts", {"scores": NO_VALUE}, "no such value"),
+    *[("place", {name: column}, "do not fit") for name in ("from", "to") for column in (-1, 5, 2**31 - 1)],
+    ("place", {"width": 0}, "out of range"),
+    ("place", {"norm": ([1.0] * 8, 0.0)}, "norm"),
+    ("place", {"out": PER_OUTPUT + 9}, "differ in rows"),
+    ("place", {"source": -1}, "no such value"),
+    ("multiply", {"partner": 9}, "wrong width"),
+    ("multiply", {"partner": PER_OUTPUT + 8}, "differ in rows"),
+    ("multiply", {"x": NO_VALUE}, "no such value"),
+    ("multiply", {"gate": NO_GATE}, "activation"),
+    *[("cap", {"limit": limit}, "positive") for limit in (0.0, -1.0, torch.nan)],
+    ("cap", {"x": NO_VALUE}, "no such value"),
+    *[("attention", {"layer": layer}, "no such layer") for layer in (-1, 2)],
+    *[("attention", {"heads": heads}, "divide") for heads in (-2, 3, 2**30)],
+    *[("attention", {name: 9}, "wrong width") for name in ("qkv", "rotations", "out")],
+    *[("attention", {name: -2}, "no such value") for name in ("qkv", "rotations", "out")],
+    ("attention", {"out": -1}, "no such value"),
+    ("attention", {"layer": 1}, "wrong width"),
+    ("attention", {"projections": _kernels.Projections.keys_as_values}, "wrong width"),
+    ("attention", {"projections": _kernels.Projections.none, "heads": 0}, "queries or keys"),
+    ("attention", {"qkv": PER_OUTPUT + 24, "rotations": -1, "out": PER_OUTPUT + 8}, "each token"),
+    ("attention", ONLY_QUERIES | {"rotations": -1}, "differ in rows"),
+    ("attention", ONLY_QUERIES | {"out": PER_OUTPUT + 8}, "differ in rows"),
+    *[("attention", {"reach": reach}, "negative") for reach in (Reach(-1), Reach(0, -1))],
+    *[("attention", {"norms": [[1.0] * (3 + (at != bad)) for at in range(3)]}, "norm") for bad in range(3)],
+    ("attention", {"scales": []}, "need a scale"),
+    ("attention", {"scale_period": 0}, "need a scale"),
+    ("attention", {"sinks": [0.0]}, "a sink"),
+]
+
+
+@pytest.mark.parametrize(("name", "change", "message"), BAD_CALLS, ids=[f"{one[0]}: {one[2]}" for one in BAD_CALLS])
+def test_bad_operations(store, name, change, message):
+    program = _kernels.Program(choose_variant(), store)
+    for value in range(2 * PER_OUTPUT):
+        program.add_value(value % PER_OUTPUT or 1, value >= PER_OUTPUT)
+    getattr(program, name)(*GOOD_CALLS[name].values())
+    with pytest.raises(ValueError, match=message):
+        getattr(program, name)(*(GOOD_CALLS[name] | change).values())
 
 
 def test_an_unknown_variant(monkeypatch):

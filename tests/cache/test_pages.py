@@ -1,6 +1,7 @@
 import pytest
 
 from sooner.cache.pages import PagePool, PrefixDigests, physical_slots
+from sooner.cache.paging import PagedText, Paging
 
 TEXT = list(range(50))
 
@@ -15,10 +16,10 @@ def cache_text(pool, tokens, salt=None):
 
 
 def hit(pool, tokens, salt=None):
-    pages = []
-    assert pool.adopt_prefix(pages, PrefixDigests(tokens, salt), len(tokens))
-    found = list(pages)
-    pool.shrink(pages, 0)
+    text = PagedText(tokens, salt)
+    assert Paging(pool).seat(text, reads_cache=True)
+    found = text.pages[: text.computed // 16]
+    pool.shrink(text.pages, 0)
     return found
 
 
@@ -48,26 +49,26 @@ def test_a_hit_covers_whole_pages_of_the_same_history_and_salt():
 
 
 def test_eviction_takes_the_end_of_the_oldest_text_and_starts_a_generation():
-    pool, other = PagePool(6), TEXT[::-1][:33]
-    for text in (TEXT[:48], other):
-        pool.shrink(cache_text(pool, text), 0)
-    old, taken = hit(pool, TEXT), []
-    assert len(hit(pool, other)) == 2
+    pool, other, taken = PagePool(6), TEXT[::-1][:33], []
+    old = cache_text(pool, TEXT[:48])
+    pool.shrink(old[:], 0)
+    pool.shrink(cache_text(pool, other), 0)
     generation = pool.generations[old[2]]
     assert pool.grow(taken, 32)
     assert taken[1] == old[2]
     assert pool.generations[old[2]] == generation + 1
+    assert [pool.find(PrefixDigests(TEXT, None)[index]) for index in range(3)] == [*old[:2], None]
+    pool.shrink(taken, 0)
     assert len(hit(pool, other)) == 2
-    assert hit(pool, TEXT) == old[:2]
-    pool.audit([taken])
+    pool.audit([])
 
 
 def test_a_hit_needs_room_for_the_rest_of_the_text():
-    pool, blocker, pages = PagePool(4), [], []
+    pool, blocker, text = PagePool(4), [], PagedText(TEXT)
     pool.shrink(cache_text(pool, TEXT), 0)
     pool.grow(blocker, 1)
-    assert not pool.adopt_prefix(pages, PrefixDigests(TEXT, None), len(TEXT))
-    assert pages == []
+    assert not Paging(pool).seat(text, reads_cache=True)
+    assert text.pages == []
     pool.audit([blocker])
 
 

@@ -10,8 +10,8 @@ from sooner.bench.arms import Arm, choose_arms, parse_config
 from sooner.bench.figures import summarise
 from sooner.bench.runs import Run, Sample, interleave
 from sooner.bench.workload import Task, choose_records
-from sooner.models.checkpoint import Checkpoint
 from sooner.sampling.params import SamplingParams
+from sooner.weights.checkpoint import Checkpoint
 
 ENTRIES = [
     {"category": "letters", "prompt": "abc abc abc abc"},

@@ -9,7 +9,7 @@ import pytest
 
 from sooner.cli.results import Results
 from sooner.engine.engine import Engine
-from sooner.models.checkpoint import Checkpoint
+from sooner.weights.checkpoint import Checkpoint
 from support.tiny import save_tiny_model
 
 ENTRIES = [{"prompt": "a", "max_tokens": count} for count in (20, 2, 3, 20, 4)]

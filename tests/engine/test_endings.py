@@ -25,7 +25,7 @@ class Reciter(Model):
     def __init__(self, script):
         self._script = torch.tensor([*script, *[0] * 32])
 
-    def allocate(self, pages):
+    def allocate(self, pages, window_pages=0):
         pass
 
     def keep(self, paths):

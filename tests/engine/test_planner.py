@@ -6,6 +6,7 @@ import statistics
 import pytest
 
 from sooner.drafters.gate import Gate
+from sooner.models.base import ExpertShare
 from support.simulation import Guesser, Simulation
 
 
@@ -24,6 +25,15 @@ def linear(rows):
 
 def gpu(rows):
     return 0.012 + 0.00002 * rows
+
+
+MIXTURE = ExpertShare(share=0.75, experts=32, chosen=4)
+
+
+def experts(rows):
+    """Each further row reads most of a further share of the weights."""
+    touched = 32 * (1 - (1 - 4 / 32) ** rows)
+    return 0.25 * cpu(rows) + 0.75 * touched / 4 * cpu(rows * 4 / touched)
 
 
 def plain(cost, *arguments, **options):
@@ -49,6 +59,20 @@ def test_a_costly_drafter_that_is_sure_and_wrong_costs_little(cost, concurrency,
     useless = Guesser(0.0, claims=0.95, seconds=0.2 * cost(1), catch_up_seconds=0.0005)
     job = {"concurrency": concurrency, "tokens": 150, "waves": waves, "prompt_length": 60}
     assert Simulation(cost, [useless]).run(**job) >= 0.97 * plain(cost, **job)
+
+
+def test_it_knows_from_the_start_that_rows_read_more_experts():
+    def first_rows(**knowledge):
+        simulation = Simulation(experts, [Guesser(0.5)], **knowledge)
+        simulation.run(1, 20)
+        return simulation.model.rows[1]
+
+    assert first_rows() > first_rows(expert_share=MIXTURE) == 1
+
+
+@pytest.mark.parametrize(("accuracy", "least"), [(0.3, 0.985), (0.5, 0.985), (0.98, 2.5)])
+def test_with_experts_it_gains_where_it_can(accuracy, least):
+    assert Simulation(experts, [Guesser(accuracy)], expert_share=MIXTURE).run(1, 1500) > least * plain(experts, 1, 1500)
 
 
 def test_it_fills_a_stair_and_stops_at_its_edge():

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from sooner.backends.base import KvSpec, MatrixSpec, Norm, Reach, Segment
+from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Norm, Rope, Segment
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.launch import Launch
 from sooner.backends.quantise import INT4
@@ -39,20 +39,21 @@ def compile_instead(launch):
 
 
 def run_passes(backend, kv, weights, has_norms):
-    def matrix(outputs, inputs, gated=False):
-        return backend.load_matrix(MatrixSpec(outputs, inputs, weights, gated), [], None)
+    def matrix(outputs, inputs, gate=None):
+        return backend.load_matrix(MatrixSpec(outputs, inputs, weights, gate), [], None)
 
     def forward(ops):
         norm, head_norm = Norm(torch.ones(WIDTH), 1e-6), Norm(torch.ones(kv.head_dim), 1e-6) if has_norms else None
-        x, rotations = ops.embed(matrix(WIDTH, WIDTH)), ops.rotations([1.0] * (kv.head_dim // 2), 1.0)
+        x, rotations = ops.embed(matrix(WIDTH, WIDTH)), ops.rotations(Rope((1.0,) * (kv.head_dim // 2)))
+        how = AttentionSpec(0, (0.1,), query_norm=head_norm, key_norm=head_norm)
         paired = ops.join([(x, norm), (ops.input(WIDTH), None)])
-        ops.cache(ops.linear(paired, matrix(2 * kv.kv_heads * kv.head_dim, 2 * WIDTH)), rotations, 0, head_norm)
+        ops.cache(ops.linear(paired, matrix(2 * kv.kv_heads * kv.head_dim, 2 * WIDTH)), rotations, how)
         qkv = ops.linear(x, matrix((kv.heads + 2 * kv.kv_heads) * kv.head_dim, WIDTH), norm)
-        attended = ops.attention(qkv, rotations, 0, Reach(), head_norm and (head_norm, head_norm))
+        attended = ops.attention(qkv, rotations, how)
         x = ops.add_linear(x, attended, matrix(WIDTH, kv.heads * kv.head_dim))
-        return [ops.select_outputs(ops.linear(x, matrix(WIDTH, WIDTH, gated=True), norm))]
+        return [ops.select_outputs(ops.linear(x, matrix(WIDTH, WIDTH, SILU), norm))]
 
-    store = backend.kv_store(kv)
+    store = backend.kv_store([kv])
     run = backend.compile(forward, store)
     store.allocate(40)
     known = len(compiled)
@@ -78,7 +79,7 @@ Launch.run = compile_instead
 backend = TritonBackend(torch.device("cpu"))
 for dtype in (torch.bfloat16, torch.float16, torch.float32):
     for weights in (dtype, torch.int8, INT4):
-        run_passes(backend, KvSpec(1, 32, 8, 128, dtype), weights, has_norms=True)
-    run_passes(backend, KvSpec(1, 9, 3, 64, dtype), dtype, has_norms=False)
+        run_passes(backend, KvSpec(32, 8, 128, dtype), weights, has_norms=True)
+    run_passes(backend, KvSpec(9, 3, 64, dtype), dtype, has_norms=False)
 run_sampler(DeviceSampler(backend.guesses))
 print(json.dumps(compiled))

@@ -122,7 +122,7 @@ def test_the_distribution_is_kept(load, tmp_path, verifier):
 
 
 def test_the_start_up_check_passes(backend):
-    assert gpu_check.find_fault(backend, KvSpec(1, 4, 2, 16, torch.bfloat16), torch.bfloat16) is None
+    assert gpu_check.find_fault(backend, KvSpec(4, 2, 16, torch.bfloat16), torch.bfloat16) is None
 
 
 def crash(*_):

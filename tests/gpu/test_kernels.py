@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sooner.backends.base import KvSpec, MatrixSpec, Norm, Reach, Segment
+from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Norm, Reach, Rope, Segment
 from sooner.backends.gpu import batch, replay
 from sooner.backends.quantise import BITS, INT4, round_weights
 from sooner.backends.reference import ReferenceBackend
@@ -23,7 +23,7 @@ def noise(*shape, seed=0):
 
 
 def compile_pass(backend, forward, spec):
-    store = backend.kv_store(spec)
+    store = backend.kv_store([spec])
     compiled = backend.compile(forward, store)
     store.allocate(len(PAGES))
     return compiled, store
@@ -36,11 +36,11 @@ def test_products_and_embeddings(backend, dtype, gated):
     rounded = round_weights(weight, dtype) if dtype in BITS else weight.to(dtype).float()
 
     def product(backend, dtype, weight, rows):
-        matrix = backend.load_matrix(MatrixSpec(75, 150, dtype, gated), weight.split(25), bias)
+        matrix = backend.load_matrix(MatrixSpec(75, 150, dtype, SILU if gated else None), weight.split(25), bias)
         forward, _ = compile_pass(
             backend,
             lambda ops: [ops.linear(ops.input(150), matrix), ops.embed(matrix)],
-            KvSpec(1, 1, 1, 2, torch.float16),
+            KvSpec(1, 1, 2, torch.float16),
         )
         return [result.cpu() for result in forward([chain(PAGES, rows)], x[rows])]
 
@@ -58,22 +58,21 @@ class Attention:
 
     def __init__(self, backend, spec, reach, cached):
         self.spec, width = spec, (spec.heads + 2 * spec.kv_heads) * spec.head_dim
-        frequencies = [0.7**pair for pair in range(spec.head_dim // 2)]
-        norms = tuple(Norm(1.5 + noise(spec.head_dim, seed=seed) / 4, 1e-6) for seed in (1, 2))
+        rope = Rope(tuple(0.7**pair for pair in range(spec.head_dim // 2)), 1.1)
+        query_norm, key_norm = (Norm(1.5 + noise(spec.head_dim, seed=seed) / 4, 1e-6) for seed in (1, 2))
+        how = AttentionSpec(0, (0.8 / spec.head_dim**0.5,), reach, query_norm=query_norm, key_norm=key_norm)
         self.rows, kv_width = noise(600, width), 2 * spec.kv_heads * spec.head_dim
 
         def attend(ops):
-            return [ops.attention(ops.input(width), ops.rotations(frequencies, 1.1), 0, reach, norms)]
+            return [ops.attention(ops.input(width), ops.rotations(rope), how)]
 
         self._forward, self.store = compile_pass(backend, attend, spec)
-        fill = backend.compile(
-            lambda ops: ops.cache(ops.input(kv_width), ops.rotations(frequencies, 1.1), 0, norms[1]) or [], self.store
-        )
+        fill = backend.compile(lambda ops: ops.cache(ops.input(kv_width), ops.rotations(rope), how) or [], self.store)
         if isinstance(backend, ReferenceBackend):
             fill([chain(PAGES, [0] * cached)], self.rows[:cached, -kv_width:])
         else:  # The interpreter is quicker to copy most of them.
-            filled = Attention(ReferenceBackend(), spec, reach, cached).store.slots
-            self.store.layers[0] = filled[:, 0].flatten(1).nan_to_num().to(self.store.layers)
+            filled = Attention(ReferenceBackend(), spec, reach, cached).store.layers[0]
+            self.store.layers[0] = filled.flatten(1).nan_to_num().to(self.store.layers)
             fill([chain(PAGES, [0] * 3, cached - 3)], self.rows[cached - 3 : cached, -kv_width:])
 
     def __call__(self, *segments):
@@ -82,9 +81,9 @@ class Attention:
 
 
 SHAPES = {
-    "ragged": KvSpec(1, 6, 2, 20, torch.float32),
-    "grouped": KvSpec(1, 12, 1, 32, torch.bfloat16),
-    "wide": KvSpec(1, 1, 1, 256, torch.float16),
+    "ragged": KvSpec(6, 2, 20, torch.float32),
+    "grouped": KvSpec(12, 1, 32, torch.bfloat16),
+    "wide": KvSpec(1, 1, 256, torch.float16),
 }
 
 

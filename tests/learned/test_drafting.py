@@ -71,7 +71,7 @@ def test_drafts_survive_runs_preemption_and_being_skipped(target, plain, drafter
     def drafts(*others, skips=False, pages=None):
         llm = load(target, drafter, *others)
         trees, member = record_drafts(llm), llm._engine.speculator.hybrid._members[-1]
-        ask, pool = member.guard.draft, llm._engine.scheduler.pool
+        ask, pool = member.guard.draft, llm._engine.scheduler.paging.pool
         member.guard.draft = lambda contexts: ask([one for one in contexts if not skips or len(one.tokens) % 20 < 3])
         pool.grow([], 16 * (pool.size - (pages or pool.size)))
         counts = run(llm, plain)
@@ -139,5 +139,5 @@ def test_global_generators_neither_matter_nor_change(target, drafter, verifier):
 
 
 def test_features_and_kv_count_against_the_budget(target, drafter):
-    bare, drafted = (llm._engine.scheduler.pool.size for llm in (load(target), load(target, drafter)))
+    bare, drafted = (llm._engine.scheduler.paging.pool.size for llm in (load(target), load(target, drafter)))
     assert drafted < bare / 1.35

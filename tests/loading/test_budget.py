@@ -1,7 +1,10 @@
+import contextlib
+import random
+
 import pytest
 
 from sooner import ModelError, OptionError
-from sooner.loading.budget import GB, WORKING_BYTES, check_context, check_weights_fit, size_pool
+from sooner.loading.budget import GB, WORKING_BYTES, PageCost, check_context, check_weights_fit, size_pools
 from sooner.options import Options
 
 PAGE_BYTES = GB // 100
@@ -9,7 +12,8 @@ PAGE_BYTES = GB // 100
 
 def pool(free_gb, **options):
     """For a model with 4,096 positions, which take 256 pages."""
-    return size_pool(PAGE_BYTES, 4096, free_gb * GB + WORKING_BYTES, Options(**options))
+    pools = size_pools(PageCost(PAGE_BYTES), 4096, free_gb * GB + WORKING_BYTES, Options(**options))
+    return pools.pages, pools.max_model_len
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,29 @@ def test_pool_size(free_gb, options, pages, context):
 def test_a_pool_that_cannot_fit(free_gb, options, message):
     with pytest.raises(OptionError, match=message):
         pool(free_gb, **options)
+
+
+def test_windows_buy_a_longer_context_from_the_same_memory():
+    cost, free = PageCost(PAGE_BYTES, PAGE_BYTES * 9 // 10, span=20), 2 * GB + WORKING_BYTES
+    pools = size_pools(cost, 4096, free, Options())
+    assert (pools.max_model_len, pool(2)[1]) == (4096, 1600)
+    assert pools.window_pages >= 4 * cost.span
+    assert pools.bytes <= GB
+    assert size_pools(cost, 4096, free, Options(max_model_len=200)).window_pages == 0
+
+
+def test_any_budget_that_is_accepted_holds_its_longest_request():
+    rng, accepted = random.Random(0), 0
+    for _ in range(2000):
+        cost = PageCost(PAGE_BYTES, rng.choice([1, 5, 9, 10]) * PAGE_BYTES // 10, rng.randint(4, 300))
+        options = Options(max_model_len=rng.choice([None, rng.randint(2, 4096)]), kv_cache_gb=rng.uniform(0.01, 3))
+        with contextlib.suppress(OptionError):
+            pools = size_pools(cost, 4096, 10 * GB, options)
+            accepted += 1
+            assert pools.bytes <= options.kv_cache_gb * GB
+            assert pools.pages * 16 >= pools.max_model_len >= (options.max_model_len or 2)
+            assert pools.window_pages == 0 or pools.window_pages >= cost.span
+    assert 1000 < accepted < 2000
 
 
 def test_weights_need_working_room():

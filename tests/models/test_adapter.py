@@ -61,7 +61,7 @@ def test_a_loaded_model_drafts_for_itself(architecture, verifier):
 def test_prompt_logprobs_and_preemption(architecture):
     module, prompt = tiny_module(architecture), PROMPT * 2
     llm = load(module, chunk_size=5)
-    llm._engine.scheduler.pool.grow([], 16 * (llm._engine.scheduler.pool.size - 5))
+    llm._engine.scheduler.paging.pool.grow([], 16 * (llm._engine.scheduler.paging.pool.size - 5))
     replies = llm.generate([prompt, prompt], replace(GREEDY, prompt_logprobs=0))
     expected = module(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(15), prompt[1:]].tolist()
     for reply in replies:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sooner.errors import ModelError
-from sooner.models.checkpoint import Checkpoint
+from sooner.weights.checkpoint import Checkpoint
 from support.tiny import save_tiny_model
 
 
@@ -36,7 +36,7 @@ def test_reads_what_transformers_saved(tmp_path, architecture, dtype, shard):
 
 
 def test_a_matrix_comes_in_runs_of_rows(weights, monkeypatch):
-    monkeypatch.setattr("sooner.models.checkpoint.RUN_BYTES", 100)
+    monkeypatch.setattr("sooner.weights.checkpoint.RUN_BYTES", 100)
     matrix = torch.randn(2000, 3).bfloat16()
     save_file({"before": torch.ones(5), "matrix": matrix}, weights, metadata={"format": "pt"})
     with Checkpoint(weights.parent) as checkpoint:

@@ -1,13 +1,16 @@
 import json
+import math
 
 import pytest
 import torch
 import transformers
 
 from sooner.errors import ModelError
-from sooner.models.config import DecoderConfig, UnsupportedArchitectureError
+from sooner.models.architecture import Architecture, UnsupportedArchitectureError
+from sooner.models.registry import families
 
 MIXED = ["sliding_attention", "full_attention"]
+ONE_WINDOW = ("mistral", "ministral3", "mixtral", "phi3")
 
 
 def write(folder, name="config.json", **content):
@@ -15,11 +18,34 @@ def write(folder, name="config.json", **content):
     return folder
 
 
+def assert_describes_what_transformers_builds(folder):
+    network, inventory, builder = (architecture := Architecture.from_folder(folder)).outline()
+    expected = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(expected)
+    specs = [wanted.spec(torch.float32) for wanted in inventory.matrices]
+    weights = sum(spec.bytes // 4 for spec in specs)
+    biases = sum(
+        spec.bytes // 4 // spec.inputs for spec, one in zip(specs, inventory.matrices, strict=True) if one.has_bias
+    )
+    small = sum(math.prod(shape) for name, shape in inventory.tensors.items() if "layer_scalar" not in name)
+    assert weights + biases + small == sum(parameter.numel() for parameter in model.parameters())
+    assert network.norm.epsilon == expected.rms_norm_eps
+    assert architecture.config.max_positions == expected.max_position_embeddings
+    shared = getattr(expected, "sliding_window", None) if expected.model_type in ONE_WINDOW else None
+    windows = [getattr(layer.self_attn, "sliding_window", shared) or 0 for layer in model.model.layers]
+    assert [cache.window for cache in builder.caches] == windows
+
+
+@pytest.mark.parametrize("family", families())
+def test_a_silent_config_means_what_it_does_in_transformers(tmp_path, family):
+    assert_describes_what_transformers_builds(write(tmp_path, model_type=family))
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize(
     "stored",
     [
-        {},
         {"num_hidden_layers": 2, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
         {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 16, "num_key_value_heads": 4},
         {"num_hidden_layers": 2, "head_dim": 48, "rms_norm_eps": 1e-5, "sliding_window": None},
@@ -31,45 +57,24 @@ def write(folder, name="config.json", **content):
     ids=str,
 )
 def test_describes_the_model_that_transformers_builds(tmp_path, family, stored):
-    config = DecoderConfig.from_folder(write(tmp_path, model_type=family, **stored))
-    expected = transformers.AutoConfig.from_pretrained(tmp_path)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(expected)
-    layers = model.model.layers
-    attention, mlp = layers[0].self_attn, layers[0].mlp
-    shared_window = expected.sliding_window if family == "mistral" else None
-
-    assert (config.vocab_size, config.hidden_size) == model.lm_head.weight.shape
-    assert config.intermediate_size == mlp.up_proj.out_features
-    assert config.num_layers == len(layers)
-    assert config.head_dim == attention.head_dim
-    assert config.num_heads * config.head_dim == attention.q_proj.out_features
-    assert config.num_kv_heads * config.head_dim == attention.k_proj.out_features
-    assert config.norm_eps == model.model.norm.variance_epsilon
-    assert config.max_positions == expected.max_position_embeddings
-    assert config.tied_embeddings == (model.lm_head.weight is model.model.embed_tokens.weight)
-    assert config.qkv_bias == (attention.q_proj.bias is not None)
-    assert config.output_bias == (attention.o_proj.bias is not None)
-    assert config.mlp_bias == (mlp.up_proj.bias is not None)
-    assert config.qk_norm == hasattr(attention, "q_norm")
-    assert config.windows == tuple(getattr(layer.self_attn, "sliding_window", shared_window) for layer in layers)
-    assert len(config.rope.inverse_frequencies) == config.head_dim // 2
+    assert_describes_what_transformers_builds(write(tmp_path, model_type=family, **stored))
 
 
 @pytest.mark.parametrize(
     ("stored", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "olmoe"}, "olmoe"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
         ({"model_type": "llama", "hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"model_type": "llama", "rope_scaling": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
+        ({"model_type": "llama", "rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic'"),
         ({}, "no architecture"),
     ],
 )
 def test_other_architectures_are_refused_by_name(tmp_path, stored, named):
     with pytest.raises(UnsupportedArchitectureError, match=named):
-        DecoderConfig.from_folder(write(tmp_path, **stored))
+        Architecture.from_folder(write(tmp_path, **stored))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,7 @@ def test_other_architectures_are_refused_by_name(tmp_path, stored, named):
 )
 def test_unusable_values_get_one_line(tmp_path, stored, cause):
     with pytest.raises(ModelError, match=cause) as caught:
-        DecoderConfig.from_folder(write(tmp_path, model_type="mistral", **stored))
+        Architecture.from_folder(write(tmp_path, model_type="mistral", **stored))
     assert "\n" not in str(caught.value)
 
 
@@ -99,4 +104,4 @@ def test_unusable_values_get_one_line(tmp_path, stored, cause):
 def test_yarn_lengthens_the_context(tmp_path, stored, context):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     write(tmp_path, model_type="qwen2", max_position_embeddings=stored, rope_scaling=yarn)
-    assert DecoderConfig.from_folder(tmp_path).max_positions == context
+    assert Architecture.from_folder(tmp_path).config.max_positions == context

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import ModelError
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig
+from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.text.tokenizer import Tokenizer
+from sooner.weights.checkpoint import Checkpoint
 from support.decoders import chain_logits, load_decoder, random_tokens, relative_error
 from support.tiny import save_tiny_model
 
@@ -118,7 +118,8 @@ def test_a_tied_table_is_loaded_once_under_either_name(tmp_path, take):
     )
     assert_matches_transformers(tmp_path)
     with Checkpoint(tmp_path) as checkpoint:
-        assert "head" not in DecoderLayout(DecoderConfig.from_folder(tmp_path), checkpoint, "auto").stacks
+        layout = DecoderLayout(Architecture.from_folder(tmp_path), checkpoint, "auto")
+    assert layout.head == layout.embedding
 
 
 def test_a_missing_head_is_an_error(tmp_path):

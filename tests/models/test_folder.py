@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from sooner import LLM, SamplingParams
 from sooner.errors import ModelError
-from sooner.models.folder import find_model, model_name, read_json
+from sooner.weights.folder import find_model, model_name, read_json
 from support.tiny import save_tiny_model
 
 COMMIT, NEWER = "a" * 40, "b" * 40
@@ -189,7 +189,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, fault):
     folder = find_model("org/model")
     for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
         monkeypatch.setattr(constants, setting, 10**6)
-    monkeypatch.setattr("sooner.models.hub._REVALIDATION_SECONDS", 0.2)
+    monkeypatch.setattr("sooner.weights.hub._REVALIDATION_SECONDS", 0.2)
     hub.hangs, hub.status = fault == "hangs", fault
     if fault == "gone":
         hub.shutdown()

@@ -1,4 +1,4 @@
-"""Gemma models that share keys and values between layers, and models that also take images."""
+"""Through transformers: Gemma models that share keys and values between layers, and models that also take images."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ PROMPT = list(b"a prompt")
 
 def check_speculation(model, module):
     known = Reply(token_ids=greedy(module, PROMPT, 30), prompt_token_ids=PROMPT, seed=1)
-    llm = LLM(model, draft=Adversary([known]), draft_tokens=10, chunk_size=5, threads=1)
+    llm = LLM(model, backend="transformers", draft=Adversary([known]), draft_tokens=10, chunk_size=5, threads=1)
     [reply] = llm.generate(PROMPT, SamplingParams(temperature=0, seed=1, max_tokens=30, ignore_eos=True))
     assert reply.token_ids == known.token_ids
     assert len(set(reply.token_ids)) > 3
@@ -67,5 +67,6 @@ def test_mistral3_runs_on_text(tmp_path, text_type):
     check_speculation(tmp_path, module)
     module.config.text_config.num_hidden_layers = 1
     module.config.save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match=r"layers\.1\..*leaves unused"):
-        LLM(tmp_path)
+    for backend in ("auto", "transformers"):
+        with pytest.raises(ModelError, match=r"layers\.1\..*leaves unused"):
+            LLM(tmp_path, backend=backend)

@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sooner import LLM, SamplingParams
 from sooner.errors import OptionError
-from sooner.models.rope import Rope
+from sooner.layers.rope import read_rope
 from support.architectures import greedy
 from support.tiny import save_tiny_model
 
@@ -42,7 +42,7 @@ YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 
 def test_frequencies_equal_transformers_bit_for_bit(stored, head_dim):
     config = LlamaConfig(head_dim=head_dim, max_position_embeddings=32768, **copy.deepcopy(stored))
     expected = LlamaRotaryEmbedding(config)
-    rope = Rope.from_config(stored, head_dim, 32768)
+    rope = read_rope(stored, head_dim, 32768)
     assert torch.equal(torch.tensor(rope.inverse_frequencies), expected.inv_freq)
     assert rope.scale == expected.attention_scaling
 
@@ -62,15 +62,15 @@ def test_frequencies_equal_transformers_bit_for_bit(stored, head_dim):
 )
 def test_what_cannot_be_run_is_named(stored, cause):
     with pytest.raises(OptionError, match=cause):
-        Rope.from_config(stored, 16, 512)
+        read_rope(stored, 16, 512)
 
 
 def test_attn_factor_scales_what_yarn_would_choose():
     """As in DeepSeek-R1-0528-Qwen3-8B, whose makers chose it to cancel YaRN's scale."""
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-    rope = Rope.from_config({"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}, 128, 131072)
+    rope = read_rope({"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}, 128, 131072)
     assert rope.scale == pytest.approx(1.0)
-    assert rope.inverse_frequencies == Rope.from_config({"rope_scaling": yarn}, 128, 131072).inverse_frequencies
+    assert rope.inverse_frequencies == read_rope({"rope_scaling": yarn}, 128, 131072).inverse_frequencies
 
 
 @pytest.mark.parametrize("backend", ["auto", "transformers"])

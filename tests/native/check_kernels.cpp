@@ -1,26 +1,30 @@
 // The kernels against scalar arithmetic and against themselves, without Python, so that an emulator can run it.
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <numeric>
 #include <random>
+#include <span>
+#include <string>
 
 #include "dispatch.h"
 #include "program.h"
 
 using namespace sooner;
 using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
 
 namespace {
 
 int failures = 0;
 std::mt19937 generator(0);
 
-void expect(bool holds, const char* what, Format format = Format::float32) {
-  if (!holds) ++failures, std::printf("FAILED: %s, format %d\n", what, int(format));
+void expect(bool holds, const std::string& what, Format format = Format::float32) {
+  if (!holds) ++failures, std::printf("FAILED: %s, format %d\n", what.c_str(), int(format));
 }
 
 Floats random_floats(std::size_t count) {
@@ -34,28 +38,56 @@ std::unique_ptr<std::byte, void (*)(void*)> zeros(std::size_t bytes) {
   return {static_cast<std::byte*>(std::memset(std::aligned_alloc(64, bytes), 0, bytes)), std::free};
 }
 
-Segment chain(int start, int count) {
-  Segment segment{{3, 0, 2, 1}, start, std::vector<std::int32_t>(count), std::vector<std::int32_t>(count), count};
-  std::iota(segment.parents.begin(), segment.parents.end(), -1);
-  return segment;
+constexpr int kPages = 4;
+constexpr Gate kNoGate{Activation::none, 0, 0};
+constexpr Gate kGates[] = {{Activation::silu, 0, 0}, {Activation::gelu, 0, 0}, {Activation::clamped_silu, 1.7f, 1.5f}};
+
+// Rows beyond what the pages hold go in further segments on the same pages, which will do without attention.
+std::vector<Segment> chain(int start, int count) {
+  std::vector<Segment> segments;
+  for (; count > 0; count -= kPages * kPageTokens) {
+    const int size = std::min(count, kPages * kPageTokens);
+    const std::vector<std::int32_t> zeros(size);
+    segments.push_back({{3, 0, 2, 1}, start, zeros, zeros, size, {1, 2, 0, 3}, false});
+    std::iota(segments.back().parents.begin(), segments.back().parents.end(), -1);
+  }
+  return segments;
 }
 
+// Value 0 is the input, and value 1 the result.
 struct Bench {
-  Bench(const Kernels& kernels, Format format, int heads, int head_dim)
-      : store(format, 1, 1, head_dim), memory(zeros(4 * store.layout().page_bytes())), program(kernels, store, heads) {
-    store.attach(memory.get(), 4 * store.layout().page_bytes());
+  Bench(const Kernels& kernels, int in_width, int out_width, Format format = Format::float32,
+        const std::vector<KvStore::Layer>& layers = {})
+      : in_width(in_width), out_width(out_width), store(format, layers), program(kernels, store) {
+    for (const bool windowed : {false, true}) {
+      const std::size_t bytes = kPages * store.page_bytes(windowed);
+      if (bytes) store.attach(memory.emplace_back(zeros(bytes)).get(), bytes, windowed);
+    }
+    program.add_value(in_width, false), program.add_value(out_width, false);
   }
 
-  // Value 0 is the input and value 1 the result. Rows are padded to kGroup.
-  Floats run(const Segment& segment, const float* in, int in_width, int out_width, int threads) {
-    const std::size_t rows = segment.tokens.size();
-    Floats given(in, in + rows * round_up(in_width, kGroup)), out(rows * round_up(out_width, kGroup));
-    program.run({segment}, {{0, given.data(), given.size()}, {1, out.data(), out.size()}}, threads, {});
+  // Neither the rows that it takes nor those that it gives are padded.
+  Floats run(const std::vector<Segment>& segments, const float* in, int threads) {
+    const int in_stride = round_up(in_width, kGroup), out_stride = round_up(out_width, kGroup);
+    int rows = 0;
+    for (const Segment& segment : segments) rows += int(segment.tokens.size());
+    Floats given(rows * in_stride, NAN), padded(rows * out_stride), out(rows * out_width);
+    for (int row = 0; row < rows; ++row) std::copy_n(in + row * in_width, in_width, &given[row * in_stride]);
+    program.run(segments, {{0, given.data(), given.size()}, {1, padded.data(), padded.size()}}, threads, {});
+    for (int row = 0; row < rows; ++row) std::copy_n(&padded[row * out_stride], out_width, &out[row * out_width]);
     return out;
   }
 
+  // A new value, with some columns of the input.
+  int columns(int first, int width) {
+    const int value = program.add_value(width, false);
+    program.place(0, value, width, first, 0, {}, 1.0f, false);
+    return value;
+  }
+
+  int in_width, out_width;
   KvStore store;
-  decltype(zeros(0)) memory;
+  std::vector<decltype(zeros(0))> memory;
   Program program;
 };
 
@@ -65,84 +97,222 @@ struct Error {
   double wrong = 0, size = 0;
 };
 
-void check_product(const Kernels& kernels, Format format, bool gated, double tolerance) {
-  constexpr int kRows = 19, kInputs = 300, kOutputs = 45;
-  constexpr int kInStride = round_up(kInputs, kGroup), kOutStride = round_up(kOutputs, kGroup);
-  Matrix matrix{format, kOutputs, kInputs, gated, nullptr, nullptr};
-  const auto panels = zeros(kernels.packed_bytes(matrix));
-  matrix.panels = panels.get();
-  const Floats weights = random_floats(2 * kOutputs * kInputs), norm = random_floats(kInputs);
-  for (int part = 0; part <= gated; ++part) {
-    const MatrixPart rows{Format::float32, &weights[part * kOutputs * kInputs], kOutputs, 0, part == 1};
-    run_team(2, [&](Worker& worker) { kernels.pack(matrix, rows, worker); });
-  }
-  Bench bench(kernels, Format::float32, 1, 2);
-  const int in = bench.program.add_value(kInputs, false), out = bench.program.add_value(kOutputs, false);
-  bench.program.linear(matrix, in, out, norm, 0.0f, false);
-
-  const Floats x = random_floats(kRows * kInStride), together = bench.run(chain(0, kRows), &x[0], kInputs, kOutputs, 3);
-  Error error;
-  for (int row = 0; row < kRows; ++row) {
-    const float* input = &x[row * kInStride];
-    const Floats alone = bench.run(chain(0, 1), input, kInputs, kOutputs, 1);
-    expect(std::equal(&alone[0], &alone[kOutputs], &together[row * kOutStride]), "a product's row varies", format);
-    const double rms = std::sqrt(std::inner_product(input, input + kInputs, input, 0.0) / kInputs);
-    const auto product = [&](int output) {
-      double sum = 0;
-      for (int k = 0; k < kInputs; ++k) sum += input[k] / rms * norm[k] * weights[output * kInputs + k];
-      return sum;
-    };
-    for (int output = 0; output < kOutputs; ++output) {
-      const double sum = product(output);
-      error.add(alone[output], gated ? sum / (1 + std::exp(-sum)) * product(kOutputs + output) : sum);
-    }
-  }
-  expect(error.relative() < tolerance, "a product is wrong", format);
+Doubles normalised(const float* x, const Floats& norm) {
+  const double rms = std::sqrt(std::inner_product(x, x + norm.size(), x, 0.0) / norm.size());
+  Doubles result(norm.size());
+  for (std::size_t i = 0; i < norm.size(); ++i) result[i] = x[i] / rms * norm[i];
+  return result;
 }
 
-void check_attention(const Kernels& kernels, Format format, double tolerance) {
-  constexpr int kLength = 50, kHeads = 2, kDim = 24, kWidth = (kHeads + 2) * kDim, kOut = kHeads * kDim;
-  constexpr int kStride = round_up(kWidth, kGroup), kOutStride = round_up(kOut, kGroup);
-  Floats frequencies(kDim / 2);
-  for (int i = 0; i < kDim / 2; ++i) frequencies[i] = std::pow(0.5f, float(i));
-  Bench bench(kernels, format, kHeads, kDim);
-  const int in = bench.program.add_value(kWidth, false), out = bench.program.add_value(kOut, false);
-  const int rotations = bench.program.add_value(kDim, false);
-  bench.program.rotations(frequencies, 1.0f, rotations);
-  bench.program.attention(0, in, rotations, out, {0, 0, false}, {}, {}, 0.0f);
+double gated(Gate gate, double x, double up) {
+  if (gate.activation == Activation::silu) return x / (1 + std::exp(-x)) * up;
+  if (gate.activation == Activation::gelu) {
+    return x / 2 * (1 + std::tanh(0.7978845608 * x * (1 + 0.044715 * x * x))) * up;
+  }
+  x = std::min<double>(x, gate.limit);
+  return x / (1 + std::exp(-gate.sharpness * x)) * (std::clamp<double>(up, -gate.limit, gate.limit) + 1);
+}
 
-  const Floats x = random_floats(kLength * kStride), together = bench.run(chain(0, kLength), &x[0], kWidth, kOut, 3);
-  const auto rotated = [&](int row, int head, int d) {
-    const float* vector = &x[row * kStride + head * kDim];
-    const double angle = row * double(frequencies[d % (kDim / 2)]);
-    return vector[d] * std::cos(angle) + (d < kDim / 2 ? -vector[d + kDim / 2] : vector[d - kDim / 2]) * std::sin(angle);
+struct RandomMatrix {
+  RandomMatrix(const Kernels& kernels, Format format, int outputs, int inputs, Gate gate, int experts)
+      : matrix{format, outputs, inputs, gate, experts, nullptr, nullptr},
+        panels(zeros(kernels.packed_bytes(matrix))),
+        parts(1 + matrix.gated()),
+        weights(random_floats(experts * parts * outputs * inputs)),
+        bias(random_floats(experts * matrix.bias_stride())) {
+    matrix.panels = panels.get(), matrix.bias = bias.data();
+    for (float& weight : weights) weight /= std::sqrt(inputs);
+    for (int part = 0; part < experts * parts; ++part) {
+      const float* first = &weights[part * outputs * inputs];
+      const MatrixPart rows{Format::float32, first, outputs, part / parts, 0, part % parts == 1};
+      run_team(2, [&](Worker& worker) { kernels.pack(matrix, rows, worker); });
+    }
+  }
+
+  Doubles times(const Doubles& x, int expert) const {
+    Doubles result(matrix.outputs);
+    for (int output = 0; output < matrix.outputs; ++output) {
+      const auto sum = [&](int part) {
+        return std::inner_product(x.begin(), x.end(), &weights[(part * matrix.outputs + output) * matrix.inputs],
+                                  double(bias[part * round_up(matrix.outputs, kGroup) + output]));
+      };
+      result[output] = matrix.gated() ? gated(matrix.gate, sum(2 * expert), sum(2 * expert + 1)) : sum(expert);
+    }
+    return result;
+  }
+
+  Matrix matrix;
+  decltype(zeros(0)) panels;
+  int parts;
+  Floats weights, bias;
+};
+
+// Compares a batch on three threads with `exact` of each row, and with the bits of some rows alone.
+template <class Exact>
+void check_rows(Bench& bench, const Floats& x, const char* what, Format format, double tolerance, Exact exact) {
+  const int rows = int(x.size()) / bench.in_width;
+  const Floats together = bench.run(chain(0, rows), &x[0], 3);
+  Error error;
+  bool varies = false;
+  for (int row = 0; row < rows; ++row) {
+    const float *input = &x[row * bench.in_width], *found = &together[row * bench.out_width];
+    const Doubles expected = exact(input);
+    for (int i = 0; i < bench.out_width; ++i) error.add(found[i], expected[i]);
+    if (row % 6) continue;
+    const Floats alone = bench.run(chain(0, 1), input, row == 0 ? 2 : 1);
+    varies |= !std::equal(alone.begin(), alone.end(), found);
+  }
+  expect(error.relative() < tolerance, std::string(what) + " is wrong", format);
+  expect(!varies, std::string(what) + " depends on the batch", format);
+}
+
+void check_product(const Kernels& kernels, Format format, Gate gate, double tolerance) {
+  constexpr int kRows = 19, kInputs = 300, kOutputs = 45;
+  const RandomMatrix weights(kernels, format, kOutputs, kInputs, gate, 1);
+  const Floats norm = random_floats(kInputs);
+  Bench bench(kernels, kInputs, kOutputs);
+  bench.program.linear(weights.matrix, 0, 1, {norm, 0.0f}, false);
+  check_rows(bench, random_floats(kRows * kInputs), "a product", format, tolerance,
+             [&](const float* x) { return weights.times(normalised(x, norm), 0); });
+}
+
+// A row holds the input, which is also the residual, and then the scores.
+void check_experts(const Kernels& kernels, Format format, Gate gate, bool renormalises, double tolerance) {
+  constexpr int kRows = 121, kWidth = 45, kUnits = 37, kExperts = 7, kChosen = 3;
+  const RandomMatrix gate_up(kernels, format, kUnits, kWidth, gate, kExperts);
+  const RandomMatrix down(kernels, format, kWidth, kUnits, kNoGate, kExperts);
+  const Floats norm = random_floats(kWidth), scales = random_floats(kExperts);
+  Bench bench(kernels, kWidth + kExperts, kWidth);
+  bench.program.place(0, 1, kWidth, 0, 0, {}, 1.0f, false);
+  bench.program.experts(gate_up.matrix, down.matrix, 1, bench.columns(kWidth, kExperts), 1, {norm, 0.0f}, kChosen,
+                        renormalises, scales, true);
+
+  // Whole scores make ties, and every row chooses the last expert, which so has more than one block.
+  Floats x = random_floats(kRows * bench.in_width);
+  for (int row = 0; row < kRows; ++row) {
+    float* scores = &x[row * bench.in_width + kWidth];
+    for (int expert = 0; expert < kExperts; ++expert) scores[expert] = std::min(std::round(scores[expert]), 1.0f);
+    scores[kExperts - 1] = 1.5f;
+  }
+  check_rows(bench, x, "a mixture", format, tolerance, [&](const float* input) {
+    const float* scores = input + kWidth;
+    int order[kExperts];
+    std::iota(order, order + kExperts, 0);
+    std::stable_sort(order, order + kExperts, [&](int a, int b) { return scores[a] > scores[b]; });
+    double total = 0;
+    for (int rank = 0; rank < (renormalises ? kChosen : kExperts); ++rank) total += std::exp(scores[order[rank]]);
+    Doubles sums(input, input + kWidth);
+    for (const int expert : std::span(order, kChosen)) {
+      const Doubles result = down.times(gate_up.times(normalised(input, norm), expert), expert);
+      for (int i = 0; i < kWidth; ++i) sums[i] += std::exp(scores[expert]) / total * scales[expert] * result[i];
+    }
+    return sums;
+  });
+}
+
+// cap(gate(3 * x, y) + norm(y) / 2), of the two halves of a row.
+void check_row_operations(const Kernels& kernels, Gate gate) {
+  constexpr int kWidth = 45;
+  const Floats norm = random_floats(kWidth);
+  Bench bench(kernels, 2 * kWidth, kWidth);
+  bench.program.place(0, 1, kWidth, 0, 0, {}, 3.0f, false);
+  bench.program.multiply(1, bench.columns(kWidth, kWidth), gate);
+  bench.program.place(0, 1, kWidth, kWidth, 0, {norm, 0.0f}, 0.5f, true);
+  bench.program.cap(1, 2.0f);
+  check_rows(bench, random_floats(7 * 2 * kWidth), "a row operation", Format::float32, 1e-5, [&](const float* x) {
+    Doubles result = normalised(x + kWidth, norm);
+    for (int i = 0; i < kWidth; ++i) {
+      result[i] = 2 * std::tanh((gated(gate, 3 * x[i], x[kWidth + i]) + result[i] / 2) / 2);
+    }
+    return result;
+  });
+}
+
+struct AttentionCase {
+  Projections projections;  // With none, a call without heads caches keys and values first.
+  int turned, window;
+  bool has_extras;  // norms, sinks, scales by position, and long frequencies
+};
+
+void check_attention(const Kernels& kernels, Format format, AttentionCase how, double tolerance) {
+  constexpr int kLength = 50, kHeads = 2, kDim = 24, kOut = kHeads * kDim, kPeriod = 15;
+  const int value_head = kHeads + (how.projections != Projections::keys_as_values), width = (value_head + 1) * kDim;
+  const int half = how.turned / 2;
+  const auto extra = [&](int count) { return random_floats(how.has_extras ? count : 0); };
+  const AttentionSpec spec{.layer = 1,
+                           .heads = kHeads,
+                           .projections = how.projections,
+                           .reach = {how.window, 0, false},
+                           .query_norm = extra(kDim),
+                           .key_norm = extra(kDim),
+                           .value_norm = extra(kDim),
+                           .epsilon = 0.0f,
+                           .scales = how.has_extras ? Floats{0.1f, 0.2f, 0.3f} : Floats{0.2f},
+                           .scale_period = kPeriod,
+                           .sinks = extra(kHeads)};
+  Bench bench(kernels, width, kOut, format, {{3, 10, false}, {1, kDim, how.window > 0}});
+  const Floats short_frequencies = random_floats(half), long_frequencies = random_floats(half);
+  const int rotations = half ? bench.program.add_value(how.turned, false) : -1;
+  if (half) bench.program.rotations(short_frequencies, long_frequencies, 1.0f, rotations);
+  if (how.projections == Projections::none) {
+    AttentionSpec writing = spec;
+    writing.heads = 0, writing.projections = Projections::keys_and_values, writing.sinks = {};
+    bench.program.attention(bench.columns(kOut, 2 * kDim), rotations, -1, writing);
+  }
+  bench.program.attention(how.projections == Projections::none ? bench.columns(0, kOut) : 0, rotations, 1, spec);
+  const auto run = [&](std::vector<Segment> segments, const float* rows, int threads) {
+    segments[0].is_long = how.has_extras;
+    return bench.run(segments, rows, threads);
+  };
+
+  const Floats x = random_floats(kLength * width), together = run(chain(0, kLength), &x[0], 3);
+  const auto head_of = [&](int row, int head, const Floats& norm) {
+    const float* vector = &x[row * width + head * kDim];
+    return norm.empty() ? Doubles(vector, vector + kDim) : normalised(vector, norm);
+  };
+  const auto rotated = [&](int row, Doubles head) {
+    for (int d = 0; d < half; ++d) {
+      const double angle = float(row) * (how.has_extras ? long_frequencies : short_frequencies)[d];
+      const auto turned = std::complex(head[d], head[half + d]) * std::polar(1.0, angle);
+      head[d] = turned.real(), head[half + d] = turned.imag();
+    }
+    return head;
   };
   Error error;
-  for (int query = 0; query < kLength * kHeads; ++query) {
-    const int row = query / kHeads, head = query % kHeads;
-    double total = 0, mixed[kDim] = {};
-    for (int key = 0; key <= row; ++key) {
-      double score = 0;
-      for (int d = 0; d < kDim; ++d) score += rotated(row, head, d) * rotated(key, kHeads, d);
-      const double weight = std::exp(score / std::sqrt(kDim));
+  for (int number = 0; number < kLength * kHeads; ++number) {
+    const int row = number / kHeads, head = number % kHeads;
+    const Doubles query = rotated(row, head_of(row, head, spec.query_norm));
+    const double scale = spec.scales[std::min<int>(row / kPeriod, spec.scales.size() - 1)];
+    double total = how.has_extras ? std::exp(spec.sinks[head]) : 0, mixed[kDim] = {};
+    for (int seen = how.window ? std::max(row + 1 - how.window, 0) : 0; seen <= row; ++seen) {
+      const Doubles key = rotated(seen, head_of(seen, kHeads, spec.key_norm));
+      const Doubles value = head_of(seen, value_head, spec.value_norm);
+      const double weight = std::exp(std::inner_product(query.begin(), query.end(), key.begin(), 0.0) * scale);
       total += weight;
-      for (int d = 0; d < kDim; ++d) mixed[d] += weight * x[key * kStride + (kHeads + 1) * kDim + d];
+      for (int d = 0; d < kDim; ++d) mixed[d] += weight * value[d];
     }
-    for (int d = 0; d < kDim; ++d) error.add(together[row * kOutStride + head * kDim + d], mixed[d] / total);
+    for (int d = 0; d < kDim; ++d) error.add(together[row * kOut + head * kDim + d], mixed[d] / total);
   }
   expect(error.relative() < tolerance, "attention is wrong", format);
 
-  // The last three rows again, as the path 1, 2, 4 of a tree whose other nodes are wrong guesses.
-  Segment tree = chain(kLength - 3, 5);
-  tree.parents = {-1, -1, 1, 1, 2};
-  constexpr int kPath[] = {1, 2, 4};
-  Floats nodes = random_floats(5 * kStride);
-  for (int i = 0; i < 3; ++i) std::copy_n(&x[(tree.start + i) * kStride], kStride, &nodes[kPath[i] * kStride]);
-  const Floats verified = bench.run(tree, &nodes[0], kWidth, kOut, 1);
+  // Three rows again, as the path 1, 2, 4 of a tree whose other nodes are wrong guesses.
+  constexpr int kStart = kLength - 4, kPath[] = {1, 2, 4};
+  std::vector<Segment> tree = chain(kStart, 5);
+  tree[0].parents = {-1, -1, 1, 1, 2};
+  Floats nodes = random_floats(5 * width);
+  for (int i = 0; i < 3; ++i) std::copy_n(&x[(kStart + i) * width], width, &nodes[kPath[i] * width]);
+  const Floats verified = run(tree, &nodes[0], 1);
+  const auto& pages = how.window ? tree[0].window_pages : tree[0].pages;
+  const auto slot = [&](int node) {
+    return pages[(kStart + node) / kPageTokens] * kPageTokens + (kStart + node) % kPageTokens;
+  };
   for (int i = 0; i < 3; ++i) {
-    const float* found = &verified[kPath[i] * kOutStride];
-    expect(std::equal(found, found + kOut, &together[(tree.start + i) * kOutStride]), "a tree differs", format);
+    const float* found = &verified[kPath[i] * kOut];
+    expect(std::equal(found, found + kOut, &together[(kStart + i) * kOut]), "a tree differs", format);
+    bench.store.move({slot(kPath[i])}, {slot(i)}, how.window > 0, 2);
   }
+  const Floats next = run(chain(kLength - 1, 1), &x[(kLength - 1) * width], 2);
+  expect(std::equal(next.begin(), next.end(), &together[(kLength - 1) * kOut]), "a kept path differs", format);
 }
 
 // As sampling/noise.py defines it.
@@ -184,9 +354,20 @@ int main() {
     std::printf("%s\n", kernels->name);
     for (const auto& [format, tolerance] : {std::pair{Format::float32, 1e-5}, {Format::float16, 2e-3},
                                             {Format::bfloat16, 1e-2}, {Format::int8, 5e-2}, {Format::int4, 0.2}}) {
-      for (const bool gated : {false, true}) check_product(*kernels, format, gated, tolerance);
-      if (!is_quantised(format)) check_attention(*kernels, format, tolerance);
+      check_product(*kernels, format, kNoGate, tolerance);
+      for (const Gate& gate : kGates) {
+        check_product(*kernels, format, gate, tolerance);
+        check_experts(*kernels, format, gate, gate.activation != Activation::gelu, tolerance);
+      }
+      if (is_quantised(format)) continue;
+      for (const AttentionCase& how : {AttentionCase{Projections::keys_and_values, 24, 0, false},
+                                       {Projections::keys_and_values, 0, 21, true},
+                                       {Projections::keys_as_values, 10, 0, true},
+                                       {Projections::none, 24, 21, true}}) {
+        check_attention(*kernels, format, how, tolerance);
+      }
     }
+    for (const Gate& gate : kGates) check_row_operations(*kernels, gate);
     check_draws(*kernels);
   }
   std::printf("%d failures\n", failures);

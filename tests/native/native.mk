@@ -2,6 +2,8 @@
 
 SUFFIX_SOURCES := $(filter-out %/bindings.cpp,$(wildcard csrc/suffix/*.cpp)) tests/native/stress_suffix.cpp
 KERNEL_SOURCES := $(filter-out %/module.cpp,$(wildcard csrc/kernels/*.cpp)) tests/native/check_kernels.cpp
+PLAIN_SOURCES := $(filter-out %/dispatch.cpp,$(KERNEL_SOURCES)) tests/native/plain_team.cpp
+KERNEL_FLAGS := -ffp-contract=off -fno-math-errno -fopenmp -DSOONER_VARIANT=portable
 CHECK_FLAGS := -std=c++20 -Wall -Wextra -pthread -Icsrc/suffix -Icsrc/kernels
 SANITIZE_FLAGS := -O1 -g -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
 SANITIZE_thread := -fsanitize=thread
@@ -10,9 +12,11 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 
 .PHONY: sanitize fuzz test-arm
 
-sanitize: build/sanitize/suffix-thread build/sanitize/suffix-address
+sanitize: $(addprefix build/sanitize/,suffix-thread suffix-address kernels-thread kernels-address)
 	TSAN_OPTIONS=halt_on_error=1 build/sanitize/suffix-thread
 	build/sanitize/suffix-address
+	TSAN_OPTIONS=halt_on_error=1 build/sanitize/kernels-thread
+	build/sanitize/kernels-address
 
 # Python itself is not built for AddressSanitizer, so the runtime is preloaded, with the C++ library that it hooks.
 fuzz: install
@@ -30,10 +34,13 @@ build/sanitize/suffix-%: $(SUFFIX_SOURCES) $(NATIVE_SOURCES)
 	mkdir -p $(@D)
 	$(CXX) $(CHECK_FLAGS) $(SANITIZE_FLAGS) $(SANITIZE_$*) $(SUFFIX_SOURCES) -o $@
 
+build/sanitize/kernels-%: $(PLAIN_SOURCES) $(NATIVE_SOURCES)
+	mkdir -p $(@D)
+	$(CXX) $(CHECK_FLAGS) $(KERNEL_FLAGS) $(SANITIZE_FLAGS) -g1 $(SANITIZE_$*) $(PLAIN_SOURCES) -o $@
+
 build/arm/kernels: $(KERNEL_SOURCES) $(NATIVE_SOURCES)
 	mkdir -p $(@D)
-	$(ARM_CXX) $(CHECK_FLAGS) -O3 -ffp-contract=off -fno-math-errno -fopenmp -DSOONER_VARIANT=portable -static \
-		$(KERNEL_SOURCES) -o $@
+	$(ARM_CXX) $(CHECK_FLAGS) $(KERNEL_FLAGS) -O3 -static $(KERNEL_SOURCES) -o $@
 
 build/arm/suffix: $(SUFFIX_SOURCES) $(NATIVE_SOURCES)
 	mkdir -p $(@D)

@@ -19,6 +19,7 @@ from sooner.drafters.store import DraftStore
 from sooner.drafters.suffix import SuffixDrafter
 
 FORMATS = list(_kernels.Format)
+ACTIVATIONS, PROJECTIONS = list(_kernels.Activation), list(_kernels.Projections)
 ODD_INTEGERS = [-(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 31, 32, 33, 2**31 - 1, 2**63]
 ODD_FLOATS = [0.0, -1.0, 1e-45, 1e38, math.inf, -math.inf, math.nan]
 LIBC = ctypes.CDLL(None)
@@ -71,8 +72,8 @@ class Fuzzer(random.Random):
             case list() | tuple() if value:
                 place = self.randrange(len(value))
                 return type(value)(self.spoil(one) if index == place else one for index, one in enumerate(value))
-            case _kernels.Format():
-                return self.choice(FORMATS)
+            case _kernels.Format() | _kernels.Activation() | _kernels.Projections():
+                return self.choice(list(type(value)))
         return value
 
     def floats(self, count):
@@ -91,53 +92,104 @@ def kernels(request):
     return request.param
 
 
-def make_matrix(fuzz, kernels, outputs, inputs):
-    gated = fuzz.random() < 0.2
-    matrix = _kernels.Matrix(kernels, fuzz.choice(FORMATS), outputs, inputs, gated)
-    fuzz.call(matrix.attach, exact(matrix.bytes, np.uint8), fuzz.choice([[], [0.5] * outputs * (1 + gated)]))
+def make_gate(fuzz, activations=ACTIVATIONS[1:]):
+    return fuzz.choice(activations), 1.7, 1.5
+
+
+def make_matrix(fuzz, kernels, outputs, inputs, experts=1, gated=None):
+    gated = fuzz.random() < 0.2 if gated is None else gated
+    gate = make_gate(fuzz) if gated else make_gate(fuzz, ACTIVATIONS[:1])
+    matrix = _kernels.Matrix(kernels, fuzz.choice(FORMATS), outputs, inputs, gate, experts)
+    fuzz.call(matrix.attach, exact(matrix.bytes, np.uint8), fuzz.choice([[], [0.5] * experts * outputs * (1 + gated)]))
     first, stored = fuzz.randrange(outputs), fuzz.choice(FORMATS[:3])
     count = (outputs - first) * inputs
     rows = fuzz.floats(count) if stored == _kernels.Format.float32 else exact(count, np.uint16)
-    fuzz.call(matrix.pack, rows.view(np.uint8).reshape(outputs - first, -1), stored, first, gated, fuzz.randint(1, 3))
+    where = (fuzz.randrange(experts), first, gated)
+    fuzz.call(matrix.pack, rows.view(np.uint8).reshape(outputs - first, -1), stored, *where, fuzz.randint(1, 3))
     return matrix
 
 
-def make_segment(fuzz, pages, vocabulary):
+def make_segment(fuzz, pages, window_pages, vocabulary):
     tail = fuzz.randint(1, min(pages * _kernels.PAGE_TOKENS, 30))
     parents = [node - 1 if fuzz.random() < 0.6 else fuzz.randint(-1, node - 1) for node in range(tail)]
     tokens = fuzz.choices(range(vocabulary), k=fuzz.randint(1, tail))
-    start = fuzz.randint(0, pages * _kernels.PAGE_TOKENS - tail)
-    return fuzz.sample(range(pages), pages), start, tokens, parents, fuzz.randint(0, len(tokens))
+    start, outputs = fuzz.randint(0, pages * _kernels.PAGE_TOKENS - tail), fuzz.randint(0, len(tokens))
+    window_table = fuzz.choices(range(window_pages), k=pages) if window_pages else []
+    return fuzz.sample(range(pages), pages), start, tokens, parents, outputs, window_table, fuzz.random() < 0.5
+
+
+def padded(rows, width):
+    return rows * (width + -width % _kernels.ROW_PADDING)
+
+
+def attend(fuzz, program, qkv, rotations, out, layer, heads, head_dim, projections):
+    reach = (fuzz.choice([0, 0, 1, 5, 40]), fuzz.choice([0, 0, 1, 20]), fuzz.random() < 0.3)
+    norms = [fuzz.choice([[], [1.0] * head_dim]) for _ in range(3)]
+    scores = ([0.5] * fuzz.randint(1, 3), fuzz.choice([1, 20]), fuzz.choice([[], [0.5] * heads]))
+    rotations = fuzz.choice([rotations, rotations, -1])
+    fuzz.call(program.attention, qkv, rotations, out, layer, heads, projections, reach, norms, 1e-5, *scores)
 
 
 def test_programs(kernels):
     fuzz = Fuzzer(0)
     for _ in range(400):
-        kv_heads, head_dim, hidden = fuzz.randint(1, 3), 2 * fuzz.randint(1, 40), fuzz.randint(1, 300)
-        heads, vocabulary, pages = kv_heads * fuzz.randint(1, 5), fuzz.randint(1, 70), fuzz.randint(1, 6)
-        store = _kernels.KvStore(fuzz.choice(FORMATS[:3]), 2, kv_heads, head_dim)
-        fuzz.call(store.attach, exact(pages * store.page_bytes, np.uint8))
-        program, call = _kernels.Program(kernels, store, heads), fuzz.call
-        widths = [hidden, head_dim, (heads + 2 * kv_heads) * head_dim, heads * head_dim, 2 * hidden + 1]
+        layers = [(fuzz.randint(1, 3), 2 * fuzz.randint(1, 40), fuzz.random() < 0.5) for _ in range(2)]
+        layer, hidden, vocabulary = fuzz.randrange(2), fuzz.randint(1, 300), fuzz.randint(1, 70)
+        kv_heads, head_dim, _ = layers[layer]
+        heads, half = kv_heads * fuzz.randint(1, 5), fuzz.randint(1, head_dim // 2)
+        pages, window_pages = fuzz.randint(1, 6), fuzz.randint(0, 3)
+        store, counts = _kernels.KvStore(fuzz.choice(FORMATS[:3]), layers), {False: pages, True: window_pages or pages}
+        for windowed in sorted({one[2] for one in layers}):
+            fuzz.call(store.attach, exact(counts[windowed] * store.page_bytes(windowed), np.uint8), windowed)
+        program, call, parts = _kernels.Program(kernels, store), fuzz.call, fuzz.randint(1, 2)
+        writers = fuzz.choice([heads, heads, 0])
+        widths = [hidden, 2 * half, (writers + parts * kv_heads) * head_dim, heads * head_dim, 2 * hidden + 1]
         x, rotations, qkv, mixed, wide = (program.add_value(width, False) for width in widths)
-        last, logits = program.add_value(hidden, True), program.add_value(vocabulary, True)
-        table, head_norm = make_matrix(fuzz, kernels, vocabulary, hidden), fuzz.choice([[], [1.0] * head_dim])
+        last, last_rotations, _, queries, _ = (program.add_value(width, True) for width in widths)
+        logits, norm = program.add_value(vocabulary, True), ([1.0] * hidden, 1e-5)
+        table = make_matrix(fuzz, kernels, vocabulary, hidden)
         call(program.embed, table, x)
-        call(program.rotations, [0.1] * (head_dim // 2), 1.0, rotations)
-        call(program.linear, make_matrix(fuzz, kernels, widths[qkv], hidden), x, qkv, [1.0] * hidden, 1e-5, False)
-        reach = (fuzz.choice([0, 0, 1, 5, 40]), fuzz.choice([0, 0, 1, 20]), fuzz.random() < 0.3)
-        call(program.attention, 1, qkv, rotations, mixed, reach, head_norm, head_norm, 1e-5)
-        call(program.linear, make_matrix(fuzz, kernels, hidden, widths[mixed]), mixed, x, [], 0.0, True)
-        call(program.place, x, wide, fuzz.randint(0, hidden + 1), [], 0.0)
-        call(program.select_outputs, x, last)
-        call(program.linear, table, last, logits, [], 0.0, False)
+        call(program.rotations, [0.1] * half, [0.2] * half, 1.0, rotations)
+        call(program.linear, make_matrix(fuzz, kernels, widths[qkv], hidden), x, qkv, norm, False)
+        attend(fuzz, program, qkv, rotations, mixed, layer, writers, head_dim, PROJECTIONS[2 - parts])
+        call(program.linear, make_matrix(fuzz, kernels, hidden, widths[mixed]), mixed, x, ([], 0.0), True)
+        call(program.place, x, wide, hidden, 0, fuzz.randint(0, hidden + 1), norm, 1.0, False)
+        call(program.place, wide, x, width := fuzz.randint(1, hidden), hidden, hidden - width, ([], 0.0), 0.5, True)
+        for source, out in ((x, last), (rotations, last_rotations), (mixed, queries)):
+            call(program.select_outputs, source, out)
+        attend(fuzz, program, queries, last_rotations, queries, layer, heads, head_dim, _kernels.Projections.none)
+        call(program.multiply, last, last, make_gate(fuzz))
+        call(program.linear, table, last, logits, ([], 0.0), False)
+        call(program.cap, logits, 2.0)
         for _ in range(3):
-            segments = [make_segment(fuzz, pages, vocabulary) for _ in range(fuzz.randint(1, 3))]
-            floats = sum(segment[-1] for segment in segments) * (vocabulary + -vocabulary % _kernels.ROW_PADDING)
+            segments = [make_segment(fuzz, pages, window_pages, vocabulary) for _ in range(fuzz.randint(1, 3))]
+            floats = padded(sum(segment[4] for segment in segments), vocabulary)
             call(program.run, segments, [(logits, exact(floats, np.float32))], fuzz.randint(1, 2))
-        slots = range(pages * _kernels.PAGE_TOKENS)
-        call(store.move, fuzz.choices(slots, k=3), fuzz.choices(slots, k=3), 1)
-    fuzz.assert_reached("attach", "pack", "embed", "linear", "attention", "place", "select_outputs", "run", "move")
+        for windowed, count in counts.items():
+            slots = range(count * _kernels.PAGE_TOKENS)
+            call(store.move, fuzz.choices(slots, k=3), fuzz.choices(slots, k=3), windowed, 1)
+    fuzz.assert_reached("attach", "pack", "embed", "rotations", "linear", "attention", "place", "multiply", "cap")
+    fuzz.assert_reached("select_outputs", "run", "move")
+
+
+def test_experts(kernels):
+    fuzz, store = Fuzzer(4), _kernels.KvStore(FORMATS[0], [])
+    for _ in range(250):
+        inputs, units, outputs = (fuzz.randint(1, fuzz.choice([40, 40, 300])) for _ in range(3))
+        experts, per_output = fuzz.choice([1, 2, fuzz.randint(1, 70)]), fuzz.random() < 0.3
+        program, widths = _kernels.Program(kernels, store), (inputs, experts, outputs)
+        values = [program.add_value(width, per_output) for width in widths]
+        gate_up = make_matrix(fuzz, kernels, units, inputs, experts, gated=fuzz.random() < 0.8)
+        down, norm = make_matrix(fuzz, kernels, outputs, units, experts), fuzz.choice([[], [1.0] * inputs])
+        chosen = fuzz.choice([min(experts, 64), fuzz.randint(1, min(experts, 4))])
+        routing = (chosen, fuzz.random() < 0.5, fuzz.choice([[], [0.5] * experts]))
+        fuzz.call(program.experts, gate_up, down, *values, (norm, 1e-5), *routing, fuzz.random() < 0.5)
+        for count in (1, fuzz.randint(1, 30 if chosen < 5 else 2)):
+            segments = [make_segment(fuzz, 2, 0, 1) for _ in range(count)]
+            rows = sum(segment[4] if per_output else len(segment[2]) for segment in segments)
+            bindings = [(value, fuzz.floats(padded(rows, widths[value]))) for value in values]
+            fuzz.call(program.run, segments, bindings, fuzz.randint(1, 2))
+    fuzz.assert_reached("experts", "run")
 
 
 def test_draws(kernels):

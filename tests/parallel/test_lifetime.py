@@ -15,8 +15,8 @@ import torch
 from sooner import SamplingParams
 from sooner.errors import ModelError, OptionError, SoonerError
 from sooner.loading import ranks
-from sooner.models.checkpoint import Checkpoint
 from sooner.parallel import group, rendezvous
+from sooner.weights.checkpoint import Checkpoint
 from support.architectures import tiny_module
 from support.learned import load
 from support.servers import Server, wait_until

@@ -2,22 +2,22 @@
 
 from sooner.backends.base import Segment
 from sooner.backends.cpu import CpuBackend
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig
+from sooner.models.architecture import Architecture
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
+from sooner.weights.checkpoint import Checkpoint
 
 
 def load_decoder(folder, weights="auto", *, backend=None, threads=1, pages=64):
     with Checkpoint(folder) as checkpoint:
-        layout = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, weights)
+        layout = DecoderLayout(Architecture.from_folder(folder), checkpoint, weights)
         decoder = Decoder(layout, backend or CpuBackend(threads))
     decoder.allocate(pages)
     return decoder
 
 
-def chain(pages, tokens, start=0):
-    return Segment(pages, start, tokens, range(-1, len(tokens) - 1), len(tokens))
+def chain(pages, tokens, start=0, *, is_long=False):
+    return Segment(pages, start, tokens, range(-1, len(tokens) - 1), len(tokens), is_long=is_long)
 
 
 def chain_logits(model, tokens, pages=range(32), chunk=None):
@@ -25,7 +25,9 @@ def chain_logits(model, tokens, pages=range(32), chunk=None):
     chunk = chunk or len(tokens)
     logits = None
     for start in range(0, len(tokens), chunk):
-        rows = model.forward([chain(pages, tokens[start : start + chunk], start)])
+        rows = model.forward(
+            [chain(pages, tokens[start : start + chunk], start, is_long=len(tokens) > model.short_length)]
+        )
         if logits is None:
             logits = rows.new_empty(len(tokens), rows.shape[1])
         logits[start : start + chunk] = rows

@@ -4,11 +4,12 @@ import hashlib
 import itertools
 import random
 
-from sooner.cache.pages import PAGE_TOKENS, PagePool
+from sooner.cache.pages import PAGE_TOKENS
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.engine.speculator import Speculator
+from sooner.loading.assembly import allocate
 from sooner.sampling.sampler import Sampler
 from sooner.tree import ROOT, DraftTree
 from sooner.verifiers.match import MatchVerifier
@@ -46,21 +47,22 @@ class Rig:
         *,
         draft_tokens=None,
         pages=128,
+        window_pages=0,
         chunk_size=224,
         max_batch=8,
         max_model_len=512,
         eos=(),
         threads=1,
     ):
-        self.pool = PagePool(pages)
-        model.allocate(pages)
-        for drafter in drafters:
-            drafter.attach(DraftHost(model.vocab_size, self.pool))
         self.verifier = RecordingVerifier()
         speculator = Speculator(drafters, model.vocab_size, draft_tokens=draft_tokens, clock=self.verifier.clock)
+        self.paging = allocate(model, pages, window_pages, max(chunk_size, speculator.slots + 1))
+        self.pool = self.paging.pool
+        for drafter in drafters:
+            drafter.attach(DraftHost(model.vocab_size, self.pool))
         intake = Intake(model, tokenizer, set(eos), Sampler(threads), min(max_model_len, pages * PAGE_TOKENS), seed=0)
         self.engine = Engine(
-            model, intake, self.pool, speculator, self.verifier, max_batch=max_batch, chunk_size=chunk_size
+            model, intake, self.paging, speculator, self.verifier, max_batch=max_batch, chunk_size=chunk_size
         )
 
     def add(self, prompt, params):
@@ -70,12 +72,12 @@ class Rig:
 
     def step(self):
         self.engine.step()
-        self.pool.audit(request.pages for request in self.engine.scheduler.running)
+        self.paging.audit(self.engine.scheduler.running)
 
     def drain(self):
         for _ in range(5000):
             if self.engine.is_idle:
-                assert self.pool.available == self.pool.size
+                assert self.paging.usage == 0
                 return
             self.step()
         raise AssertionError("the engine makes no progress")

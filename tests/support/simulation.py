@@ -7,6 +7,7 @@ import torch
 
 from sooner import Drafter, DraftTree, SamplingParams
 from sooner.cache.pages import PagePool
+from sooner.cache.paging import Paging
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.engine.speculator import Speculator
@@ -39,7 +40,7 @@ class ScriptedModel(Model):
         self.rows = []
         self._random = random.Random(0)
 
-    def allocate(self, pages):
+    def allocate(self, pages, window_pages=0):
         pass
 
     def keep(self, paths):
@@ -100,7 +101,7 @@ class Simulation:
         speculator = Speculator(drafters, VOCAB, clock=self.clock, **speculation)
         intake = Intake(self.model, Tokenizer.blank(), set(), Sampler(), 10**6, seed=0)
         self.engine = Engine(
-            self.model, intake, PagePool(20_000), speculator, MatchVerifier(), max_batch=256, chunk_size=224
+            self.model, intake, Paging(PagePool(20_000)), speculator, MatchVerifier(), max_batch=256, chunk_size=224
         )
         self._salts = 0
 

@@ -1,5 +1,6 @@
 """Tiny random models, saved by transformers, which then serves as their reference."""
 
+import copy
 from pathlib import Path
 
 import tokenizers
@@ -28,8 +29,7 @@ def save_tiny_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, seed=0, shard=False, **config_overrides):
-    """Writes a model and its tokenizer, and returns the model as transformers loads it, with eager attention."""
+def tiny_settings(architecture, **overrides):
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -39,24 +39,47 @@ def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, seed=0
         "num_key_value_heads": 2,
         "max_position_embeddings": 512,
         "bos_token_id": None,
+        "pad_token_id": None,
         "eos_token_id": EOS_TOKEN_ID,
-    } | config_overrides
+    } | copy.deepcopy(overrides)
     if architecture == "qwen3":  # Its default of 128 ignores the hidden size.
         settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+    if architecture.startswith("gemma4"):
+        settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
+    return settings
+
+
+def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, seed=0, shard=False, **config_overrides):
+    """Writes a model and its tokenizer, and returns the model as transformers loads it, with eager attention."""
+    config = transformers.AutoConfig.for_model(architecture, **tiny_settings(architecture, **config_overrides))
+    return _save(folder, transformers.AutoModelForCausalLM, config, dtype, seed, shard)
+
+
+def save_tiny_wrapper(folder, wrapper, architecture, **config_overrides):
+    """A multimodal model around a tiny language model."""
+    text = {"model_type": architecture, **tiny_settings(architecture, **config_overrides)}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
+    return _save(folder, transformers.AutoModelForImageTextToText, config, torch.float32, seed=0, shard=False)
+
+
+def _save(folder, auto_class, config, dtype, seed, shard):
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(architecture, **settings)
-        )
+        model = auto_class.from_config(config)
         torch.manual_seed(seed)
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:  # Scores and logits then spread over a few units.
-                parameter.normal_(0, 1.5 / parameter.shape[1] ** 0.5)
-            elif name.endswith("q_norm.weight"):  # With normalised queries, only this sharpens attention.
-                parameter.normal_(2.5, 0.5)
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in [*model.named_parameters(), *scalars]:
+            if parameter.ndim >= 2 and not name.endswith("bias"):  # Scores and logits then spread over a few units.
+                parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+            elif name.endswith("q_norm.weight") and not config.model_type.startswith("gemma"):
+                parameter.normal_(2.5, 0.5)  # With normalised queries, only this sharpens attention.
+            elif name.endswith("sinks"):
+                parameter.normal_(4, 2)
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if shard else "50GB")
     save_tiny_tokenizer(folder)
     # Loading afresh keeps the rotary frequencies in float32, which `to` has just rounded.
-    return transformers.AutoModelForCausalLM.from_pretrained(Path(folder), dtype=dtype, attn_implementation="eager")
+    return auto_class.from_pretrained(Path(folder), dtype=dtype, attn_implementation="eager")

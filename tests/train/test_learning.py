@@ -15,7 +15,6 @@ from sooner.cli.main import execute
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import open_layout
 from sooner.loading.sources import inspect_model
-from sooner.models.checkpoint import Checkpoint
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
 from sooner.replies import tokens_per_step
@@ -25,6 +24,7 @@ from sooner.train.corpus import Example
 from sooner.train.harvest import Harvest, Recorder
 from sooner.train.student import Student
 from sooner.tree import ROOT
+from sooner.weights.checkpoint import Checkpoint
 from support.learned import KINDS, learned_of, load, save_drafter
 
 UNSEEN = ["zebra", "Quilt", "mango", "Vixen"]
@@ -57,7 +57,7 @@ def student_guesses(target, drafter, tmp_path):
         source = inspect_model(target, "auto", Options())
         layout = open_layout(ModelChoice(drafter), source, stack, False)
         scales = torch.rand(len(layout.config.feature_layers), 64) + 0.5
-        own = DecoderLayout(source.config, stack.enter_context(Checkpoint(target)), "auto")
+        own = DecoderLayout(source.architecture, stack.enter_context(Checkpoint(target)), "auto")
         student = Student(layout, own, scales, torch.device("cpu"))
     recorder, cache = Recorder(layout.config.feature_layers), Cache(tmp_path / "texts", {})
     examples = [Example(list(word.upper().encode()), None, b"") for word in UNSEEN[:2]]
@@ -65,7 +65,7 @@ def student_guesses(target, drafter, tmp_path):
     batch = load_batch(list_entries(cache.path(TRAINING, 0)), 100, "", torch.device("cpu"))
     with torch.no_grad():
         logits, confidences = student.guess(batch, unroll=3)
-    wide = torch.full((*logits.shape[:2], source.config.vocab_size), -torch.inf)
+    wide = torch.full((*logits.shape[:2], source.architecture.config.vocab_size), -torch.inf)
     return batch, wide.index_copy(2, student.target_ids, logits), confidences
 
 

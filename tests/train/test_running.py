@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,15 @@ import torch
 import transformers
 
 from sooner.cli.main import execute
+from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.learned import open_layout
+from sooner.loading.sources import inspect_model
+from sooner.options import Options
 from sooner.text.tokenizer import Tokenizer
 from sooner.train import cache, job, trainer
 from sooner.train.corpus import Corpus
 from sooner.train.recipe import Recipe
+from support.learned import save_drafter
 from support.torchrun import torchrun
 
 SHORT = ("--epochs", 1)
@@ -51,6 +57,25 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_bytes(command, tmp_path
     err = capsys.readouterr().err
     assert "another epochs (1, not 2)" in err
     assert "resuming at step 12" in err
+
+
+@pytest.mark.parametrize("kind", ["eagle", "dspark"])
+def test_parameters_keep_the_order_in_which_a_stored_run_has_their_state(target, tmp_path, kind):
+    drafter = save_drafter(tmp_path / kind, kind, aux_hidden_state_layer_ids=[0, 1, 3])
+    with ExitStack() as stack:
+        shapes = open_layout(ModelChoice(drafter), inspect_model(target, "auto", Options()), stack, False).shapes
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    expected = {
+        "eagle": ["norm", *(f"midlayer.{name}" for name in [*norms, "hidden_norm"])],
+        "dspark": [
+            *("norm", "hidden_norm"),
+            *(f"layers.{at}.{name}" for at in (0, 1) for name in [*norms, "self_attn.q_norm", "self_attn.k_norm"]),
+            *(f"markov_head.{name}" for name in ("markov_w2", "gate_proj", "gate_proj.bias", "markov_w1")),
+            *("confidence_head.proj", "confidence_head.proj.bias"),
+        ],
+    }
+    adam = [name.removesuffix(".weight") for name, shape in shapes.items() if len(shape) == 1 or "_head." in name]
+    assert [name for name in adam if name != "lm_head"] == expected[kind]
 
 
 def test_two_ranks_share_the_answers_and_the_batches(command, tmp_path):

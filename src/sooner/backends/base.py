@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -22,10 +22,28 @@ class Segment(NamedTuple):
     """For every node, an earlier node, or -1 to follow the cached tokens."""
     outputs: int
     """How many of the last tokens need logits."""
+    window_pages: Sequence[int] = ()
+    """Those of the layers with a window, if they have their own. Any page will do where the window has passed."""
+    is_long: bool = False
+    """Whether the whole text is longer than `Rope.short_length`."""
 
     @classmethod
     def chain(cls, pages: Sequence[int], start: int, tokens: Sequence[int], outputs: int) -> "Segment":
         return cls(pages, start, tokens, range(-1, len(tokens) - 1), outputs)
+
+
+class Gate(NamedTuple):
+    """What turns a gate `g` and its partner `u` into one value.
+
+    That is silu(g) * u; gelu(g) * u, in the tanh form; or g * sigmoid(sharpness * g) * (u + 1), with both limited.
+    """
+
+    activation: Literal["silu", "gelu", "clamped_silu"]
+    sharpness: float = 1.0
+    limit: float = 0.0
+
+
+SILU, GELU = Gate("silu"), Gate("gelu")
 
 
 @dataclass(frozen=True)
@@ -36,22 +54,43 @@ class MatrixSpec:
     inputs: int
     dtype: torch.dtype
     """How it is kept; torch.int8 and torch.int4 stand for groups of 32 with a scale each."""
-    gated: bool = False
-    """Whether it holds a gate's rows, then as many up rows, and yields silu(gate) * up."""
+    gate: Gate | None = None
+    """If set, it holds a gate's rows and then as many of its partner's."""
+    experts: int = 1
+    """How many matrices of this shape it holds, one after another."""
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
 
     @property
     def bytes(self) -> int:
         bytes_per_weight = BITS[self.dtype] / 8 + 2 / GROUP if self.dtype in BITS else self.dtype.itemsize
-        return int(self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight)
+        return int(self.experts * self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight)
 
 
 @dataclass(frozen=True)
 class KvSpec:
-    layers: int
+    """One layer's cache, which later layers may read too."""
+
     heads: int
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    window: int = 0
+    """If not 0, no token reads further back than this."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Of a head's first 2n dimensions, i and i + n turn together by `position * inverse_frequencies[i]`."""
+
+    inverse_frequencies: tuple[float, ...] = field(repr=False)
+    scale: float = 1.0
+    """Multiplies cosines and sines, for queries and keys alike (YaRN's attention factor)."""
+    short_length: int | None = None
+    long_frequencies: tuple[float, ...] = field(default=(), repr=False)
+    """Every token of a text that is longer than `short_length` turns by these instead (LongRoPE)."""
 
 
 class Norm(NamedTuple):
@@ -71,6 +110,33 @@ class Reach(NamedTuple):
     """Whether it also sees the rest of its segment, which must be a chain, as far as the window goes."""
 
 
+@dataclass(frozen=True)
+class AttentionSpec:
+    cache: int
+    scales: tuple[float, ...]
+    """Of the scores: one for each `scale_period` positions of the query, and the last for all later ones."""
+    reach: Reach = field(default_factory=Reach)
+    projections: Literal["keys_and_values", "keys_as_values", "none"] = "keys_and_values"
+    """What follows the queries in a row. With none, the cache is one that an earlier layer has written."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    """The three norms are of each head, and have one epsilon."""
+    sinks: torch.Tensor | None = None
+    """For each head, a score that joins the softmax and has no value."""
+    scale_period: int = 1
+
+
+class Routing(NamedTuple):
+    """A row goes to the `chosen` experts that score highest, weighted by the softmax. Ties go to the lowest."""
+
+    chosen: int
+    renormalises: bool = True
+    """Whether the softmax is over the chosen alone."""
+    scales: torch.Tensor | None = None
+    """A further factor for each expert."""
+
+
 Matrix = Any
 """Whatever `Backend.load_matrix` returns."""
 
@@ -88,20 +154,48 @@ class Ops(Protocol[Value]):
     def join(self, parts: Sequence[tuple[Value, Norm | None]]) -> Value:
         """A copy of the values side by side, each normalised if it has a norm."""
 
-    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> Value:
-        """RoPE's cosines and sines at each token's position."""
+    def columns(self, x: Value, first: int, width: int) -> Value:
+        """A copy of some columns."""
+
+    def add(self, x: Value, y: Value, norm: Norm | None = None, factor: float = 1.0) -> Value:
+        """`x + norm(y) * factor`, which may overwrite `x`."""
+
+    def scale(self, x: Value, factor: float) -> Value:
+        """May overwrite `x`."""
+
+    def multiply(self, x: Value, partner: Value, gate: Gate) -> Value:
+        """With `x` as the gate, which it may overwrite."""
+
+    def cap(self, x: Value, limit: float) -> Value:
+        """`limit * tanh(x / limit)`, which may overwrite `x`."""
+
+    def rotations(self, rope: Rope) -> Value:
+        """The cosines and sines at each token's position."""
 
     def linear(self, x: Value, matrix: Matrix, norm: Norm | None = None) -> Value: ...
 
     def add_linear(self, residual: Value, x: Value, matrix: Matrix) -> Value:
         """`residual + linear(x)`, which may overwrite `residual`."""
 
-    def attention(
-        self, qkv: Value, rotations: Value, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
+    def experts(
+        self,
+        x: Value,
+        norm: Norm | None,
+        scores: Value,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Value | None,
     ) -> Value:
-        """Caches each token's key and value, then attends to the cached tokens and its ancestors. Overwrites `qkv`."""
+        """The weighted sum of each row's experts, added to `residual` if there is one, which it may overwrite."""
 
-    def cache(self, kv: Value, rotations: Value, layer: int, key_norm: Norm | None) -> None:
+    def attention(self, qkv: Value, rotations: Value | None, spec: AttentionSpec) -> Value:
+        """Caches each token's key and value, then attends to the cached tokens and its ancestors. Overwrites `qkv`.
+
+        If it caches nothing, it may be given the rows of the outputs alone.
+        """
+
+    def cache(self, kv: Value, rotations: Value | None, spec: AttentionSpec) -> None:
         """Only caches each token's key and value. Overwrites `kv`."""
 
     def select_outputs(self, x: Value) -> Value:
@@ -114,15 +208,21 @@ class Ops(Protocol[Value]):
 class KvStore(ABC):
     """The memory behind one model's KV pages."""
 
-    spec: KvSpec
+    caches: Sequence[KvSpec]
     page_bytes: int
+    window_page_bytes = 0
+    """The part of `page_bytes` that belongs to caches with a window, if those can have pages of their own."""
 
     @abstractmethod
-    def allocate(self, pages: int) -> None: ...
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
+        """Without `window_pages`, all caches go by the same page numbers."""
 
     @abstractmethod
-    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy between slots, numbered across pages. A target is never the source of a later pair."""
+    def move(self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool = False) -> None:
+        """Copy between slots, numbered across pages. A target is never the source of a later pair.
+
+        It moves either the part that `window_page_bytes` counts, or the rest.
+        """
 
     def wait(self) -> None:  # noqa: B027
         """Until the work that was queued is done, so that it can be timed."""
@@ -149,7 +249,7 @@ class Backend(ABC):
         """Takes the matrix as consecutive runs of rows, each valid until the next is taken."""
 
     @abstractmethod
-    def kv_store(self, spec: KvSpec) -> KvStore: ...
+    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore: ...
 
     @abstractmethod
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:

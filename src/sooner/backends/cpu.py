@@ -12,7 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from sooner import _kernels
-from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Norm, Ops, Reach, Segment
+from sooner.backends.base import (
+    AttentionSpec,
+    Backend,
+    ForwardPass,
+    Gate,
+    KvSpec,
+    KvStore,
+    MatrixSpec,
+    Norm,
+    Ops,
+    Rope,
+    Routing,
+    Segment,
+)
 from sooner.backends.memory import Arena, map_zeros
 from sooner.backends.quantise import INT4
 from sooner.backends.variants import choose_variant
@@ -48,39 +61,46 @@ class CpuBackend(Backend):
     def load_matrix(
         self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None
     ) -> _kernels.Matrix:
-        matrix = _kernels.Matrix(self.variant, _FORMATS[spec.dtype], spec.outputs, spec.inputs, spec.gated)
-        matrix.attach(self._arena.take(matrix.bytes), [] if bias is None else bias.tolist())
+        shape = (spec.outputs, spec.inputs, _gate_fields(spec.gate), spec.experts)
+        matrix = _kernels.Matrix(self.variant, _FORMATS[spec.dtype], *shape)
+        matrix.attach(self._arena.take(matrix.bytes), _floats(bias))
         done = 0
         for part in parts:
-            is_up, first_output = divmod(done, spec.outputs)
+            half, first_output = divmod(done, spec.outputs)
+            expert, is_up = divmod(half, 1 + spec.gated)
             rows = part.contiguous().view(torch.uint8).numpy()
-            matrix.pack(rows, _FORMATS[part.dtype], first_output, bool(is_up), self.threads)
+            matrix.pack(rows, _FORMATS[part.dtype], expert, first_output, bool(is_up), self.threads)
             done += len(part)
         return matrix
 
-    def kv_store(self, spec: KvSpec) -> KvStore:
-        return _CpuKvStore(spec, self.threads)
+    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore:
+        return _CpuKvStore(caches, self.threads)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _CpuKvStore)
-        program = _kernels.Program(self.variant, store.native, store.spec.heads)
-        recorder = _Recorder(program, store.spec)
+        program = _kernels.Program(self.variant, store.native)
+        recorder = _Recorder(program, store.caches)
         results = forward(recorder)
         return _Replay(program, recorder.inputs, results, recorder.exchanges, self.threads)
 
 
 class _CpuKvStore(KvStore):
-    def __init__(self, spec: KvSpec, threads: int) -> None:
-        self.spec = spec
-        self.native = _kernels.KvStore(_FORMATS[spec.dtype], spec.layers, spec.kv_heads, spec.head_dim)
-        self.page_bytes = self.native.page_bytes
+    def __init__(self, caches: Sequence[KvSpec], threads: int) -> None:
+        self.caches = caches
+        [dtype] = {cache.dtype for cache in caches}
+        layers = [(cache.kv_heads, cache.head_dim, cache.window > 0) for cache in caches]
+        self.native = _kernels.KvStore(_FORMATS[dtype], layers)
+        self.window_page_bytes = self.native.page_bytes(True)
+        self.page_bytes = self.native.page_bytes(False) + self.window_page_bytes
         self._threads = threads
 
-    def allocate(self, pages: int) -> None:
-        self.native.attach(map_zeros(pages * self.page_bytes))
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
+        for windowed, count in ((False, pages), (True, window_pages or pages)):
+            if size := self.native.page_bytes(windowed):
+                self.native.attach(map_zeros(count * size), windowed)
 
-    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.native.move(sources, targets, self._threads)
+    def move(self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool = False) -> None:
+        self.native.move(sources, targets, windowed, self._threads)
 
 
 @dataclass(frozen=True)
@@ -98,9 +118,9 @@ class _Exchange(NamedTuple):
 class _Recorder:
     """`Ops` that append to a native program."""
 
-    def __init__(self, program: _kernels.Program, spec: KvSpec) -> None:
+    def __init__(self, program: _kernels.Program, caches: Sequence[KvSpec]) -> None:
         self._program = program
-        self._spec = spec
+        self._caches = caches
         self.inputs: list[_Buffer] = []
         self.exchanges: list[_Exchange] = []
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
@@ -119,40 +139,91 @@ class _Recorder:
     def join(self, parts: Sequence[tuple[_Buffer, Norm | None]]) -> _Buffer:
         out, column = self._buffer(sum(x.width for x, _ in parts), per_output=parts[0][0].per_output), 0
         for x, norm in parts:
-            self._program.place(x.index, out.index, column, *_spell(norm))
+            self._program.place(x.index, out.index, x.width, 0, column, _norm_fields(norm), 1.0, False)
             column += x.width
         return out
+
+    def columns(self, x: _Buffer, first: int, width: int) -> _Buffer:
+        out = self._buffer(width, per_output=x.per_output)
+        self._program.place(x.index, out.index, width, first, 0, _norm_fields(None), 1.0, False)
+        return out
+
+    def add(self, x: _Buffer, y: _Buffer, norm: Norm | None = None, factor: float = 1.0) -> _Buffer:
+        self._program.place(y.index, x.index, y.width, 0, 0, _norm_fields(norm), factor, True)
+        return x
+
+    def scale(self, x: _Buffer, factor: float) -> _Buffer:
+        self._program.place(x.index, x.index, x.width, 0, 0, _norm_fields(None), factor, False)
+        return x
+
+    def multiply(self, x: _Buffer, partner: _Buffer, gate: Gate) -> _Buffer:
+        self._program.multiply(x.index, partner.index, _gate_fields(gate))
+        return x
+
+    def cap(self, x: _Buffer, limit: float) -> _Buffer:
+        self._program.cap(x.index, limit)
+        return x
 
     def embed(self, table: _kernels.Matrix) -> _Buffer:
         out = self._buffer(table.inputs)
         self._program.embed(table, out.index)
         return out
 
-    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> _Buffer:
-        out = self._buffer(2 * len(inverse_frequencies))
-        self._program.rotations(inverse_frequencies, scale, out.index)
+    def rotations(self, rope: Rope) -> _Buffer:
+        out, short = self._buffer(2 * len(rope.inverse_frequencies)), rope.inverse_frequencies
+        self._program.rotations(short, rope.long_frequencies or short, rope.scale, out.index)
         return out
 
     def linear(self, x: _Buffer, matrix: _kernels.Matrix, norm: Norm | None = None) -> _Buffer:
         out = self._buffer(matrix.outputs, per_output=x.per_output)
-        self._program.linear(matrix, x.index, out.index, *_spell(norm), False)
+        self._program.linear(matrix, x.index, out.index, _norm_fields(norm), False)
         return out
 
     def add_linear(self, residual: _Buffer, x: _Buffer, matrix: _kernels.Matrix) -> _Buffer:
-        self._program.linear(matrix, x.index, residual.index, [], 0.0, True)
+        self._program.linear(matrix, x.index, residual.index, _norm_fields(None), True)
         return residual
 
-    def attention(
-        self, qkv: _Buffer, rotations: _Buffer, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
+    def experts(
+        self,
+        x: _Buffer,
+        norm: Norm | None,
+        scores: _Buffer,
+        routing: Routing,
+        gate_up: _kernels.Matrix,
+        down: _kernels.Matrix,
+        residual: _Buffer | None,
     ) -> _Buffer:
-        out = self._buffer(self._spec.heads * self._spec.head_dim)
-        query_norm, key_norm = (norm.weight.tolist() for norm in qk_norms) if qk_norms else ([], [])
-        epsilon = qk_norms[0].epsilon if qk_norms else 0.0
-        self._program.attention(layer, qkv.index, rotations.index, out.index, reach, query_norm, key_norm, epsilon)
+        out = residual or self._buffer(down.outputs, per_output=x.per_output)
+        choice = (routing.chosen, routing.renormalises, _floats(routing.scales))
+        values = (x.index, scores.index, out.index)
+        self._program.experts(gate_up, down, *values, _norm_fields(norm), *choice, residual is not None)
         return out
 
-    def cache(self, kv: _Buffer, rotations: _Buffer, layer: int, key_norm: Norm | None) -> None:
-        self._program.attention(layer, kv.index, rotations.index, -1, Reach(), [], *_spell(key_norm))
+    def attention(self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec) -> _Buffer:
+        cache = self._caches[spec.cache]
+        out = self._buffer(cache.heads * cache.head_dim, per_output=qkv.per_output)
+        self._attend(qkv, rotations, spec, cache.heads, out.index)
+        return out
+
+    def cache(self, kv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec) -> None:
+        self._attend(kv, rotations, spec, heads=0, out=-1)
+
+    def _attend(self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec, heads: int, out: int) -> None:
+        norms = (spec.query_norm, spec.key_norm, spec.value_norm)
+        self._program.attention(
+            qkv.index,
+            rotations.index if rotations else -1,
+            out,
+            spec.cache,
+            heads,
+            _kernels.Projections[spec.projections],
+            spec.reach,
+            [_norm_fields(norm)[0] for norm in norms],
+            next((norm.epsilon for norm in norms if norm), 0.0),
+            spec.scales,
+            spec.scale_period,
+            _floats(spec.sinks if heads else None),
+        )
 
     def select_outputs(self, x: _Buffer) -> _Buffer:
         out = self._buffer(x.width, per_output=True)
@@ -165,8 +236,16 @@ class _Recorder:
         return x
 
 
-def _spell(norm: Norm | None) -> tuple[list[float], float]:
+def _floats(values: torch.Tensor | None) -> list[float]:
+    return [] if values is None else values.tolist()
+
+
+def _norm_fields(norm: Norm | None) -> tuple[list[float], float]:
     return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
+
+
+def _gate_fields(gate: Gate | None) -> tuple[_kernels.Activation, float, float]:
+    return (_kernels.Activation[gate.activation], *gate[1:]) if gate else (_kernels.Activation.none, 0.0, 0.0)
 
 
 class _SharedRows:

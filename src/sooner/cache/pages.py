@@ -20,9 +20,9 @@ def physical_slots(pages: Sequence[int], slots: Iterable[int]) -> list[int]:
 class PrefixDigests:
     """A name for each full page of a growing text, which covers its salt and all tokens up to the page's end."""
 
-    def __init__(self, tokens: Sequence[int], salt: str | None) -> None:
+    def __init__(self, tokens: Sequence[int], salt: str | None, *, is_long: bool = False) -> None:
         self._tokens = tokens
-        self._hash = hashlib.blake2b(hashlib.blake2b(ascii(salt).encode()).digest(), digest_size=32)
+        self._hash = hashlib.blake2b(hashlib.blake2b(ascii((salt, is_long)).encode()).digest(), digest_size=32)
         self._digests: list[bytes] = []
 
     def __getitem__(self, page: int) -> bytes:
@@ -76,33 +76,38 @@ class PagePool:
     def shrink(self, pages: list[int], tokens: int) -> None:
         """Give back what `tokens` slots do not need. The end of a text goes first, and so is evicted first."""
         while len(pages) > pages_for(tokens):
-            page = pages.pop()
-            self._holders[page] -= 1
-            if self._holders[page] == 0 and page in self._digests:
-                self._idle[page] = None
-            elif self._holders[page] == 0:
-                self._free.append(page)
+            self.release(pages.pop())
+
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] == 0 and page in self._digests:
+            self._idle[page] = None
+        elif self._holders[page] == 0:
+            self._free.append(page)
+
+    def forget(self, digest: bytes) -> None:
+        """Free the page of that text, if it is idle."""
+        if (page := self._pages.get(digest, -1)) in self._idle:
+            del self._idle[page], self._pages[digest], self._digests[page]
+            self._free.append(page)
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offer a full page to later requests. It must not be written again."""
         if digest not in self._pages:
             self._pages[digest], self._digests[page] = page, digest
 
-    def adopt_prefix(self, pages: list[int], digests: PrefixDigests, tokens: int) -> bool:
-        """Fill the empty `pages` with the published ones that begin a text of `tokens`, short of its last token.
+    def find(self, digest: bytes) -> int | None:
+        return self._pages.get(digest)
 
-        Takes none, and returns False, unless there is room for the rest of the text too.
-        """
-        found: list[int] = []
-        while len(found) < (tokens - 1) // PAGE_TOKENS and digests[len(found)] in self._pages:
-            found.append(self._pages[digests[len(found)]])
-        if pages_for(tokens) - sum(page not in self._idle for page in found) > self.available:
-            return False
+    def has_room(self, found: Sequence[int], total: int) -> bool:
+        """Whether a text can hold these published pages, and fresh ones up to `total` in all."""
+        return total - sum(page not in self._idle for page in found) <= self.available
+
+    def share(self, found: Sequence[int]) -> Sequence[int]:
         for page in found:
             self._holders[page] += 1
             self._idle.pop(page, None)
-        pages += found
-        return True
+        return found
 
     def audit(self, held: Iterable[Sequence[int]]) -> None:
         """Raise AssertionError unless the books agree with the page lists of all requests."""

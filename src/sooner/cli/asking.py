@@ -12,10 +12,10 @@ from sooner.cli.flags import EngineFlags
 from sooner.data import Record
 from sooner.data.prompts import Framing
 from sooner.errors import OptionError, RequestError
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.folder import find_model
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import find_model
 
 _SHAPING_OPTIONS = ("weights", "tokenizer", "chat_template", "ignore_settings", "verifier")
 

@@ -34,8 +34,8 @@ def replay(
     signals.import_torch()
     from sooner.loading.replay_drafters import check_replayable, drafter_factory
     from sooner.loading.traces import tokenise_traces
-    from sooner.models.folder import find_model
     from sooner.text.tokenizer import Tokenizer
+    from sooner.weights.folder import find_model
 
     drafts = draft or ["suffix"]
     check_replayable(drafts)

@@ -20,7 +20,7 @@ class DraftModel(GrowingDrafter):
     ) -> None:
         super().__init__(name, branches=branches, samples=samples)
         self.page_bytes, self.reads_stand_ins = model.page_bytes, model.reads_stand_ins
-        self._model = model
+        self._model, self._longest = model, min(model.max_positions, model.short_length)
 
     def attach(self, host: DraftHost) -> None:
         assert host.pages is not None
@@ -61,7 +61,7 @@ class DraftModel(GrowingDrafter):
         if not self._fits(context):
             return None
         branches = self._branches and len(context.tokens) + context.max_depth < self._model.branches_below
-        max_depth = self._model.max_positions - len(context.tokens) + 1
+        max_depth = self._longest - len(context.tokens) + 1
         return Growth(context, max_depth, branches=branches, pages=context.pages, slots=context.free_slots)
 
     def _root_logits(self, growths: Sequence[Growth]) -> torch.Tensor:
@@ -81,4 +81,4 @@ class DraftModel(GrowingDrafter):
         return Segment.chain(context.pages, start, tokens, outputs)
 
     def _fits(self, context: DraftContext) -> bool:
-        return len(context.tokens) < self._model.max_positions
+        return len(context.tokens) < self._longest

@@ -1,7 +1,7 @@
 """Turns a step's verdicts and logits into a request's output."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,9 +14,7 @@ from sooner.verifiers.base import Claim, Verdict
 _NOT_FINITE = "the model's logits are not finite; try weights=float32, or other weights"
 
 
-def append_tokens(
-    request: Request, claim: Claim, verdict: Verdict, logits: torch.Tensor, spell: Callable[[int], bytes]
-) -> None:
+def append_tokens(request: Request, claim: Claim, verdict: Verdict, logits: torch.Tensor) -> None:
     """One token at a time, so that a run ends where plain decoding would."""
     tree, stats = claim.tree, request.stats
     stats.steps += stats.output_tokens > 0
@@ -42,14 +40,12 @@ def append_tokens(
             break
 
 
-def score_prompt(
-    request: Request, length: int, first_row: int, logits: torch.Tensor, spell: Callable[[int], bytes]
-) -> None:
+def score_prompt(request: Request, length: int, first_row: int, logits: torch.Tensor) -> None:
     """Row `first_row` follows the first of `length` prompt tokens. After a preemption, some are scored already."""
     scored, count = request.prompt_logprobs, request.params.prompt_logprobs
     assert scored is not None
     assert count is not None
-    positions = range(len(scored), min(request.computed + length + 1, request.context.prompt_length))
+    positions = range(len(scored), min(request.computed + length + 1, request.prompt_length))
     rows = [first_row + position - request.computed - 1 for position in positions]
     for scores in score_tokens(request.policy.sampler, logits, rows, [request.tokens[at] for at in positions], count):
         scored.add(scores)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from sooner.backends.base import Segment
-from sooner.cache.pages import PagePool
+from sooner.cache.paging import Paging
 from sooner.drafters.base import Outcome
 from sooner.engine.commit import append_tokens, score_prompt
 from sooner.engine.intake import Intake
@@ -29,7 +29,7 @@ class Engine:
         self,
         model: Model,
         intake: Intake,
-        pool: PagePool,
+        paging: Paging,
         speculator: Speculator,
         verifier: Verifier,
         *,
@@ -44,7 +44,7 @@ class Engine:
         self.speculator = speculator
         self.verifier = verifier
         self.scheduler = Scheduler(
-            pool, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes, speculator.cost
+            paging, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes, speculator.cost
         )
         self._intake = intake
         self._step_seconds = 0.0
@@ -110,7 +110,7 @@ class Engine:
         for chunk, tree in zip(chunks, trees, strict=True):
             request, outputs = chunk.request, chunk.outputs
             if request.scores_prompt:
-                score_prompt(request, chunk.length, row, logits, self.tokenizer.token_bytes)
+                score_prompt(request, chunk.length, row, logits)
             if chunk.needs_logits:
                 requests.append(request)
                 claims.append(Claim(tree, row + outputs - 1, len(request.tokens), request.policy))
@@ -135,10 +135,11 @@ class Engine:
             if claim.policy.grammar and verdict.path and verdict.tokens[-1:] == [UNDRAWABLE]:
                 # The mask after the last guess may only be late. If not, the next step fails, as plain decoding would.
                 verdict.path, verdict.tokens = verdict.path[:-1], verdict.tokens[:-1]
-            append_tokens(request, claim, verdict, logits, self.tokenizer.token_bytes)
+            append_tokens(request, claim, verdict, logits)
             if new_tokens := request.tokens[claim.position :]:
                 outcomes.append(Outcome(request.context, new_tokens, claim.tree, claim.first_row))
-                paths.append(KeptPath(request.pages, claim.position, verdict.path[: len(new_tokens) - 1]))
+                kept = verdict.path[: len(new_tokens) - 1]
+                paths.append(KeptPath(request.pages, claim.position, kept, request.window_pages))
                 self.scheduler.advance(request, len(request.tokens) - 1)
         self.model.keep(paths)
         return outcomes
@@ -159,7 +160,7 @@ class Engine:
         requests = [*self.scheduler.running, *self.scheduler.waiting]
         self.scheduler.running.clear()
         self.scheduler.waiting.clear()
-        self.scheduler.pool.reset()
+        self.scheduler.paging.reset()
         message = self.model.fault or f"the engine was interrupted ({one_line(error)}); send the request again"
         for request in requests:
             if request.reply is None:
@@ -177,4 +178,5 @@ def _segment(chunk: Chunk, tree: DraftTree) -> Segment:
     request, count = chunk
     tokens = request.tokens[request.computed : request.computed + count] + tree.tokens
     parents = [*range(-1, count - 1), *[parent + count for parent in tree.parents]]
-    return Segment(request.pages, request.computed, tokens, parents, chunk.outputs + len(tree))
+    outputs = chunk.outputs + len(tree)
+    return Segment(request.pages, request.computed, tokens, parents, outputs, request.window_pages, request.is_long)

@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections.abc import Collection, Sequence, Set
 
-from sooner.drafters.base import DraftContext
 from sooner.engine.request import Request
 from sooner.errors import PromptTooLongError, RequestError
 from sooner.models.base import Model
@@ -36,6 +35,7 @@ class Intake:
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self._vocab_size, self._max_positions = model.vocab_size, model.max_positions
+        self._short_length = model.short_length
         self._eos_token_ids = frozenset(eos_token_ids)
         self._sampler = sampler
         self._seed = seed
@@ -63,8 +63,18 @@ class Intake:
         arrival = next(self._arrivals)
         seed = noise_key(self._seed, Stream.SEED, arrival) >> 11 if params.seed is None else params.seed  # fits JSON
         policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar, self._rules)
-        context = DraftContext(arrival, tokens, len(tokens), params, seed, prediction, policy=policy)
-        return Request(context, self.tokenizer, ending_ids, self.max_model_len, stream=stream)
+        return Request(
+            arrival,
+            tokens,
+            params,
+            policy,
+            self.tokenizer,
+            prediction=prediction,
+            ending_ids=ending_ids,
+            max_model_len=self.max_model_len,
+            short_length=self._short_length,
+            stream=stream,
+        )
 
     def close(self) -> None:
         self._grammars.close()

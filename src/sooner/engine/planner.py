@@ -53,8 +53,8 @@ FREE = Prices(0.0, math.inf)
 class Planner:
     """Keeps the nodes, across the batch, that maximise expected tokens per second."""
 
-    def __init__(self, row_buckets: Sequence[int] = ()) -> None:
-        self.cost = StepCost(row_buckets)
+    def __init__(self, cost: StepCost) -> None:
+        self.cost = cost
         self._speedup = 1.0
         self._trial_factors = _trial_factors()
         self._trial_factor = next(self._trial_factors)

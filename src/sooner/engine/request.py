@@ -1,33 +1,43 @@
 """One request's state, from its arrival to its reply."""
 
 import time
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
-from sooner.cache.pages import PrefixDigests
+from sooner.cache.paging import PagedText
 from sooner.drafters.base import DraftContext
 from sooner.engine.call import UNNAMED_CALL, Call
 from sooner.engine.pieces import Pieces
 from sooner.replies import FinishReason, Piece, Reply, Stats
 from sooner.sampling.logprobs import Scores, ScoreTable
+from sooner.sampling.params import SamplingParams
+from sooner.sampling.policy import Policy
 from sooner.text.detokenizer import Detokenizer
 from sooner.text.tokenizer import Tokenizer
 
 
-class Request:
+class Request(PagedText):
     """Always `computed < len(tokens)`: the last token's logits are still to come."""
 
     def __init__(
-        self, context: DraftContext, tokenizer: Tokenizer, ending_ids: Set[int], max_model_len: int, *, stream: bool
+        self,
+        number: int,
+        tokens: list[int],
+        params: SamplingParams,
+        policy: Policy,
+        tokenizer: Tokenizer,
+        *,
+        prediction: Sequence[int],
+        ending_ids: Set[int],
+        max_model_len: int,
+        short_length: int,
+        stream: bool,
     ) -> None:
-        assert context.policy is not None
-        self.policy = context.policy
-        self.context = context
-        self.params = params = context.params
-        self.tokens = context.tokens
-        self.pages = context.pages
-        self.computed = 0
-        """Tokens whose keys and values are in the pages."""
-        self.digests = PrefixDigests(self.tokens, params.cache_salt)
+        super().__init__(tokens, params.cache_salt, short_length)
+        self.params, self.policy, self.prompt_length = params, policy, len(tokens)
+        self.context = DraftContext(
+            number, tokens, len(tokens), params, policy.seed, prediction, self.pages, policy=policy
+        )
+        """The drafters' view of it."""
         self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))
         self.stats = Stats(prompt_tokens=len(self.tokens))
         self.call = UNNAMED_CALL
@@ -36,9 +46,9 @@ class Request:
         self.may_displace = True
         """Whether others may still have to make room for it. Only once, or two could take turns for ever."""
         self.reply: Reply | None = None
-        spell, count = tokenizer.token_bytes, params.prompt_logprobs
-        self.logprobs = None if params.logprobs is None else ScoreTable(params.logprobs, spell)
-        self.prompt_logprobs = None if count is None else ScoreTable.for_prompt(count, spell)
+        bytes_of, count = tokenizer.token_bytes, params.prompt_logprobs
+        self.logprobs = None if params.logprobs is None else ScoreTable(params.logprobs, bytes_of)
+        self.prompt_logprobs = None if count is None else ScoreTable.for_prompt(count, bytes_of)
         self.pieces = Pieces(self.logprobs, is_kept=stream)
         self._ending_ids = ending_ids
         self._text = Detokenizer(
@@ -66,7 +76,7 @@ class Request:
 
     @property
     def scores_prompt(self) -> bool:
-        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.context.prompt_length
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
 
     def append(self, token: int, drafter: str | None, scores: Scores | None = None) -> None:
         """Commit one token. Only this checks for stops, so a run of accepted guesses ends where plain decoding does."""
@@ -94,17 +104,16 @@ class Request:
         held_back = self._text.finish()
         if self.stats.steps:
             self.stats.decode_seconds = time.perf_counter() - self.arrival - self.stats.first_token_seconds
-        prompt_length = self.context.prompt_length
         reply = Reply(
             text=self._text.text,
-            token_ids=self.tokens[prompt_length:],
+            token_ids=self.tokens[self.prompt_length :],
             finish_reason=reason,
             stop_reason=last.token_id if last.token_id in (self.params.stop_token_ids or ()) else self._text.stopped,
             error=error,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
-            prompt_token_ids=self.tokens[:prompt_length],
-            seed=self.context.seed,
+            prompt_token_ids=self.tokens[: self.prompt_length],
+            seed=self.policy.seed,
             stats=self.stats,
         )
         self.pieces.append(last + held_back, last.token_id, last.drafter, reply)

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Hashable, Set
 from typing import NamedTuple
 
-from sooner.cache.pages import PAGE_TOKENS, PagePool, pages_for
+from sooner.cache.pages import PAGE_TOKENS, pages_for
+from sooner.cache.paging import Paging
 from sooner.engine.rations import ration
 from sooner.engine.request import Request
 from sooner.engine.step_cost import StepCost
@@ -34,18 +35,18 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: PagePool,
+        paging: Paging,
         max_batch: int,
         chunk_size: int,
         on_preempt: Callable[[Request], None],
         shares_prefixes: bool,
         cost: StepCost,
     ) -> None:
-        self.pool = pool
+        self.paging = paging
         self.waiting = Queue()
         self.running: list[Request] = []
         self._max_batch = max_batch
-        self._chunk_size = chunk_size
+        self.chunk_size = chunk_size
         self._on_preempt = on_preempt
         self._shares_prefixes = shares_prefixes
         self._cost = cost
@@ -61,10 +62,14 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """A token for the decoding requests, and up to `chunk_size` prompt tokens."""
-        for request in [one for one in self.running if len(one.tokens) > len(one.pages) * PAGE_TOKENS]:
+        for request in [one for one in self.running if one.regime_room < 0]:
+            self._preempt(request)
+            request.choose_regime()
+        self.paging.slide(self.running)
+        for request in [one for one in self.running if self.paging.lacks(one, len(one.tokens))]:
             self._reserve(request)
         self._admit()
-        rows, surplus = ration(self.running, self._chunk_size, self._cost)
+        rows, surplus = ration(self.running, self.chunk_size, self._cost)
         self._surplus = set(surplus)
         self._steps += 1
         for request in rows:
@@ -75,16 +80,16 @@ class Scheduler:
         """Slots for up to `nodes` guesses, from pages that nobody needs now: guessing never preempts."""
         if request in self._surplus:
             return 0
-        length, pages = len(request.tokens), request.pages
-        if length + nodes > len(pages) * PAGE_TOKENS:
-            nodes = min(nodes, (len(pages) + self.pool.available) * PAGE_TOKENS - length)
-            self.pool.grow(pages, length + nodes)
+        length = len(request.tokens)
+        if self.paging.lacks(request, length + nodes):
+            nodes = min(nodes, self.paging.most_slots(request) - length)
+            self.paging.grow(request, length + nodes)
         return nodes
 
     def advance(self, request: Request, computed: int) -> None:
         """Record that the KV of `computed` tokens is in place, and offer the pages that this fills."""
         for page in range(request.computed // PAGE_TOKENS, computed // PAGE_TOKENS if self._shares_prefixes else 0):
-            self.pool.publish(request.pages[page], request.digests[page])
+            self.paging.publish(request, page)
         request.computed = computed
 
     def remove(self, request: Request) -> None:
@@ -92,7 +97,7 @@ class Scheduler:
             self.running.remove(request)
         else:
             self.waiting.discard(request)
-        self.pool.shrink(request.pages, 0)
+        self.paging.shrink(request, 0)
 
     def _admit(self) -> None:
         passed: set[Hashable] = set()
@@ -112,7 +117,7 @@ class Scheduler:
     def _is_early(self, request: Request) -> bool:
         """Whether it could not start yet, or would repeat work that is under way."""
         unread = sum(one.unread for one in self.running if one.call is request.call and not one.is_decoding)
-        if unread >= self._chunk_size:
+        if unread >= self.chunk_size:
             return True
         if request.scores_prompt:
             return any(other.prompt_logprobs is request.prompt_logprobs for other in self.running)
@@ -124,7 +129,7 @@ class Scheduler:
         self._reclaim_spare_pages()
         if giver:
             self._preempt(giver)
-        while not self._take_pages(request):
+        while not self.paging.seat(request, reads_cache=self._shares_prefixes and not request.scores_prompt):
             if not (giver := self._giver(request, pages_for(len(request.tokens)), pages_held)):
                 request.may_displace &= len(self.running) == batch
                 return False
@@ -137,13 +142,6 @@ class Scheduler:
         self.running.append(request)
         return True
 
-    def _take_pages(self, request: Request) -> bool:
-        reads_cache = self._shares_prefixes and not request.scores_prompt
-        if reads_cache and not self.pool.adopt_prefix(request.pages, request.digests, len(request.tokens)):
-            return False
-        request.computed = len(request.pages) * PAGE_TOKENS
-        return self.pool.grow(request.pages, len(request.tokens))
-
     def _awaits_prefix(self, request: Request) -> bool:
         """Whether a running request is about to compute pages that this one could share a step later."""
         for other in self.running:
@@ -155,15 +153,15 @@ class Scheduler:
 
     def _reserve(self, request: Request) -> None:
         """Pages for all its tokens, at the cost of those who hold the most. That may be itself."""
-        while request in self.running and not self.pool.grow(request.pages, len(request.tokens)):
+        while request in self.running and not self.paging.grow(request, len(request.tokens)):
             self._reclaim_spare_pages()
-            if not self.pool.grow(request.pages, len(request.tokens)):
+            if not self.paging.grow(request, len(request.tokens)):
                 self._preempt(giver_of_pages(self.running))
 
     def _preempt(self, request: Request) -> None:
         """Its full pages stay in the prefix cache, so unless their room is needed it goes on where it was."""
         self.running.remove(request)
-        self.pool.shrink(request.pages, 0)
+        self.paging.shrink(request, 0)
         request.computed = 0
         request.stats.preemptions += 1
         self.waiting.put_back(request)
@@ -172,4 +170,4 @@ class Scheduler:
     def _reclaim_spare_pages(self) -> None:
         """Requests keep the pages granted for guesses from step to step, until someone needs them."""
         for request in self.running:
-            self.pool.shrink(request.pages, len(request.tokens))
+            self.paging.shrink(request, len(request.tokens))

@@ -11,6 +11,7 @@ from sooner.drafters.hybrid import Hybrid
 from sooner.engine.planner import FREE, Planner, Step
 from sooner.engine.scheduler import Chunk, Scheduler
 from sooner.engine.step_cost import Load, StepCost
+from sooner.models.base import ExpertShare
 from sooner.tree import DraftTree
 
 DEFAULT_MAX_NODES = 96
@@ -33,6 +34,7 @@ class Speculator:
         verbatim: bool = False,
         branches_below: int = sys.maxsize,
         row_buckets: Sequence[int] = (),
+        expert_share: ExpertShare | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """With `draft_tokens`, every drafter always runs, that many nodes are verified, and timing decides nothing.
@@ -42,9 +44,9 @@ class Speculator:
         limits = [limit for limit in (draft_tokens, max_draft_tokens) if limit is not None]
         self.max_nodes = min(limits, default=DEFAULT_MAX_NODES) if drafters else 0
         # To find the best few nodes, a draft model has to try more.
-        self._slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
-        self.planner = Planner(row_buckets) if draft_tokens is None and self.max_nodes else None
-        self.cost = self.planner.cost if self.planner else StepCost(row_buckets)
+        self.slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
+        self.cost = StepCost(row_buckets, expert_share)
+        self.planner = Planner(self.cost) if draft_tokens is None and self.max_nodes else None
         self.hybrid = Hybrid(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
         self._branches_below = branches_below
@@ -69,11 +71,11 @@ class Speculator:
         contexts = []
         for request, _ in chunks:
             # The last token needs no guess: it comes with the one before it.
-            room = request.max_length - len(request.tokens) - 1
+            room = min(request.max_length - len(request.tokens) - 1, request.regime_room)
             grammar = request.policy.grammar
             if request.is_decoding and request.params.speculate and room > 0 and (not grammar or grammar.takes_guesses):
                 context = request.context
-                context.free_slots = scheduler.grant(request, self._slots)
+                context.free_slots = scheduler.grant(request, self.slots)
                 context.max_nodes = min(context.free_slots, self._most_nodes)
                 context.max_depth = min(room, context.max_nodes)
                 context.may_branch = len(context.tokens) + context.max_depth < self._branches_below

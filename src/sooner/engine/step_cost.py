@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sooner.models.base import ExpertShare
+
 Vector = NDArray[np.float64]
 
 # The curve bends at these row counts, so it can follow a stair at any tile edge that matters.
@@ -37,14 +39,26 @@ class Load(NamedTuple):
         return Load(self.rows + rows, self.cached, self.attended + int(rows * context), self.unscored)
 
 
-def _prior() -> tuple[Vector, Vector]:
+def _prior(experts: ExpertShare | None) -> tuple[Vector, Vector]:
     """Before any step: rows are nearly free while memory is the limit, and then cost rises in proportion to them."""
     knots = _LOG_KNOTS[:-1]
     exponents = np.interp(knots, np.log([1, 4, 16, 64]), [0.05, 0.15, 0.6, 0.9])
+    if experts:
+        exponents = _with_experts(exponents, experts)
     nearness = np.exp(-0.5 * np.subtract.outer(knots, knots) ** 2)
     covariance = np.diag([*(0.08 / _WIDTHS) ** 2, 0.3, 0.5, 0.08**2, 0.0])
     covariance[:_CACHED, :_CACHED] += 0.25**2 + 0.2**2 * nearness
     return np.array([*exponents, math.log(0.5), math.log(0.08), -0.1, 0.0]), covariance
+
+
+def _with_experts(exponents: Vector, experts: ExpertShare) -> Vector:
+    """Each expert that some row chooses is read, and then costs what a dense matrix would for its own rows."""
+    dense = np.concatenate([[0], np.cumsum(exponents * _WIDTHS)])
+    touched = experts.experts * (1 - (1 - experts.chosen / experts.experts) ** KNOTS)
+    each = np.exp(np.interp(np.log(KNOTS * experts.chosen / touched), _LOG_KNOTS, dense))
+    curve = (1 - experts.share) * np.exp(dense) + experts.share * touched / experts.chosen * each
+    slopes: Vector = np.diff(np.log(curve)) / _WIDTHS
+    return slopes
 
 
 class StepCost:
@@ -54,10 +68,10 @@ class StepCost:
     not blamed on the row count that happened to be in use; the shape, which decides the plan, moves slowly.
     """
 
-    def __init__(self, row_buckets: Sequence[int] = ()) -> None:
+    def __init__(self, row_buckets: Sequence[int] = (), experts: ExpertShare | None = None) -> None:
         """Rows are paid for up to the next of `row_buckets`, so the planner knows that filling one is cheap."""
         self._buckets = np.array([*row_buckets, 0], dtype=np.float64)
-        self._mean, self._prior_covariance = _prior()
+        self._mean, self._prior_covariance = _prior(experts)
         self._covariance = self._prior_covariance.copy()
         self._covariance[_LEVEL, _LEVEL] = 1e4
         self._noise = 0.08**2  # the variance of log(seconds) between like steps

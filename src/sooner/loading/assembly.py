@@ -10,6 +10,8 @@ from typing import Any
 from sooner import hardware
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, PagePool
+from sooner.cache.paging import Paging
+from sooner.cache.windows import WindowPaging, window_span
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.drafters.learned.base import LearnedDrafter
 from sooner.drafters.store import DraftStore
@@ -24,6 +26,7 @@ from sooner.loading.sharing import Sharing
 from sooner.loading.sources import check_tokenizers, inspect_model, read_rules
 from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.loading.weights import explaining_memory, load_models
+from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.options import ALL_SETTINGS, CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.parallel import torchrun
@@ -65,14 +68,15 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
     choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
     template = None if options.chat_template is None else read_template_option(options.chat_template)
-    target = inspect_model(model, options.weights, options, options.tokenizer)
+    learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
+    reads_features = bool(learned) or any(drafter.feature_layers for drafter in choices.drafters)
+    target = inspect_model(model, options.weights, options, options.tokenizer, needs_native=reads_features)
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)
     rules = read_rules(target)
-    if target.config:
-        budget.check_context(target.config.max_positions, options)
+    if target.architecture:
+        budget.check_context(target.architecture.config.max_positions, options)
     # Without a tokenizer for the target, there is none to compare a draft model's with.
     stand_in = None if tokenizer.vocab_size else tokenizer
-    learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
     small = [choice for choice in choices.models if choice not in learned]
     draft_options = replace(options, ignore_settings=ALL_SETTINGS)  # Only the target's settings shape the text.
     drafts = [inspect_model(choice.model, choice.weights, draft_options, stand_in) for choice in small]
@@ -80,7 +84,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         check_tokenizers(target, draft)
     for choice in choices.models:
         check_shape(choice, verifier)
-    device = choose_device(options, is_native=any(source.config for source in (target, *drafts)))
+    device = choose_device(options, [one.architecture for one in (target, *drafts) if one.architecture])
     if options.tensor_parallel > 1:
         ranks.check(target, device, options.tensor_parallel)
     threads = options.threads or ranks.default_threads(device, options.tensor_parallel)
@@ -102,17 +106,18 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
             drafters, corpora = [], []
         wanted = [layer for drafter in drafters for layer in drafter.feature_layers]
         features = decoder.share_features(wanted) if wanted and isinstance(decoder, Decoder) else None
-        page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
+        speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
         chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
         available = free - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
-        pages, max_model_len = budget.size_pool(page_bytes, decoder.max_positions, available, options, share)
-        pool = PagePool(pages)
-        decoder.allocate(pages)
-        speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
+        ahead = max(chunk_size, speculator.slots + 1)
+        page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
+        cost = budget.PageCost(page_bytes, decoder.window_page_bytes, window_span(decoder.window, ahead))
+        pools = budget.size_pools(cost, decoder.max_positions, available, options, share)
+        paging = allocate(decoder, pools.pages, pools.window_pages, ahead)
         host = DraftHost(
             decoder.vocab_size,
-            pool,
+            paging.pool,
             has_spare_core=has_spare_core and verifier.keeps_text,
             threads=threads,
             shares_noise=verifier.keeps_text,
@@ -130,16 +135,24 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         corpus.preload(suffix, texts)
 
     seed = secrets.randbits(64) if options.seed is None else options.seed
-    intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, max_model_len, seed, rules)
-    engine = Engine(decoder, intake, pool, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
+    intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, pools.max_model_len, seed, rules)
+    engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
-        f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {max_model_len:,}; "
-        f"KV pool {pages * PAGE_TOKENS:,} tokens ({pages * page_bytes / budget.GB:.2g} GB); "
+        f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
+        f"KV pool {pools.pages * PAGE_TOKENS:,} tokens ({pools.bytes / budget.GB:.2g} GB); "
         f"drafters: {', '.join(map(_describe, speculator.hybrid.names, drafters)) or 'none'}"
     )
     if store:
         store.save_periodically()
     return Assembly(engine, target.defaults.sampling, settings, store)
+
+
+def allocate(model: Model, pages: int, window_pages: int, ahead: int) -> Paging:
+    """A step adds up to `ahead` tokens and guesses to a text."""
+    model.allocate(pages, window_pages)
+    if not window_pages:
+        return Paging(PagePool(pages))
+    return WindowPaging(PagePool(pages), PagePool(window_pages), model.window, ahead)
 
 
 def _describe(name: str, drafter: Drafter) -> str:

@@ -1,6 +1,7 @@
 """Fits the weights and the KV pool into memory, or says why they do not fit."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.errors import ModelError, OptionError
@@ -51,24 +52,55 @@ def check_context(max_positions: int, options: Options) -> None:
         raise OptionError(f"max_model_len is {options.max_model_len:,}, beyond the model's {max_positions:,}; lower it")
 
 
-def size_pool(
-    page_bytes: int, max_positions: int, available: int, options: Options, share: float = KV_SHARE
-) -> tuple[int, int]:
-    """The number of pages, and the longest request: one that fits the pool alone."""
+class PageCost(NamedTuple):
+    bytes: int
+    """Of a page's tokens in every layer and drafter."""
+    window_bytes: int = 0
+    """The part of that in layers with a window."""
+    span: int = 0
+    """The most pages that one request holds in those."""
+
+    def of_context(self, tokens: int) -> int:
+        pages = pages_for(tokens)
+        return pages * (self.bytes - self.window_bytes) + min(pages, self.span) * self.window_bytes
+
+
+class Pools(NamedTuple):
+    pages: int
+    window_pages: int
+    """0 if the layers with a window need none of their own."""
+    max_model_len: int
+    """The longest request: one that fits the pools alone."""
+    bytes: int
+
+
+def size_pools(cost: PageCost, max_positions: int, available: int, options: Options, share: float = KV_SHARE) -> Pools:
     room = max(available - WORKING_BYTES, 0)
-    wanted = options.max_model_len or max_positions
+    wanted, needed = options.max_model_len or max_positions, options.max_model_len or 2
     if options.kv_cache_gb is None:
-        budget = max(share * room, min(room, pages_for(options.max_model_len or 0) * page_bytes))
-    elif (budget := options.kv_cache_gb * GB) > room:
+        budget = int(max(share * room, min(room, cost.of_context(options.max_model_len or 0))))
+    elif (budget := int(options.kv_cache_gb * GB)) > room:
         raise OptionError(f"kv_cache_gb is {options.kv_cache_gb:g}, and {room / GB:.1f} GB is free; lower it")
-    useful = MAX_PAGES if options.kv_cache_gb else options.max_batch * pages_for(wanted + MAX_DRAFT_TOKENS)
-    pages = min(int(budget // page_bytes), useful, MAX_PAGES)
-    needed = options.max_model_len or 2
-    if pages * PAGE_TOKENS < needed:
+    if cost.of_context(needed) > budget:
         remedies = ["raise kv_cache_gb" if options.kv_cache_gb else "free some memory"]
         remedies += ["lower max_model_len"] if options.max_model_len else []
         raise OptionError(
-            f"a context of {needed:,} tokens needs {pages_for(needed) * page_bytes / GB:.3g} GB of KV cache, "
+            f"a context of {needed:,} tokens needs {cost.of_context(needed) / GB:.3g} GB of KV cache, "
             f"and there is {budget / GB:.3g} GB; {' or '.join(remedies)}"
         )
-    return pages, min(wanted, pages * PAGE_TOKENS)
+    useful = MAX_PAGES if options.kv_cache_gb else options.max_batch * pages_for(wanted + MAX_DRAFT_TOKENS)
+    window_pages = _window_pages(cost, budget, wanted, options)
+    page_bytes = cost.bytes - cost.window_bytes if window_pages else cost.bytes
+    window_bytes = window_pages * cost.window_bytes
+    pages = min((budget - window_bytes) // page_bytes if page_bytes else useful, useful, MAX_PAGES)
+    return Pools(pages, window_pages, min(wanted, pages * PAGE_TOKENS), pages * page_bytes + window_bytes)
+
+
+def _window_pages(cost: PageCost, budget: int, context: int, options: Options) -> int:
+    """Short requests need as many of these as of the others, and long ones need the others. Each side gets its half."""
+    evenly, text_bytes = budget // cost.bytes, cost.bytes - cost.window_bytes
+    if not cost.window_bytes or min(evenly, pages_for(context) - 1) < cost.span:
+        return 0
+    asked, whole = (pages_for(tokens) * text_bytes for tokens in (options.max_model_len or 0, context))
+    left = budget - max(asked, min(whole, budget // 2))
+    return max(cost.span, min(evenly, (options.max_batch + 2) * cost.span, left // cost.window_bytes))

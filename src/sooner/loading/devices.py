@@ -3,6 +3,7 @@
 import gc
 import importlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,8 +11,11 @@ import torch
 from sooner import hardware
 from sooner.backends.base import Backend
 from sooner.backends.cpu import CpuBackend
+from sooner.backends.gpu.coverage import missing_operations
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import OptionError, one_line
+from sooner.layers.forward import Forward
+from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
 from sooner.system import openmp
@@ -22,9 +26,19 @@ CPU = torch.device("cpu")
 _OLDEST_GPU = (8, 0)
 
 
-def choose_device(options: Options, *, is_native: bool = True) -> torch.device:
-    """`is_native` says whether any of the models runs on Sooner's own decoder."""
-    needs_kernels = is_native and options.backend not in ("reference", "transformers")
+def asks_for_gpu(options: Options) -> bool:
+    return torch.cuda.is_available() if options.device == "auto" else options.device.startswith("cuda")
+
+
+def explain_gpu_gaps(architecture: Architecture) -> str | None:
+    network, _, builder = architecture.outline()
+    missing = missing_operations(lambda ops: network(Forward(ops)), builder.caches)
+    return f"the GPU kernels lack what {architecture.family.name} needs ({', '.join(missing)})" if missing else None
+
+
+def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.device:
+    """`natives` are the models that run on Sooner's own decoder."""
+    needs_kernels = natives and options.backend not in ("reference", "transformers")
     is_automatic = options.device == "auto"
     if is_automatic:
         device = _available("cuda") if torch.cuda.is_available() and options.backend != "cpu" else CPU
@@ -34,9 +48,10 @@ def choose_device(options: Options, *, is_native: bool = True) -> torch.device:
         return device
     if options.backend == "cpu" or device.type not in ("cpu", "cuda"):
         raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
-    if obstacle := _obstacle_to_triton(device):
+    gaps = next(filter(None, map(explain_gpu_gaps, natives)), None)
+    if obstacle := gaps or _obstacle_to_triton(device):
         if not is_automatic or options.backend == "triton":
-            raise OptionError(obstacle)
+            raise OptionError(f"{gaps}; use device=cpu, or backend=transformers" if gaps else obstacle)
         logger.warning("running on the CPU, since %s", obstacle)
         return CPU
     return device
@@ -67,7 +82,7 @@ def make_backend(device: torch.device, options: Options, threads: int, native: D
     from sooner.loading.gpu_check import find_fault
 
     backend = TritonBackend(device)
-    if fault := find_fault(backend, native.kv, native.dtype):
+    if fault := find_fault(backend, native.caches[0], native.dtype):
         logger.warning("the GPU kernels failed their check, so plain PyTorch runs instead, far more slowly: %s", fault)
         return ReferenceBackend(device)
     return backend

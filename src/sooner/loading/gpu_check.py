@@ -1,19 +1,25 @@
 """Tries the GPU's kernels on one small random layer, before they are trusted with a model."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from sooner.backends.base import Backend, KvSpec, MatrixSpec, Norm, Ops, Reach, Segment, Value
+from sooner.backends.base import SILU, Backend, KvSpec, Matrix, Ops, Rope, Segment, Value
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.pages import pages_for
 from sooner.errors import SoonerError, one_line
-from sooner.models.decoder import run_layer
+from sooner.layers.attention import Attention, Heads
+from sooner.layers.builder import Builder
+from sooner.layers.embedding import Embedding
+from sooner.layers.forward import Forward
+from sooner.layers.mlp import Mlp
+from sooner.layers.residual import pre_norm
 from sooner.sampling.device import DeviceSampler
 from sooner.sampling.sampler import Draw, Sampler
 from sooner.tree import DraftTree
+from sooner.weights.wanted import WantedMatrix
 
 TOLERANCE = 0.1
 """Rounding stays far below this, and a wrong index far above."""
@@ -25,7 +31,7 @@ _PATH = _TREE.path(3)
 def find_fault(backend: TritonBackend, kv: KvSpec, dtype: torch.dtype) -> str | None:
     """The layer has the model's types and head shape, so the same kernels are compiled as will run it."""
     group = kv.heads // kv.kv_heads
-    spec = replace(kv, layers=1, heads=2 * group, kv_heads=2)
+    spec = replace(kv, heads=2 * group, kv_heads=2, window=0)
     # The prompt ends just before a run of attention does. The interpreter is too slow for that.
     length = SPLIT - 2 if backend.device.type == "cuda" else 3
     try:
@@ -42,28 +48,32 @@ def find_fault(backend: TritonBackend, kv: KvSpec, dtype: torch.dtype) -> str | 
         return f"{type(error).__name__}: {one_line(error)[:300]}"
 
 
+@dataclass(frozen=True)
+class _RandomWeights:
+    backend: Backend
+    dtype: torch.dtype
+    generator: torch.Generator
+
+    def matrix(self, wanted: WantedMatrix) -> Matrix:
+        spec = wanted.spec(self.dtype)
+        weights = torch.randn(1 + spec.gated, spec.outputs, spec.inputs, generator=self.generator)
+        return self.backend.load_matrix(spec, weights * 1.5 / spec.inputs**0.5, None)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.ones(shape)
+
+
 def _logits(backend: Backend, kv: KvSpec, dtype: torch.dtype, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Of a path through a tree and the token after it; and of the same tokens, fed one at a time."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = {
-        "embedding": MatrixSpec(_WIDTH, _WIDTH, dtype),
-        "0.qkv": MatrixSpec((kv.heads + 2 * kv.kv_heads) * kv.head_dim, _WIDTH, dtype),
-        "0.output": MatrixSpec(_WIDTH, kv.heads * kv.head_dim, dtype),
-        "0.gate_up": MatrixSpec(_WIDTH, _WIDTH, dtype, gated=True),
-        "0.down": MatrixSpec(_WIDTH, _WIDTH, dtype),
-    }
-    matrices = {}
-    for name, spec in shapes.items():
-        weights = torch.randn(1 + spec.gated, spec.outputs, spec.inputs, generator=generator) * 1.5 / spec.inputs**0.5
-        matrices[name] = backend.load_matrix(spec, weights, None)
-    norms = dict.fromkeys(("0.input_layernorm", "0.post_attention_layernorm"), Norm(torch.ones(_WIDTH), 1e-6))
-    frequencies = [0.8**pair for pair in range(kv.head_dim // 2)]
+    b = Builder(_RandomWeights(backend, dtype, torch.Generator().manual_seed(0)), _WIDTH, 1e-6)
+    embedding, rope = Embedding(b, "table", _WIDTH), Rope(tuple(0.8**pair for pair in range(kv.head_dim // 2)))
+    attention, mlp = pre_norm(b, Attention(b, Heads(kv.heads, kv.kv_heads, kv.head_dim), rope), Mlp(b, _WIDTH, SILU))
 
     def layer(ops: Ops[Value]) -> list[Value]:
-        x, rotations = ops.embed(matrices["embedding"]), ops.rotations(frequencies, 1.0)
-        return [ops.select_outputs(run_layer(ops, matrices, norms, "0", 0, x, rotations, Reach()))]
+        shared = Forward(ops)
+        return [ops.select_outputs(mlp(shared, attention(shared, embedding(shared))))]
 
-    store, pages = backend.kv_store(kv), range(pages_for(length + len(_TREE) + 1))
+    store, pages = backend.kv_store([kv]), range(pages_for(length + len(_TREE) + 1))
     forward = backend.compile(layer, store)
     store.allocate(len(pages))
     forward([Segment.chain(pages, 0, [token % _WIDTH for token in range(length)], 0)])

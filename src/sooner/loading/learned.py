@@ -13,7 +13,6 @@ from sooner.errors import ModelError, OptionError
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.sources import Source
 from sooner.models.decoder import Decoder
-from sooner.models.folder import find_model
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.block import BlockNetwork
 from sooner.models.learned.config import LearnedConfig
@@ -21,6 +20,7 @@ from sooner.models.learned.eagle import EagleNetwork
 from sooner.models.learned.files import is_learned_drafter, open_checkpoint
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.learned.network import Network
+from sooner.weights.folder import find_model
 
 logger = logging.getLogger("sooner")
 
@@ -36,13 +36,13 @@ def is_learned(choice: ModelChoice, progress: bool) -> bool:
 
 def open_layout(choice: ModelChoice, target: Source, stack: ExitStack, progress: bool) -> LearnedLayout:
     """Checks a drafter against the target, without reading its weights."""
-    if target.config is None:
+    if target.architecture is None:
         raise ModelError(
             f"{choice.model} needs the native decoder's features, and that does not run {target.name}; drop it"
         )
     checkpoint = stack.enter_context(open_checkpoint(find_model(choice.model, pickled=True, progress=progress)))
-    config = LearnedConfig.read(checkpoint, target.config, choice.layers, choice.rope_theta)
-    layout = LearnedLayout(config, checkpoint, target.config, choice.weights or "int8")
+    config = LearnedConfig.read(checkpoint, target.architecture.config, choice.layers, choice.rope_theta)
+    layout = LearnedLayout(config, checkpoint, target.architecture.config, choice.weights or "int8")
     if config.assumptions:
         logger.warning(
             "the files of drafter %s leave doubt, so Sooner assumes %s; `sooner check` tries the alternatives",

@@ -12,19 +12,19 @@ from torch import distributed
 from sooner import hardware, signals
 from sooner.backends.base import Backend
 from sooner.errors import ModelError, OptionError, SoonerError, one_line
+from sooner.layers.builder import Shard
 from sooner.loading import budget
 from sooner.loading.devices import CPU, choose_device, free_memory, make_backend
 from sooner.loading.sources import Source
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig
-from sooner.models.folder import find_model
+from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
-from sooner.models.shard import CheckpointShard, Shard, check_ranks
 from sooner.models.sharded import DecoderShard, LeadingDecoder
 from sooner.options import Options
 from sooner.parallel import rendezvous, torchrun
 from sooner.parallel.group import Group, LostRankError
 from sooner.parallel.leader import Leader
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import find_model
 
 _CHILD_MODULE = "sooner.loading.child_rank"
 _LONGEST_ERROR = 600
@@ -54,13 +54,27 @@ def default_threads(device: torch.device, size: int) -> int:
 
 
 def check(target: Source, device: torch.device, size: int) -> None:
-    if target.config is None:
+    if target.architecture is None:
         raise OptionError(f"tensor_parallel needs the native decoder, which does not run {target.name}; drop it")
-    check_ranks(target.name, target.config, size)
+    _check_heads(target.name, target.architecture, size)
     if torchrun.size() not in (1, size):
         raise OptionError(f"torchrun started {torchrun.size()} ranks, and tensor_parallel is {size}; make them equal")
     if device.type == "cuda" and (last := device.index + neighbours(size) - 1) >= torch.cuda.device_count():
         raise OptionError(f"the ranks need GPUs {device.index} to {last}, and there are fewer; lower tensor_parallel")
+
+
+def _check_heads(name: str, architecture: Architecture, size: int) -> None:
+    shapes = sorted({(cache.heads, cache.kv_heads) for cache in architecture.outline().builder.caches})
+
+    def fits(count: int) -> bool:
+        return all(heads % count == 0 and (keys % count == 0 or count % keys == 0) for heads, keys in shapes)
+
+    if not fits(size):
+        heads, kv_heads = shapes[-1]
+        raise OptionError(
+            f"{name} has {heads} attention heads and {kv_heads} KV heads, which {size} ranks cannot share evenly; "
+            f"set tensor_parallel to one of {', '.join(map(str, filter(fits, range(1, heads + 1))))}"
+        )
 
 
 class Ranks:
@@ -78,8 +92,7 @@ class Ranks:
         self._leader = Leader(size, device, _CHILD_MODULE, asdict(job))
 
     def load(self, layout: DecoderLayout, backend: Backend, on_loaded: Callable[[int], object]) -> LeadingDecoder:
-        assert isinstance(layout.checkpoint, CheckpointShard)
-        decoder = LeadingDecoder(layout, backend, layout.checkpoint.shard, self._leader, on_loaded)
+        decoder = LeadingDecoder(layout, backend, self._leader, on_loaded)
         for rank, report in enumerate(self._collect({"backend": type(backend).__name__})):
             if "error" in report:
                 raise ModelError(f"rank {rank}: {report['error']}")
@@ -98,12 +111,6 @@ class Ranks:
     def _collect(self, report: Any) -> list[Any]:
         with self._leader.in_step():
             return self._leader.group.collect(report)
-
-
-def open_shard(whole: DecoderLayout, weights: str, rank: int, size: int) -> DecoderLayout:
-    """The caller closes its checkpoint."""
-    shard = Shard(whole.config, rank, size)
-    return DecoderLayout(shard.config, CheckpointShard(whole.checkpoint.folder, shard), weights)
 
 
 def follow_torchrun() -> None:
@@ -136,18 +143,17 @@ def follow(store: distributed.Store, rank: int, local_rank: int, *, is_local: bo
 
 def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderShard, Backend]:
     options = Options(weights=job.weights, backend=job.backend, device=str(device))
-    device, threads = choose_device(options), job.threads or default_threads(device, job.size)
-    torch.set_num_threads(threads)
     folder = find_model(job.model, progress=False)
+    architecture = Architecture.from_folder(folder)
+    device, threads = choose_device(options, [architecture]), job.threads or default_threads(device, job.size)
+    torch.set_num_threads(threads)
     with Checkpoint(folder) as checkpoint:
-        whole = DecoderLayout(DecoderConfig.from_folder(folder), checkpoint, job.weights)
+        layout = DecoderLayout(architecture, checkpoint, job.weights, Shard(group.rank, job.size))
         if checkpoint.fingerprint() != job.fingerprint:
             raise ModelError(f"its copy of {job.model} differs from that of rank 0; name a revision, or copy it again")
-        layout = open_shard(whole, job.weights, group.rank, job.size)
-    with layout.checkpoint:
         budget.check_weights_fit(f"its shard of {job.model}", layout.bytes, free_memory(device), options)
         backend = make_backend(device, options, threads, layout)
-        return DecoderShard(layout, backend, Shard(whole.config, group.rank, job.size), group), backend
+        return DecoderShard(layout, backend, group), backend
 
 
 def _own_free_memory(device: torch.device, size: int) -> int:

@@ -1,6 +1,7 @@
 """Finds out what a model is and how it will run, from its small files alone."""
 
 import importlib.util
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any
 import torch
 
 from sooner.errors import ModelError, OptionError
-from sooner.models.config import DecoderConfig, UnsupportedArchitectureError
-from sooner.models.folder import find_model, model_name, refuse_adapter
+from sooner.loading.devices import asks_for_gpu, explain_gpu_gaps
+from sooner.models.architecture import Architecture, UnsupportedArchitectureError
 from sooner.models.generation import GenerationDefaults, refuse_setting
 from sooner.models.learned.files import is_learned_drafter
 from sooner.options import QUANTISED, Options
 from sooner.sampling.rules import ModelRules
 from sooner.text.tokenizer import Tokenizer
+from sooner.weights.folder import find_model, model_name, refuse_adapter
+
+logger = logging.getLogger("sooner")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Source:
     """A name, a folder or a loaded model."""
     name: str
     weights: str
-    config: DecoderConfig | None
+    architecture: Architecture | None
     """None if transformers runs it."""
     tokenizer: Tokenizer
     defaults: GenerationDefaults
@@ -35,8 +39,13 @@ class Source:
         return find_model(self.given, progress=progress, found=self.folder)
 
 
-def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: Any = None) -> Source:
-    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time."""
+def inspect_model(
+    given: Any, weights: str | None, options: Options, tokenizer: Any = None, *, needs_native: bool = False
+) -> Source:
+    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time.
+
+    With `needs_native`, transformers does not take over a model that the GPU's kernels cannot run.
+    """
     if isinstance(given, torch.nn.Module):
         return _inspect_loaded(given, weights, options, tokenizer)
     if not isinstance(given, str | os.PathLike):
@@ -45,16 +54,19 @@ def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: 
         )
     folder = find_model(given, weights=False, progress=options.progress)
     refuse_adapter(folder)
-    config = _native_config(folder, options)
-    if config is None and weights in QUANTISED:
+    architecture = _native_architecture(folder, options)
+    needs_native = needs_native or weights in QUANTISED or options.tensor_parallel > 1
+    if architecture and not needs_native and _is_faster_on_transformers(architecture, folder, options):
+        architecture = None
+    if architecture is None and weights in QUANTISED:
         raise OptionError(
             f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
         )
     return Source(
         given,
         model_name(folder),
-        weights or ("int8" if config else "auto"),
-        config,
+        weights or ("int8" if architecture else "auto"),
+        architecture,
         Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
         GenerationDefaults.from_folder(folder, options.ignore_settings),
         folder,
@@ -87,13 +99,22 @@ def check_tokenizers(target: Source, draft: Source) -> None:
         )
 
 
-def _native_config(folder: Path, options: Options) -> DecoderConfig | None:
+def _is_faster_on_transformers(architecture: Architecture, folder: Path, options: Options) -> bool:
+    if options.backend != "auto" or not asks_for_gpu(options) or not (gaps := explain_gpu_gaps(architecture)):
+        return False
+    if importlib.util.find_spec("transformers") is None:
+        return False
+    logger.warning("%s runs through transformers, since %s; device=cpu runs it natively", model_name(folder), gaps)
+    return True
+
+
+def _native_architecture(folder: Path, options: Options) -> Architecture | None:
     if is_learned_drafter(folder):
         raise ModelError(f"{model_name(folder)} is a drafter, not a language model; give it as the draft of its model")
     reason = "backend=transformers needs that package"
     if options.backend != "transformers":
         try:
-            return DecoderConfig.from_folder(folder)
+            return Architecture.from_folder(folder)
         except UnsupportedArchitectureError as error:
             if options.backend != "auto":
                 raise

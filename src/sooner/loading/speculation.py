@@ -76,4 +76,5 @@ def make_speculator(
         verbatim=verifier.takes_samples and any(drafter.samples for drafter in drafters),
         branches_below=model.branches_below,
         row_buckets=model.row_buckets,
+        expert_share=model.expert_share,
     )

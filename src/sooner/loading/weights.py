@@ -13,21 +13,22 @@ from rich.markup import escape
 from rich.progress import DownloadColumn, Progress
 
 from sooner.errors import ModelError
+from sooner.layers.builder import Shard
 from sooner.loading import budget
 from sooner.loading.devices import CPU, free_memory, make_backend
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import load_network, open_layout
-from sooner.loading.ranks import Ranks, neighbours, open_shard
+from sooner.loading.ranks import Ranks, neighbours
 from sooner.loading.sharing import Sharing
 from sooner.loading.sources import Source
 from sooner.models.base import Model
-from sooner.models.checkpoint import Checkpoint
 from sooner.models.decoder import Decoder
-from sooner.models.folder import weight_files
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.network import Network
 from sooner.options import Options
 from sooner.sampling.sampler import Sampler
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import weight_files
 
 logger = logging.getLogger("sooner")
 
@@ -59,8 +60,8 @@ def load_models(
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [source.folder and source.fetch_weights(options.progress) for source in sources]
         layouts = [
-            DecoderLayout(source.config, stack.enter_context(Checkpoint(folder)), source.weights)
-            if source.config and folder
+            DecoderLayout(source.architecture, stack.enter_context(Checkpoint(folder)), source.weights)
+            if source.architecture and folder
             else None
             for source, folder in zip(sources, folders, strict=True)
         ]
@@ -68,8 +69,7 @@ def load_models(
         if whole:  # Only the target: a draft model that is cut short cannot change the text.
             whole.refuse_unused()
         if whole and count > 1:
-            layouts[0] = shard = open_shard(whole, sources[0].weights, 0, count)
-            stack.enter_context(shard.checkpoint)
+            layouts[0] = whole.for_rank(Shard(0, count))
         sizes = [
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]

@@ -66,7 +66,7 @@ class TransformersModel(Model):
         takes_trees = abilities.takes_trees and not hasattr(config, "window_size")
         self.branches_below = min(_sizes(config, _WINDOW_NAMES), default=sys.maxsize) if takes_trees else 0
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
         """The caches grow as they are needed."""
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
@@ -77,7 +77,7 @@ class TransformersModel(Model):
         return torch.cat(wanted).to("cpu", torch.float32) if wanted else torch.empty(0, self.vocab_size)
 
     def keep(self, paths: Sequence[KeptPath]) -> None:
-        for pages, start, nodes in paths:
+        for pages, start, nodes, _ in paths:
             if nodes and nodes[-1] != len(nodes) - 1:
                 sources = [start + node for node in nodes]
                 with torch.no_grad():
@@ -88,7 +88,7 @@ class TransformersModel(Model):
         self._sequences.pop(id(pages), None)
 
     def _run_tree(self, sequence: _Sequence, segment: Segment) -> torch.Tensor | None:
-        _, start, tokens, parents, outputs = segment
+        _, start, tokens, parents, outputs = segment[:5]
         earlier = len(parents) - len(tokens)
         if sequence.cache is None:
             # Without the configuration every layer keeps all its keys, so that even one with a window can roll back.

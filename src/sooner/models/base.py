@@ -16,12 +16,29 @@ class KeptPath(NamedTuple):
     pages: Sequence[int]
     start: int
     nodes: Sequence[int]
+    window_pages: Sequence[int] = ()
+
+
+class ExpertShare(NamedTuple):
+    """How much of a step is a mixture of experts, where a further row reads further weights."""
+
+    share: float
+    """Of the bytes that one token reads."""
+    experts: int
+    chosen: int
 
 
 class Model(ABC):
     vocab_size: int
     max_positions: int
     page_bytes: int
+    window = 0
+    """The widest window of the layers whose pages can be given back. 0 if there are none."""
+    window_page_bytes = 0
+    """Their part of `page_bytes`."""
+    short_length = sys.maxsize
+    """A text that grows past this length has to be computed again from its start, as a long one."""
+    expert_share: ExpertShare | None = None
     shares_prefixes = True
     """Whether its cache lies in the pages, where other requests can find it."""
     can_roll_back = True
@@ -34,8 +51,11 @@ class Model(ABC):
     """Whether it takes tokens that a `DeviceSampler` has drawn and not yet revealed."""
 
     @abstractmethod
-    def allocate(self, pages: int) -> None:
-        """Make room for the KV cache. Called once, before the first pass."""
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
+        """Make room for the KV cache. Called once, before the first pass.
+
+        With `window_pages`, the layers with a window get so many of their own, which every segment must then name.
+        """
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:

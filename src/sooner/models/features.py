@@ -59,7 +59,7 @@ class FeatureStore:
 
 def _slots_of(segments: Sequence[Segment], shift: int) -> list[int]:
     slots: list[int] = []
-    for pages, start, tokens, parents, _ in segments:
+    for pages, start, tokens, parents, *_ in segments:
         end = start + len(parents) - shift
         slots += physical_slots(pages, range(end - len(tokens), end))
     return slots

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from sooner.checks import check_integer, check_number, check_switch
 from sooner.errors import ModelError, OptionError
-from sooner.models.folder import model_name, read_json
 from sooner.options import ALL_SETTINGS
 from sooner.sampling.params import MAX_BIAS, SamplingParams
 from sooner.sampling.rules import Ids, ModelRules
+from sooner.weights.folder import model_name, read_json
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # What transformers can do and Sooner cannot, with the value at which it does nothing.

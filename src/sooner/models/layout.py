@@ -1,100 +1,98 @@
-"""Which tensors of a checkpoint make up each of the decoder's matrices and norms."""
+"""A model's architecture, matched against its checkpoint before any weight is loaded."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import replace
 
 import torch
 
-from sooner.backends.base import KvSpec, MatrixSpec
-from sooner.backends.quantise import BITS, INT4
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig
-from sooner.models.unused import refuse_unused
-
-WEIGHT_FORMATS = {"auto": None, "float32": torch.float32, "int8": torch.int8, "int4": INT4}
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Linear layers that share an input, run as one matrix."""
-
-    spec: MatrixSpec
-    rows: dict[str, int]
-    """Each layer's name in the checkpoint, and its outputs."""
-    has_bias: bool
+from sooner.backends.base import Backend, Matrix
+from sooner.layers.builder import WHOLE, Shard
+from sooner.models.architecture import Architecture
+from sooner.models.base import ExpertShare
+from sooner.models.transformer import EMBEDDING, HEAD
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.reader import WeightReader
+from sooner.weights.unused import refuse_unused
+from sooner.weights.wanted import WantedMatrix
 
 
 class DecoderLayout:
-    """Checks that a checkpoint holds everything that its configuration implies, before any is loaded."""
+    """Checks that the checkpoint holds everything that the architecture asks for."""
 
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, weights: str) -> None:
-        self.config = config
-        self.checkpoint = checkpoint
-        stored = checkpoint.dtype("model.layers.0.self_attn.q_proj.weight")
-        self.dtype = WEIGHT_FORMATS[weights] or stored
-        # Quantising keys and values would cost accuracy and save little, so they take the checkpoint's type.
-        kv_dtype = stored if self.dtype in BITS else self.dtype
-        self.kv = KvSpec(config.num_layers, config.num_heads, config.num_kv_heads, config.head_dim, kv_dtype)
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint, weights: str, shard: Shard = WHOLE) -> None:
+        self.checkpoint, self.shard, self._weights = checkpoint, shard, weights
+        self.reader = WeightReader(checkpoint, weights, architecture.renames)
+        self.architecture = self._settle_tying(architecture, weights)
+        self.config = self.architecture.config
+        self._outline = self.architecture.outline(shard)
+        self._shapes = self.reader.shapes(self._outline.inventory)
+        checkpoint.require(self._shapes)
 
-        self.stacks: dict[str, Stack] = {}
-        """In the order of use, which packing turns into their order in memory."""
-        self.norms: dict[str, int] = {"model.norm": config.hidden_size}
-        embedding, head = self._vocabulary_tables()
-        self.head_name = head
-        self._add("embedding", {embedding: config.vocab_size}, config.hidden_size)
-        for layer in range(config.num_layers):
-            self._add_layer(layer)
-        if head != embedding:
-            self._add("head", {head: config.vocab_size}, config.hidden_size)
-        checkpoint.require(tensor_shapes(self.stacks, self.norms))
+        matrices = self._outline.inventory.matrices
+        self._sizes = {wanted: self.reader.spec(wanted).bytes for wanted in matrices}
+        self.embedding = next(wanted for wanted in matrices if wanted.parts[0].name == EMBEDDING)
+        self.head = next(wanted for wanted in matrices if wanted.role == "head")
+        body = next(wanted for wanted in matrices if wanted.role == "body")
+        self.dtype = self.reader.spec(body).dtype
+        self.caches = [replace(cache, dtype=self.reader.kv_type(body)) for cache in self._outline.builder.caches]
+        lengths = [rope.short_length for rope in self._outline.builder.ropes if rope.short_length]
+        self.short_length = min(lengths, default=sys.maxsize)
 
     @property
     def bytes(self) -> int:
-        return sum(stack.spec.bytes for stack in self.stacks.values())
+        return sum(self._sizes.values())
+
+    @property
+    def step_bytes(self) -> float:
+        """Of the weights that one token reads."""
+        return sum(map(self._read_bytes, self._sizes))
+
+    @property
+    def expert_share(self) -> ExpertShare | None:
+        if not (mixed := [wanted for wanted in self._sizes if wanted.experts]):
+            return None
+        return ExpertShare(sum(map(self._read_bytes, mixed)) / self.step_bytes, mixed[0].experts, mixed[0].chosen)
+
+    def for_rank(self, shard: Shard) -> "DecoderLayout":
+        return DecoderLayout(self.architecture, self.checkpoint, self._weights, shard)
+
+    def copy_head(self, weights: str, backend: Backend) -> Matrix:
+        """For a drafter, which may round it further than the model itself may."""
+        return self.reader.with_format(weights).load(replace(self.head, role="body"), backend)
+
+    def read_table(self, table: WantedMatrix) -> torch.Tensor:
+        """The embedding or the head, as it is stored."""
+        return torch.cat([run.clone() for run in self.reader.runs(table)])
+
+    def read_final_norm(self) -> torch.Tensor:
+        """The weights of a norm that gives the model's own logits through its head."""
+        network = self.architecture.build(_NormsAlone(self.reader))
+        return network.norm.weight * network.logit_factor
 
     def refuse_unused(self) -> None:
-        used = {*tensor_shapes(self.stacks, self.norms), "lm_head.weight"}  # A tied head may be stored too.
+        used = {*self._shapes, self.reader.stored_name(f"{HEAD}.weight")}  # A tied head may be stored too.
+        used.update(map(self.reader.stored_name, (f"{module}weight" for module in self._outline.builder.ignored)))
         refuse_unused(self.checkpoint.folder, self.checkpoint.names, used)
 
-    def _vocabulary_tables(self) -> tuple[str, str]:
-        """The names of the embedding and of the head. As in transformers, stored weights overrule the tying flag."""
-        embedding, head = "model.embed_tokens", "lm_head"
-        if not self.config.tied_embeddings:
-            return embedding, head
-        if f"{head}.weight" not in self.checkpoint:
-            return embedding, embedding
-        if f"{embedding}.weight" not in self.checkpoint:
-            return head, head
-        shape = (self.config.vocab_size, self.config.hidden_size)
-        is_copy = torch.equal(*(self.checkpoint.read(f"{name}.weight", shape) for name in (embedding, head)))
-        return embedding, embedding if is_copy else head
+    def _read_bytes(self, wanted: WantedMatrix) -> float:
+        return self._sizes[wanted] * (wanted.chosen / wanted.experts if wanted.experts else wanted.role != "table")
 
-    def _add_layer(self, layer: int) -> None:
-        config, prefix = self.config, f"model.layers.{layer}"
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        projections = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        self._add(f"{layer}.qkv", projections, hidden, config.qkv_bias)
-        self._add(f"{layer}.output", {f"{attention}.o_proj": hidden}, queries, config.output_bias)
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        self._add(f"{layer}.gate_up", gate_up, hidden, config.mlp_bias, gated=True)
-        self._add(f"{layer}.down", {f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
-        self.norms |= {f"{prefix}.input_layernorm": hidden, f"{prefix}.post_attention_layernorm": hidden}
-        if config.qk_norm:
-            self.norms |= {f"{attention}.q_norm": config.head_dim, f"{attention}.k_norm": config.head_dim}
-
-    def _add(self, name: str, rows: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> None:
-        outputs = sum(rows.values()) // (1 + gated)
-        # No later layer evens out the head's errors, and it is a small part of the whole.
-        dtype = torch.int8 if self.head_name in rows and self.dtype == INT4 else self.dtype
-        self.stacks[name] = Stack(MatrixSpec(outputs, inputs, dtype, gated), rows, bias)
+    def _settle_tying(self, architecture: Architecture, weights: str) -> Architecture:
+        """As in transformers, stored weights overrule the tying flag."""
+        embedding, head, config = f"{EMBEDDING}.weight", f"{HEAD}.weight", architecture.config
+        if not config.flag("tie_word_embeddings") or head not in self.reader:
+            return architecture
+        if embedding not in self.reader:
+            self.reader = WeightReader(self.checkpoint, weights, {**architecture.renames, head: embedding})
+            return architecture
+        shape = (config.vocab_size, config.hidden_size)
+        is_copy = torch.equal(self.reader.tensor(embedding, shape), self.reader.tensor(head, shape))
+        return architecture.with_settings(tie_word_embeddings=is_copy)
 
 
-def tensor_shapes(stacks: dict[str, Stack], norms: dict[str, int]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (width,) for name, width in norms.items()}
-    for stack in stacks.values():
-        for name, rows in stack.rows.items():
-            shapes[f"{name}.weight"] = (rows, stack.spec.inputs)
-            if stack.has_bias:
-                shapes[f"{name}.bias"] = (rows,)
-    return shapes
+class _NormsAlone:
+    def __init__(self, reader: WeightReader) -> None:
+        self.matrix, self._reader = reader.spec, reader
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._reader.tensor(name, shape).float()

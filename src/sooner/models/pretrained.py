@@ -14,8 +14,8 @@ from transformers.models.auto.modeling_auto import (
 
 from sooner.errors import ModelError, one_line
 from sooner.models.config import refuse_quantised
-from sooner.models.folder import model_name, read_json
-from sooner.models.unused import refuse_unused
+from sooner.weights.folder import model_name, read_json
+from sooner.weights.unused import refuse_unused
 
 
 def check_causal(folder: Path) -> None:

@@ -1,37 +1,17 @@
 """The decoder over several ranks. The leader sends each step to the others, and alone gets logits and features."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Generic
 
 import torch
 
 from sooner import signals
-from sooner.backends.base import Backend, Matrix, Ops, Segment, Value
+from sooner.backends.base import Backend, Segment
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
-from sooner.models.shard import Shard
 from sooner.parallel.group import Group
 from sooner.parallel.leader import STOP, Leader
 
 _ALLOCATE, _FORWARD = "allocate", "forward"
-
-
-class _SummingOps(Generic[Value]):
-    """A back end's operations, with whatever enters the residual stream summed over the ranks."""
-
-    def __init__(self, group: Group, ops: Ops[Value]) -> None:
-        self._group, self._ops = group, ops
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def embed(self, table: Matrix) -> Value:
-        return self._ops.exchange(self._ops.embed(table), self._group.sum)
-
-    def add_linear(self, residual: Value, x: Value, matrix: Matrix) -> Value:
-        part = self._ops.linear(x, matrix) if self._group.rank else self._ops.add_linear(residual, x, matrix)
-        return self._ops.exchange(part, self._group.sum)
 
 
 class DecoderShard(Decoder):
@@ -39,16 +19,14 @@ class DecoderShard(Decoder):
         self,
         layout: DecoderLayout,
         backend: Backend,
-        shard: Shard,
         group: Group,
         on_loaded: Callable[[int], object] = lambda size: None,
     ) -> None:
-        super().__init__(layout, backend, on_loaded, wrap_ops=partial(_SummingOps, group))
-        self.vocab_size, self.embedding = shard.whole.vocab_size, None
-        self._shard, self._group = shard, group
+        super().__init__(layout, backend, on_loaded, sum_ranks=group.sum)
+        self._shard, self._group = layout.shard, group
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
-        own, width = self._shard.tokens, self._shard.tokens_per_rank
+        own, width = self._shard.tokens(self.vocab_size), self._shard.most_tokens(self.vocab_size)
         renumbered = [
             one._replace(tokens=[token - own.start if token in own else width for token in one.tokens])
             for one in segments
@@ -69,28 +47,28 @@ class DecoderShard(Decoder):
                 self._group.collect(None)
             else:
                 moves, segments = arguments
-                for sources, targets in moves:
-                    self._move(sources, targets)
+                for move in moves:
+                    self._move(*move)
                 self.forward([Segment(*fields) for fields in segments])
 
 
 class LeadingDecoder(DecoderShard):
     def __init__(
-        self, layout: DecoderLayout, backend: Backend, shard: Shard, leader: Leader, on_loaded: Callable[[int], object]
+        self, layout: DecoderLayout, backend: Backend, leader: Leader, on_loaded: Callable[[int], object]
     ) -> None:
-        super().__init__(layout, backend, shard, leader.group, on_loaded)
+        super().__init__(layout, backend, leader.group, on_loaded)
         self._leader = leader
-        self._moves: list[tuple[Sequence[int], Sequence[int]]] = []
+        self._moves: list[tuple[Sequence[int], Sequence[int], bool]] = []
         """Not yet sent: they matter to the next pass alone, and travel with it."""
 
     @property
     def fault(self) -> str | None:
         return self._leader.fault
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
         with self._leader.in_step():
-            self._group.tell([_ALLOCATE, pages])
-            super().allocate(pages)
+            self._group.tell([_ALLOCATE, pages, window_pages])
+            super().allocate(pages, window_pages)
             self._group.collect(None)
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
@@ -106,6 +84,6 @@ class LeadingDecoder(DecoderShard):
     def close(self) -> None:
         self._leader.close()
 
-    def _move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._moves.append((sources, targets))
-        super()._move(sources, targets)
+    def _move(self, sources: Sequence[int], targets: Sequence[int], windowed: bool) -> None:
+        self._moves.append((sources, targets, windowed))
+        super()._move(sources, targets, windowed)

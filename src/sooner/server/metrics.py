@@ -69,14 +69,11 @@ class Metrics:
             name: Histogram(name, text, _LABELS, registry=registry, buckets=buckets).labels(*labels)
             for name, (buckets, text) in _HISTOGRAMS.items()
         }
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        scheduler = engine.scheduler
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "vllm:num_requests_running": ("Requests in the batch", lambda: len(scheduler.running)),
             "vllm:num_requests_waiting": ("Requests in the queue", lambda: len(scheduler.waiting)),
-            "vllm:kv_cache_usage_perc": (
-                "The share of KV pages held, from 0 to 1",
-                lambda: 1 - pool.available / pool.size,
-            ),
+            "vllm:kv_cache_usage_perc": ("The share of KV pages held, from 0 to 1", lambda: scheduler.paging.usage),
             "sooner:planner_row_price": (
                 "How likely a guess lately had to be to pay",
                 lambda: engine.speculator.prices.row,

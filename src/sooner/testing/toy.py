@@ -6,6 +6,7 @@ import torch
 
 from sooner.backends.base import Segment
 from sooner.cache.pages import PagePool, pages_for
+from sooner.cache.paging import Paging
 from sooner.drafters.base import DraftContext, Drafter, DraftHost
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
@@ -41,7 +42,7 @@ class ChainModel(Model):
         draft.table = weights.scatter(-1, probs.argmin(-1, keepdim=True), 1 - 0.7 * top).log()
         return draft
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
         """It has no cache."""
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
@@ -81,7 +82,7 @@ def run_toy(
         drafter.attach(DraftHost(model.vocab_size, pool, shares_noise=verifier.keeps_text))
     speculator = make_speculator(model, drafters, verifier, draft_tokens)
     intake = Intake(model, Tokenizer.blank(), set(), Sampler(), CONTEXT, seed=0)
-    engine = Engine(model, intake, pool, speculator, verifier, max_batch=BATCH, chunk_size=CONTEXT)
+    engine = Engine(model, intake, Paging(pool), speculator, verifier, max_batch=BATCH, chunk_size=CONTEXT)
     requests = [engine.prepare([0], params) for params in jobs]
     for request in requests:
         engine.add(request)

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from sooner.errors import ModelError, one_line
-from sooner.models.folder import explain_damage, read_optional_json
+from sooner.weights.folder import explain_damage, read_optional_json
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sooner.errors import FileError, OptionError
-from sooner.models.config import DecoderConfig
+from sooner.models.config import Config
 from sooner.models.layout import DecoderLayout
 from sooner.train.cache import Text
 from sooner.train.recipe import Recipe
@@ -35,7 +35,7 @@ def take_census(texts: Iterable[Text], vocab_size: int, source: str) -> Census:
     return Census(counts, scales.maximum(0.1 * scales.median(dim=1, keepdim=True).values).clamp(min=1e-6))
 
 
-def choose_feature_layers(recipe: Recipe, target: DecoderConfig) -> list[int]:
+def choose_feature_layers(recipe: Recipe, target: Config) -> list[int]:
     """By default early, middle and last. The final norm's output in the last one's place gained nothing."""
     count = target.num_layers
     layers = list(recipe.feature_layers or sorted({min(2, count // 4), count // 2, count - 1}))
@@ -44,15 +44,16 @@ def choose_feature_layers(recipe: Recipe, target: DecoderConfig) -> list[int]:
     return layers
 
 
-def new_settings(recipe: Recipe, method: str, target: DecoderConfig, census: Census) -> dict[str, Any]:
+def new_settings(recipe: Recipe, method: str, layout: DecoderLayout, census: Census) -> dict[str, Any]:
     """Under the keys of config.json."""
-    is_small = target.hidden_size < _SMALL_TARGET
+    target = layout.config
+    is_small, heads = target.hidden_size < _SMALL_TARGET, target.heads
     settings: dict[str, Any] = {
         "hidden_size": target.hidden_size,
-        "intermediate_size": target.intermediate_size,
-        "num_attention_heads": target.num_heads,
-        "num_key_value_heads": target.num_kv_heads,
-        "head_dim": target.head_dim,
+        "intermediate_size": 3 * target.hidden_size if layout.expert_share else target.intermediate_size,
+        "num_attention_heads": heads.queries,
+        "num_key_value_heads": heads.keys,
+        "head_dim": heads.size,
         "num_hidden_layers": recipe.layers or (1 if method == "eagle3" else min(max(target.num_layers // 12, 1), 5)),
         "rms_norm_eps": target.norm_eps,
         "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
@@ -60,7 +61,7 @@ def new_settings(recipe: Recipe, method: str, target: DecoderConfig, census: Cen
     }
     if method == "eagle3":
         if is_small:  # The newest token gets in only through the values, and a few heads of them are too narrow.
-            settings["num_key_value_heads"] = target.num_heads
+            settings["num_key_value_heads"] = heads.queries
         return settings | {"norm_before_residual": True, "norm_output": True}
     rarest = target.vocab_size - 1 - int(census.token_counts.flip(0).argmin())
     settings |= {
@@ -104,10 +105,10 @@ def new_tensors(
     if method == "eagle3":
         _attend_to_self(tensors, head_dim)
 
-    vocab_size, read = target.config.vocab_size, target.checkpoint.read
+    vocab_size = target.config.vocab_size
     ids = census.token_counts.argsort(descending=True, stable=True)[: settings["draft_vocab_size"]].sort().values
-    tensors["lm_head.weight"] = read(f"{target.head_name}.weight", (vocab_size, hidden))[ids]
-    tensors["norm.weight"] = read("model.norm.weight", (hidden,))
+    tensors["lm_head.weight"] = target.read_table(target.head)[ids]
+    tensors["norm.weight"] = target.read_final_norm()
     if rank := settings.get("markov_rank"):
         tensors["markov_head.markov_w1.weight"] = torch.randn(vocab_size, rank, generator=generator) / 2
         tensors["markov_head.markov_w2.weight"] = torch.zeros(len(ids), rank)

@@ -11,10 +11,10 @@ import torch
 
 from sooner.errors import ModelError
 from sooner.files import write_atomically
-from sooner.models.config import DecoderConfig
-from sooner.models.folder import model_name, read_json
+from sooner.models.config import Config
 from sooner.models.learned.layout import LearnedLayout
 from sooner.train.folders import make_folder
+from sooner.weights.folder import model_name, read_json
 
 FORMAT = 1
 _CLASSES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
@@ -34,7 +34,7 @@ class Exporter:
     settings: Mapping[str, Any]
     feature_layers: Sequence[int]
     target_ids: torch.Tensor
-    target: DecoderConfig
+    target: Config
     target_folder: Path
     depth: int
 
@@ -84,6 +84,7 @@ def settings_of(layout: LearnedLayout) -> dict[str, Any]:
     odd = [name for name, neutral in _NOT_IN_LAYOUT.items() if stored.get(name, neutral) != neutral]
     odd += ["causal blocks"] * any(config.block_size and not (one.window or one.looks_ahead) for one in config.reaches)
     odd += ["a confidence head alone"] * (config.kind == "DFlash" and bool(layout.tensors))
+    odd += ["fused projections"] * any("qkv_proj" in name or "gate_up_proj" in name for name in layout.shapes)
     if odd:
         raise ModelError(
             f"drafter {layout.name} has {odd[0]}, which the speculators layout lacks; train without --init"
@@ -91,8 +92,8 @@ def settings_of(layout: LearnedLayout) -> dict[str, Any]:
     rope = {"rope_type": "default", **(stored.get("rope_scaling") or stored.get("rope_parameters") or {})}
     return {
         **stored,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
+        "num_key_value_heads": config.heads.keys,
+        "head_dim": config.heads.size,
         "num_hidden_layers": len(config.prefixes),
         "rms_norm_eps": config.norm_eps,
         "rope_parameters": rope | {"rope_type": rope.get("type", rope["rope_type"]), "rope_theta": config.rope_theta},

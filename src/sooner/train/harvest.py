@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from sooner.backends.base import Segment
+from sooner.cache.paging import PagedText
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
@@ -21,7 +22,6 @@ from sooner.train.corpus import Example
 from sooner.tree import DraftTree
 
 SHARD_TEXTS = 16
-_READING_CHUNK = 256
 
 Label = tuple[list[int], list[float]]
 
@@ -135,20 +135,26 @@ class Harvest:
 
     def _read(self, prompt: list[int], answer: list[int]) -> Text:
         """A recorded answer, on pages that are borrowed between steps."""
-        tokens, pool, pages, labels = prompt + answer, self._engine.scheduler.pool, list[int](), list[Label]()
-        if not pool.grow(pages, len(tokens)):
-            raise ModelError(
-                "the KV cache has no room for a recorded answer; raise --kv-cache-gb, or lower --max-batch"
-            )
+        model, scheduler, labels = self._engine.model, self._engine.scheduler, list[Label]()
+        paging, text = scheduler.paging, PagedText(tokens := prompt + answer, short_length=model.short_length)
         try:
-            for start in range(0, len(tokens) - 1, _READING_CHUNK):
-                end = min(start + _READING_CHUNK, len(tokens) - 1)
+            has_room = paging.seat(text, reads_cache=False)
+            while has_room and (start := text.computed) < len(tokens) - 1:
+                end = min(start + scheduler.chunk_size, len(tokens) - 1)
                 outputs = max(end - max(start, len(prompt) - 1), 0)
-                logits = self._engine.model.forward([Segment.chain(pages, start, tokens[start:end], outputs)])
+                segment = Segment.chain(text.pages, start, tokens[start:end], outputs)
+                logits = model.forward([segment._replace(window_pages=text.window_pages, is_long=text.is_long)])
                 labels += self._recorder.label(logits, range(outputs))
-            return self._recorder.gather(tokens, pages, labels)
+                text.computed = end
+                paging.slide([text])
+                has_room = paging.grow(text, len(tokens))
+            if not has_room:
+                raise ModelError(
+                    "the KV cache has no room for a recorded answer; raise --kv-cache-gb, or lower --max-batch"
+                )
+            return self._recorder.gather(tokens, text.pages, labels)
         finally:
-            pool.shrink(pages, 0)
+            paging.shrink(text, 0)
 
     def _collect(self, under_way: deque[_Shard], on_progress: Callable[[int], object]) -> None:
         for shard in list(under_way):

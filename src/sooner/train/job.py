@@ -40,7 +40,7 @@ def _fit(plan: Plan, team: Team, cache: Cache) -> History:
     census = blueprint.take_census(read_texts(shards), plan.config.vocab_size, recipe.data)
     if not any(map(list_entries, held_out)):
         raise FileError(f"every held-out answer to {recipe.data} ends at once, so none can be judged; add prompts")
-    settings = plan.init_settings or blueprint.new_settings(recipe, plan.method, plan.config, census)
+    settings = plan.init_settings or blueprint.new_settings(recipe, plan.method, plan.target, census)
     if plan.init is None and team.leads:
         tensors, ids = blueprint.new_tensors(plan.method, settings, plan.target, census, recipe.seed)
         _exporter(plan, settings, ids).write(recipe.work / "start", tensors, torch.float32)

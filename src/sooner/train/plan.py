@@ -11,7 +11,6 @@ from sooner.loading.devices import choose_device
 from sooner.loading.draft_choices import ModelChoice
 from sooner.loading.learned import is_learned, open_layout
 from sooner.loading.sources import inspect_model
-from sooner.models.checkpoint import Checkpoint
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
 from sooner.train import blueprint
@@ -19,6 +18,7 @@ from sooner.train.corpus import Corpus
 from sooner.train.export import settings_of
 from sooner.train.folders import has_content
 from sooner.train.recipe import KINDS, Recipe
+from sooner.weights.checkpoint import Checkpoint
 
 
 class Display(Protocol):
@@ -36,10 +36,12 @@ class Plan:
         if has_content(recipe.out) and not (recipe.work / "run.json").exists():
             raise FileError(f"{recipe.out} holds other files; choose an empty or new folder for --out")
         options = Options.from_keywords(dict(engine))
-        self.source = source = inspect_model(recipe.model, options.weights, options, options.tokenizer)
-        if source.config is None:
+        self.source = source = inspect_model(
+            recipe.model, options.weights, options, options.tokenizer, needs_native=True
+        )
+        if source.architecture is None:
             raise ModelError(f"a drafter needs the native decoder, which does not run {source.name}; use a draft model")
-        self.config, self.device = source.config, choose_device(options)
+        self.config, self.device = source.architecture.config, choose_device(options, [source.architecture])
         self.max_length = min(recipe.max_length, self.config.max_positions)
         self.corpus = Corpus(recipe, source.tokenizer, self.max_length, self.config.vocab_size)
 
@@ -55,7 +57,7 @@ class Plan:
             self.init.config.feature_layers if self.init else blueprint.choose_feature_layers(recipe, self.config)
         )
         self.folder = source.fetch_weights(options.progress)
-        self.target = DecoderLayout(self.config, stack.enter_context(Checkpoint(self.folder)), "auto")
+        self.target = DecoderLayout(source.architecture, stack.enter_context(Checkpoint(self.folder)), "auto")
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started

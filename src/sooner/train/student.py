@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from sooner.backends.base import Norm
-from sooner.models.layout import DecoderLayout, tensor_shapes
+from sooner.backends.eager import Weights
+from sooner.models.layout import DecoderLayout
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.learned.passes import Passes
 from sooner.train.batches import Batch
-from sooner.train.ops import Cached, TrainingOps, Weights
+from sooner.train.ops import Cached, TrainingOps
+from sooner.weights.wanted import WantedMatrix
 
 _FROZEN = ("embed_tokens.weight", "lm_head.weight")
 
@@ -21,6 +22,23 @@ class Guesses(NamedTuple):
     confidences: torch.Tensor | None = None
 
 
+class _Tensors:
+    """Supplies layers with the very tensors that are trained, so that gradients reach them."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    def matrix(self, wanted: WantedMatrix) -> Weights:
+        def stacked(kind: str) -> torch.Tensor:
+            first, *others = (self._tensors[f"{part.name}.{kind}"] for part in wanted.parts)
+            return torch.cat([first, *others]) if others else first
+
+        return Weights(stacked("weight"), stacked("bias") if wanted.has_bias else None, wanted.gate)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._tensors[name]
+
+
 class Student:
     """Its tensors have the names that they have in its files."""
 
@@ -29,8 +47,7 @@ class Student:
     ) -> None:
         """A few features are thousands of times the rest, so `fc` is trained in units of `feature_scales`."""
         self.config, self._layout = layout.config, layout
-        shapes = tensor_shapes(layout.stacks, layout.norms) | layout.tensors
-        stored = {name: layout.checkpoint.read(name, shape).to(device) for name, shape in shapes.items()}
+        stored = {name: layout.checkpoint.read(name, shape).to(device) for name, shape in layout.shapes.items()}
         self._frozen = {name: stored.pop(name) for name in _FROZEN if name in stored}
         self.parameters = {name: tensor.float() for name, tensor in stored.items()}
         has_own_norm = self.config.flag("fc_norm") or self.config.flag("norm_before_fc")
@@ -39,14 +56,10 @@ class Student:
         for tensor in self.parameters.values():
             tensor.requires_grad_()
 
-        def table(own: str, stack: str) -> torch.Tensor:
-            [name] = target.stacks.get(stack, target.stacks["embedding"]).rows
-            shape = (target.config.vocab_size, target.config.hidden_size)
-            return (
-                self._frozen[own] if own in self._frozen else target.checkpoint.read(f"{name}.weight", shape).to(device)
-            )
+        def table(own: str, borrowed: WantedMatrix) -> torch.Tensor:
+            return self._frozen[own] if own in self._frozen else target.read_table(borrowed).to(device)
 
-        self._embedding, self._head = table(_FROZEN[0], "embedding"), table(_FROZEN[1], "head").float()
+        self._embedding, self._head = table(_FROZEN[0], target.embedding), table(_FROZEN[1], target.head).float()
         ids = layout.target_ids()
         self.target_ids = (torch.arange(layout.vocab_size) if ids is None else ids).to(device)
         self.draft_ids = torch.full((target.config.vocab_size,), -1, device=device)
@@ -70,19 +83,13 @@ class Student:
         return self._unroll(passes, batch, features, unroll) if self.is_eagle else self._blocks(passes, batch, features)
 
     def _passes(self) -> Passes:
-        tensors, layout = self.parameters, self._layout
-        matrices = {"embedding": Weights(self._embedding), "head": Weights(self._head)}
-        for name, stack in layout.stacks.items():
-            if name not in matrices:
-                bias = torch.cat([tensors[f"{part}.bias"] for part in stack.rows]) if stack.has_bias else None
-                weight = torch.cat([tensors[f"{part}.weight"] for part in stack.rows])
-                matrices[name] = Weights(weight, bias, stack.spec.gated)
-        norms = {name: Norm(tensors[f"{name}.weight"], self.config.norm_eps) for name in layout.norms}
-        return Passes(self.config, matrices, norms, layout.target.hidden_size)
+        passes = self._layout.build(_Tensors(self.parameters | self._frozen))
+        passes.matrices |= {"embedding": Weights(self._embedding), "head": Weights(self._head)}
+        return passes
 
     def _unroll(self, passes: Passes, batch: Batch, features: torch.Tensor, depth: int) -> Guesses:
         """A guess sees the text up to its anchor, and the guesses on its own path."""
-        spec, cached, anchors = self._layout.kv, dict[int, list[Cached]](), batch.anchors
+        spec, cached, anchors = self._layout.caches, dict[int, list[Cached]](), batch.anchors
         rows = batch.positions.nonzero().flatten()  # No features come before a text's first token.
         same_text, outputs = batch.texts[rows, None] == batch.texts[rows], torch.searchsorted(rows, anchors)
         inputs = list(features[rows - 1].unbind(1))
@@ -100,7 +107,7 @@ class Student:
 
     def _blocks(self, passes: Passes, batch: Batch, features: torch.Tensor) -> Guesses:
         """A block sees the text before its anchor, and itself."""
-        spec, cached, anchors = self._layout.kv, dict[int, list[Cached]](), batch.anchors
+        spec, cached, anchors = self._layout.caches, dict[int, list[Cached]](), batch.anchors
         passes.cache_context(TrainingOps(spec, cached, batch.tokens, batch.positions, list(features.unbind(1))))
         size, depth = self.config.block_size, self.config.block_depth
         owners = anchors.repeat_interleave(size)

@@ -56,9 +56,10 @@ def attend(
     partials: torch.Tensor,
     spec: KvSpec,
     reach: Reach,
+    scale: float,
 ) -> Launch:
     """About `programs` programs share the jobs, however many there are."""
-    dimensions, scale = _dimensions(spec), math.log2(math.e) / math.sqrt(spec.head_dim)
+    dimensions, scale = _dimensions(spec), math.log2(math.e) * scale
     keys = 64 if dimensions * spec.dtype.itemsize <= 256 else 32
     sizes = (qkv.stride(0), spec.heads // spec.kv_heads, spec.head_dim, scale)
     limits = (min(reach.window, 2**30) or 2**30, reach.first_position, int(reach.looks_ahead))

@@ -1,7 +1,7 @@
 """The Triton back end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -39,8 +39,8 @@ class TritonBackend(Backend):
         with running_on(self.device):
             return product.pack(spec, parts, bias, self.device)
 
-    def kv_store(self, spec: KvSpec) -> KvStore:
-        return GpuKvStore(spec, self.device)
+    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore:
+        return GpuKvStore(caches, self.device)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, GpuKvStore)
@@ -48,6 +48,6 @@ class TritonBackend(Backend):
             program = Program(store, self.guesses, self._attention_programs)
             results = [
                 value if value.buffer.tensor.dtype == torch.float32 else program.join([(value, None)])
-                for value in forward(program)
+                for value in forward(cast("Ops[Any]", program))  # coverage.py tells what it lacks.
             ]
             return Replay(program, results)

@@ -52,7 +52,7 @@ def describe_batch(segments: Sequence[Segment], block_rows: int, vocab_size: int
 
 def _check(segment: Segment, vocab_size: int, page_count: int) -> None:
     """A GPU that reads out of bounds takes the process down with it."""
-    pages, start, tokens, parents, outputs = segment
+    pages, start, tokens, parents, outputs = segment[:5]
     if not (0 < len(tokens) <= len(parents) and 0 <= outputs <= len(tokens) and start >= 0):
         raise ValueError("a segment needs tokens, a parent for each, and no more outputs")
     if len(pages) < pages_for(start + len(parents)) or min(pages) < 0 or max(pages) >= page_count:
@@ -76,7 +76,7 @@ class _Writer:
         self._fans_out = fans_out
 
     def add(self, segment: Segment) -> None:
-        pages, start, tokens, parents, outputs = segment
+        pages, start, tokens, parents, outputs = segment[:5]
         nodes, first = len(parents), len(parents) - len(tokens)
         chained = next((node for node, parent in enumerate(parents) if parent != node - 1), nodes)
         # Siblings hold different keys at one position, so from this run on each takes a job of its own.

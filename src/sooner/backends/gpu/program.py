@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from sooner.backends.base import Norm, Reach
+from sooner.backends.base import AttentionSpec, Norm, Rope
 from sooner.backends.gpu import attention, batch, product
 from sooner.backends.gpu.launch import Call, Launch
 from sooner.backends.gpu.product import GpuMatrix
@@ -76,10 +76,10 @@ class Program:
             column += x.width
         return result
 
-    def rotations(self, inverse_frequencies: Sequence[float], scale: float) -> Activations:
-        result, out = self._value("rows", 2 * len(inverse_frequencies))
-        frequencies = torch.tensor(inverse_frequencies, dtype=torch.float32, device=self.store.device)
-        self._steps.append(lambda table, rows: rotate(table, rows, frequencies, float(scale), out.tensor))
+    def rotations(self, rope: Rope) -> Activations:
+        result, out = self._value("rows", 2 * len(rope.inverse_frequencies))
+        frequencies = torch.tensor(rope.inverse_frequencies, dtype=torch.float32, device=self.store.device)
+        self._steps.append(lambda table, rows: rotate(table, rows, frequencies, float(rope.scale), out.tensor))
         return result
 
     def linear(self, x: Activations, matrix: GpuMatrix, norm: Norm | None = None) -> Activations:
@@ -92,23 +92,21 @@ class Program:
         self._multiply(x, matrix, None, residual.buffer, adds=True)
         return residual
 
-    def attention(
-        self, qkv: Activations, rotations: Activations, layer: int, reach: Reach, qk_norms: tuple[Norm, Norm] | None
-    ) -> Activations:
+    def attention(self, qkv: Activations, rotations: Activations, how: AttentionSpec) -> Activations:
         store, spec, source, programs = self.store, self.store.spec, qkv.buffer, self._attention_programs
-        self._write_cache(source, rotations.buffer, layer, spec.heads, qk_norms)
+        self._write_cache(source, rotations.buffer, how, spec.heads)
         result, out = self._value("rows", spec.heads * spec.head_dim, spec.dtype)
         self._partials = runs = self._partials or self._buffer("partials", attention.partial_width(spec), torch.float32)
         self._steps += [
             lambda table, _: attention.attend(
-                table, programs, source.tensor, store.layers[layer], runs.tensor, spec, reach
+                table, programs, source.tensor, store.layers[how.cache], runs.tensor, spec, how.reach, how.scales[0]
             ),
             lambda table, rows: attention.fold_runs(table, rows, runs.tensor, out.tensor, spec),
         ]
         return result
 
-    def cache(self, kv: Activations, rotations: Activations, layer: int, key_norm: Norm | None) -> None:
-        self._write_cache(kv.buffer, rotations.buffer, layer, 0, key_norm and (key_norm, key_norm))
+    def cache(self, kv: Activations, rotations: Activations, how: AttentionSpec) -> None:
+        self._write_cache(kv.buffer, rotations.buffer, how, heads=0)
 
     def select_outputs(self, x: Activations) -> Activations:
         result, out = self._value("outputs", x.width)
@@ -138,10 +136,9 @@ class Program:
             lambda table, rows: place(table, out.count_at, out.most(rows), source.tensor, out.tensor, how)
         )
 
-    def _write_cache(
-        self, qkv: Buffer, rotations: Buffer, layer: int, heads: int, norms: tuple[Norm, Norm] | None
-    ) -> None:
-        store, norms = self.store, norms and (self._on_device(norms[0]), self._on_device(norms[1]))
+    def _write_cache(self, qkv: Buffer, rotations: Buffer, how: AttentionSpec, heads: int) -> None:
+        store, layer = self.store, how.cache
+        norms = how.key_norm and (self._on_device(how.query_norm or how.key_norm), self._on_device(how.key_norm))
         self._steps.append(
             lambda table, rows: attention.write_cache(
                 table, rows, qkv.tensor, rotations.tensor, store.layers[layer], store.spec, heads, norms

@@ -32,7 +32,7 @@ class BlockNetwork(Network):
         self._previous = tensors.get("markov_head.markov_w1.weight")
         self._confidence = [tensors[name].float().flatten() for name in tensors if name.startswith("confidence")]
         self._products: dict[str, ForwardPass] = {
-            name: self._product(layout, backend, name) for name in ("markov", "gate") if name in layout.stacks
+            name: self._product(layout, backend, name) for name in ("markov", "gate") if name in self._matrices
         }
         self.is_conditional = bool(self._products or self._confidence)
         """Whether a slot's guesses depend on the token before it."""
@@ -78,7 +78,7 @@ class BlockNetwork(Network):
         return self._previous[tokens].float()
 
     def _product(self, layout: LearnedLayout, backend: Backend, name: str) -> ForwardPass:
-        width = layout.stacks[name].spec.inputs
+        width = layout.outline.matrices[name].inputs
         return backend.compile(lambda ops: [ops.linear(ops.input(width), self._matrices[name])], self.kv)
 
     def _multiply(self, name: str, rows: torch.Tensor) -> torch.Tensor:

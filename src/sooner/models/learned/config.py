@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from sooner.backends.base import Reach
+from sooner.backends.base import Reach, Rope
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.config import DecoderConfig, refuse_quantised
-from sooner.models.folder import model_name, read_json
-from sooner.models.rope import Rope, UnsupportedSettingError
+from sooner.layers.attention import Heads
+from sooner.layers.rope import UnsupportedSettingError, read_rope
+from sooner.models.config import Config, refuse_quantised
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import model_name, read_json
 
 Json = Mapping[str, Any]
 Kind = Literal["EAGLE-3", "DFlash", "DSpark"]
@@ -37,9 +38,7 @@ class LearnedConfig:
     """Of each layer's tensors. They are counted from the tensors, since configurations get that wrong."""
     hidden_size: int
     intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    heads: Heads
     draft_vocab_size: int
     markov_rank: int
     norm_eps: float
@@ -56,7 +55,7 @@ class LearnedConfig:
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, target: DecoderConfig, layers: Sequence[int] | None, rope_theta: float | None
+        cls, checkpoint: Checkpoint, target: Config, layers: Sequence[int] | None, rope_theta: float | None
     ) -> Self:
         """`layers` and `rope_theta` override the files."""
         stored = read_json(checkpoint.folder / "config.json")
@@ -76,7 +75,7 @@ class LearnedConfig:
         cls,
         stored: Json,
         checkpoint: Checkpoint,
-        target: DecoderConfig,
+        target: Config,
         layers: Sequence[int] | None,
         theta: float | None,
     ) -> Self:
@@ -132,13 +131,11 @@ class LearnedConfig:
             prefixes=prefixes,
             hidden_size=hidden_size,
             intermediate_size=size("intermediate_size"),
-            num_heads=heads,
-            num_kv_heads=kv_heads,
-            head_dim=head_dim,
+            heads=Heads(heads, kv_heads, head_dim),
             draft_vocab_size=draft_vocab_size,
             markov_rank=size("markov_rank") if kind == "DSpark" else 0,
             norm_eps=check_number("rms_norm_eps", settings.get("rms_norm_eps", 1e-6), 0, above=True),
-            rope=Rope.from_config(scaled, head_dim, size("max_position_embeddings", target.max_positions)),
+            rope=read_rope(scaled, head_dim, size("max_position_embeddings", target.max_positions)),
             rope_theta=theta,
             feature_layers=tuple(layers),
             assumptions=tuple(assumptions),
@@ -187,7 +184,7 @@ def _flatten(stored: Json) -> Json:
     return settings | {"architectures": stored.get("architectures")}  # A nested one names only the layers' family.
 
 
-def _check_target(settings: Json, target: DecoderConfig) -> None:
+def _check_target(settings: Json, target: Config) -> None:
     # Where both keys are written, num_target_layers counts only the layers that are read.
     layer_count = "target_num_hidden_layers" if "target_num_hidden_layers" in settings else "num_target_layers"
     for name, what, actual in (

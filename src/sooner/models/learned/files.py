@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from sooner.errors import ModelError, one_line
-from sooner.models.checkpoint import Checkpoint
-from sooner.models.folder import PICKLED_FILE, read_json, weight_files
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import PICKLED_FILE, read_json, weight_files
 
 _TELLING_KEYS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config", "target_layer_ids")
 _TYPE_NAMES = {
@@ -64,5 +64,5 @@ class _PickledCheckpoint(Checkpoint):
         file = SimpleNamespace(get_slice=describe, get_tensor=lambda name: tensors[name].detach().clone())
         self._files = dict.fromkeys(tensors, file)
 
-    def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
-        yield self.read(name, shape)
+    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
+        yield self.read(name, shape).flatten(0, -2)[rows.start : rows.stop]

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, KeysView, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sooner.errors import ModelError, one_line
-from sooner.models.folder import explain_damage, weight_files
+from sooner.weights.folder import explain_damage, weight_files
 
 _WEIGHT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TYPES = _WEIGHT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
@@ -79,14 +78,11 @@ class Checkpoint:
             raise self._unreadable(name, error) from None
         return tensor
 
-    def read_runs(self, name: str, shape: tuple[int, int]) -> Iterator[torch.Tensor]:
-        """A matrix in runs of rows, which reuse one buffer: fresh memory costs several times as much as reading."""
+    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
+        """Some rows of the last dimension, in runs that reuse one buffer: fresh memory costs more than reading."""
         self._check_shape(name, shape)
-        return self._read_rows(name, shape, range(shape[0]))
-
-    def _read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
         dtype, (file, offset, _) = self.dtype(name), self._places[name]
-        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        row_bytes = shape[-1] * dtype.itemsize
         height = max(RUN_BYTES // row_bytes // 64, 1) * 64
         if len(self._buffer) < height * row_bytes:
             self._buffer = torch.empty(max(height * row_bytes, RUN_BYTES), dtype=torch.uint8)
@@ -98,7 +94,7 @@ class Checkpoint:
                     raise OSError("the file has shrunk")
             except OSError as error:
                 raise self._unreadable(name, error) from None
-            yield run.view(dtype).view(-1, *shape[1:])
+            yield run.view(dtype).view(-1, shape[-1])
 
     def _unreadable(self, name: str, error: Exception) -> ModelError:
         return ModelError(f"cannot read {name} in {self.folder} ({one_line(error)}); download it again")

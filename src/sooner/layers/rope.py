@@ -5,12 +5,12 @@ The arithmetic is in float32 and in transformers' order: a last-bit difference g
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from sooner.checks import check_number
+from sooner.backends.base import Rope
+from sooner.checks import check_integer, check_number
 from sooner.errors import OptionError
 
 
@@ -18,51 +18,61 @@ class UnsupportedSettingError(OptionError):
     """Names a setting in config.json that may be sound, but that the native decoder does not implement."""
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Dimensions i and i + head_dim / 2 turn together by `position * inverse_frequencies[i]`."""
+def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int, *, may_be_partial: bool = False) -> Rope:
+    """Reads the old and new spellings in a config.json, raising OptionError for what cannot be run."""
+    options = _gather_options(config, max_positions)
+    kind = options.get("rope_type", options.get("type", "default"))
+    theta = check_number("rope_theta", options["rope_theta"], 1, above=True)
+    share = _positive(options, "partial_rotary_factor", 1)
+    turned = int(head_dim * share)
+    if share != 1 and not (may_be_partial or kind == "proportional"):
+        raise UnsupportedSettingError(f"partial_rotary_factor {options['partial_rotary_factor']!r}")
+    if share > 1 or turned < 2:
+        raise OptionError(f"partial_rotary_factor must cover from two dimensions to the whole head, not {share}")
 
-    inverse_frequencies: tuple[float, ...] = field(repr=False)
-    scale: float = 1.0
-    """Multiplies cosines and sines, for queries and keys alike (YaRN's attention factor)."""
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_dim: int, max_positions: int) -> Self:
-        """Reads the old and new spellings in a config.json, raising OptionError for what cannot be run."""
-        options = _gather_options(config, max_positions)
-        theta = check_number("rope_theta", options["rope_theta"], 1, above=True)
-        periods = theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-        scale = 1.0
-        match options.get("rope_type", options.get("type", "default")):
-            case "default":
-                frequencies = 1.0 / periods
-            case "linear":
-                frequencies = 1.0 / periods / _positive(options, "factor")
-            case "llama3":
-                frequencies = _llama3(1.0 / periods, options)
-            case "yarn":
-                implied_factor = max_positions / _positive(options, "original_max_position_embeddings")
-                factor = _positive(options, "factor", implied_factor)
-                frequencies = _yarn(periods, theta, factor, options)
-                scale = _positive(options, "attention_factor", _yarn_scale(factor, options))
-            case other:
-                raise UnsupportedSettingError(f"RoPE type {other!r}")
-        return cls(tuple(frequencies.tolist()), scale)
+    # Proportional RoPE pairs the dimensions of the whole head, and leaves its slowest waves still.
+    width = head_dim if kind == "proportional" else turned
+    periods = theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    scale = 1.0
+    match kind:
+        case "default":
+            frequencies = 1.0 / periods
+        case "linear":
+            frequencies = 1.0 / periods / _positive(options, "factor")
+        case "proportional":
+            frequencies = 1.0 / periods / _positive(options, "factor", 1)
+            frequencies[turned // 2 :] = 0
+        case "llama3":
+            frequencies = _llama3(1.0 / periods, options)
+        case "yarn":
+            factor = _stretch(options, max_positions)
+            frequencies = _yarn(periods, theta, factor, options)
+            scale = _positive(options, "attention_factor", _yarn_scale(factor, options))
+        case "longrope":
+            return _longrope(periods, _stretch(options, max_positions), options)
+        case other:
+            raise UnsupportedSettingError(f"RoPE type {other!r}")
+    return Rope(tuple(frequencies.tolist()), scale)
 
 
 def context_length(config: Mapping[str, Any], max_positions: int) -> int:
     """Qwen's instructions for long texts turn YaRN on, and leave max_position_embeddings as it was."""
-    stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stored = stored_rope(config)
     original = "original_max_position_embeddings"
     if stored.get("rope_type", stored.get("type")) != "yarn" or not stored.get(original):
         return max_positions
     return max(max_positions, int(_positive(stored, original) * _positive(stored, "factor", 1)))
 
 
-def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+def stored_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(stored, dict):
         raise OptionError(f"the RoPE parameters must be an object, not {stored!r}")
+    return stored
+
+
+def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+    stored = stored_rope(config)
     if any(isinstance(value, dict) for value in stored.values()):
         raise UnsupportedSettingError("RoPE parameters for each type of layer")
     options = {
@@ -72,14 +82,28 @@ def _gather_options(config: Mapping[str, Any], max_positions: int) -> dict[str, 
     } | stored
     if original := config.get("original_max_position_embeddings"):  # Only here does the top level win.
         options["original_max_position_embeddings"] = original
-    if options["partial_rotary_factor"] not in (None, 1):
-        raise UnsupportedSettingError(f"partial_rotary_factor {options['partial_rotary_factor']!r}")
     return options
 
 
 def _positive(options: Mapping[str, Any], name: str, default: float | None = None) -> float:
     value = options.get(name)
     return check_number(f"RoPE's {name}", default if value is None else value, 0, above=True)
+
+
+def _stretch(options: Mapping[str, Any], max_positions: int) -> float:
+    return _positive(options, "factor", max_positions / _positive(options, "original_max_position_embeddings"))
+
+
+def _longrope(periods: torch.Tensor, factor: float, options: Mapping[str, Any]) -> Rope:
+    def frequencies(name: str) -> tuple[float, ...]:
+        if not isinstance(listed := options.get(name), list) or len(listed) != len(periods):
+            raise OptionError(f"RoPE's {name} must list {len(periods)} numbers")
+        factors = torch.tensor([check_number(f"each of RoPE's {name}", one, 0, above=True) for one in listed])
+        return tuple((1.0 / (factors * periods)).tolist())
+
+    short_length = check_integer("original_max_position_embeddings", options["original_max_position_embeddings"], 2)
+    scale = _positive(options, "attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(short_length)))
+    return Rope(frequencies("short_factor"), scale, short_length, frequencies("long_factor"))
 
 
 def _llama3(frequencies: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sooner.errors import ModelError
-from sooner.models.folder import model_name
+from sooner.weights.folder import model_name
 
 _LAYER = re.compile(r"(.*?\.)\d+\.")
 _NOT_LEARNED = re.compile(

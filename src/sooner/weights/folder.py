@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import constants
 
 from sooner.errors import ModelError, one_line
-from sooner.models import hub
+from sooner.weights import hub
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

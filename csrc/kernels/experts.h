@@ -1,0 +1,213 @@
+// A mixture of experts. Rows are grouped by expert, so that each expert's weights are read once.
+//
+// A row's result depends on no other row: ties go to the lowest expert, no row is dropped, each product is that of
+// linear.h, and a row's experts are added in the order of their scores.
+#pragma once
+
+#include "linear.h"
+
+namespace sooner::SOONER_VARIANT {
+
+// One of a row's experts.
+struct Choice {
+  int expert;
+  float weight;
+  int place, block;  // among all choices, once they are sorted by expert
+};
+
+// Consecutive places that one expert multiplies together.
+struct ExpertBlock {
+  int expert;
+  Range places;
+};
+
+// The scratch memory of one call, cut into its arrays.
+struct Routing {
+  int count;
+  std::size_t bytes = 0;
+  Choice* choices;
+  int *block_count, *next_places, *next_blocks;
+  ExpertBlock* blocks;
+  std::byte* staged;
+  Activations inner, results;
+
+  explicit Routing(const Experts& op) : count(op.rows * op.chosen), memory_(op.scratch) {
+    const int experts = op.down->experts;
+    choices = take<Choice>(count);
+    block_count = take<int>(1);
+    next_places = take<int>(experts);
+    next_blocks = take<int>(experts);
+    blocks = take<ExpertBlock>(experts + count / kBlockRows);
+    staged = take<std::byte>(larger(staged_bytes(*op.gate_up, count), staged_bytes(*op.down, count)));
+    inner = take_rows(op.down->inputs);
+    results = take_rows(op.down->outputs);
+  }
+
+ private:
+  template <class T>
+  T* take(std::size_t items) {
+    T* array = memory_ ? reinterpret_cast<T*>(memory_ + bytes) : nullptr;
+    bytes += (items * sizeof(T) + 63) / 64 * 64;
+    return array;
+  }
+  Activations take_rows(int width) { return {take<float>(std::size_t(count) * round_up(width, kGroup)), width}; }
+
+  std::byte* memory_;
+};
+
+inline std::size_t experts_scratch(const Experts& op) { return Routing(op).bytes; }
+
+// The softmax's sum takes its terms one at a time, so that it is the same for any width of vector.
+inline float sum_of_exponentials(const float* scores, int count, float top, float* terms) {
+  float total = 0.0f;
+  for (int first = 0; first < count; first += kLanes) {
+    const Floats values = exp(load_some(scores + first, count - first, top) - top);
+    for (int lane = 0; lane < smaller(kLanes, count - first); ++lane) {
+      total += values[lane];
+      if (terms) terms[first + lane] = values[lane];
+    }
+  }
+  return total;
+}
+
+inline void choose(const Experts& op, int row, Choice* choices) {
+  const float* scores = op.scores.row(row);
+  float best[kMaxChosen];
+  best[0] = scores[0];
+  for (int expert = 0; expert < op.scores.width; ++expert) {
+    int rank = smaller(expert, op.chosen);
+    const bool is_nan = scores[expert] != scores[expert];  // It prevails, so that it reaches the logits.
+    for (; rank > 0 && (is_nan || scores[expert] > best[rank - 1]); --rank) {
+      if (rank < op.chosen) best[rank] = best[rank - 1], choices[rank].expert = choices[rank - 1].expert;
+    }
+    if (rank < op.chosen) best[rank] = scores[expert], choices[rank].expert = expert;
+  }
+  float terms[kMaxChosen];
+  float total = sum_of_exponentials(best, op.chosen, best[0], terms);
+  if (!op.renormalises) total = sum_of_exponentials(scores, op.scores.width, best[0], nullptr);
+  for (int rank = 0; rank < op.chosen; ++rank) {
+    choices[rank].weight = terms[rank] / total * (op.scales ? op.scales[choices[rank].expert] : 1.0f);
+  }
+}
+
+// A counting sort, which also deals each expert's rows into blocks.
+inline void group_by_expert(const Routing& routing, int experts) {
+  int* places = routing.next_places;
+  for (int expert = 0; expert < experts; ++expert) places[expert] = 0;
+  for (int index = 0; index < routing.count; ++index) ++places[routing.choices[index].expert];
+  int place = 0, block = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    const int rows = places[expert];
+    if (rows == 0) continue;
+    places[expert] = place, routing.next_blocks[expert] = block;
+    const RowBlocks blocks(rows);
+    for (int own = 0; own < blocks.count; ++own) {
+      routing.blocks[block++] = {expert, {place + blocks[own].begin, place + blocks[own].end}};
+    }
+    place += rows;
+  }
+  *routing.block_count = block;
+  for (int index = 0; index < routing.count; ++index) {
+    Choice& choice = routing.choices[index];
+    choice.place = places[choice.expert]++;
+    choice.block = routing.next_blocks[choice.expert];
+    if (choice.place + 1 == routing.blocks[choice.block].places.end) ++routing.next_blocks[choice.expert];
+  }
+}
+
+// A row is normalised and rounded once, and then copied to each of its experts.
+template <class F>
+void scatter_inputs(const Linear& op, const Routing& routing, int chosen, Worker& worker) {
+  const int groups = group_count(*op.matrix);
+  const Range mine = worker.part(op.rows * groups);
+  for (int row = mine.begin / groups; row * groups < mine.end; ++row) {
+    typename F::Inputs* targets[kMaxChosen];
+    int heights[kMaxChosen];
+    for (int rank = 0; rank < chosen; ++rank) {
+      const Choice& choice = routing.choices[row * chosen + rank];
+      const Range block = routing.blocks[choice.block].places;
+      targets[rank] = staged_block<F>(op, block) + (choice.place - block.begin) * kChunkGroups;
+      heights[rank] = block.end - block.begin;
+    }
+    const Range wanted{larger(mine.begin - row * groups, 0), smaller(mine.end - row * groups, groups)};
+    for_each_group(op, row, wanted, [&](int g, const Group& group) {
+      typename F::Inputs rounded;
+      rounded.assign(group);
+      for (int rank = 0; rank < chosen; ++rank) targets[rank][staged_offset(g, heights[rank])] = rounded;
+    });
+  }
+}
+
+template <class F>
+void stage_places(const Linear& op, const Routing& routing, Worker& worker) {
+  const Range mine = worker.part(routing.count);
+  for (int block = 0; block < *routing.block_count; ++block) {
+    const Range places = routing.blocks[block].places;
+    for (int place = larger(places.begin, mine.begin); place < smaller(places.end, mine.end); ++place) {
+      stage_row<F>(op, place, places, {0, group_count(*op.matrix)});
+    }
+  }
+}
+
+// Calls `stage`, and then multiplies each block's rows by its expert's matrix.
+template <class F, class Stage>
+void multiply_blocks(const Linear& op, const Routing& routing, Worker& worker, Stage stage) {
+  const int panels = panel_count(*op.matrix), items = *routing.block_count * panels;
+  const int first = worker.part(items).begin;
+  const auto [first_expert, first_places] = routing.blocks[first / panels];
+  fetch_start<F>(expert_of(*op.matrix, first_expert), first % panels, first_places.end - first_places.begin);
+  stage();
+  worker.deal(items);
+  worker.barrier();
+  for (int item; worker.claim(item);) {
+    const auto [expert, places] = routing.blocks[item / panels];
+    const Matrix matrix = expert_of(*op.matrix, expert);
+    Linear own = op;
+    own.matrix = &matrix;
+    multiply_panel<F>(own, item % panels, places);
+  }
+  worker.barrier();
+}
+
+inline void add_results(const Experts& op, const Routing& routing, Worker& worker) {
+  const int groups = op.out.stride() / kGroup;
+  const Range mine = worker.part(op.rows * groups);
+  for (int item = mine.begin; item < mine.end; ++item) {
+    const int row = item / groups, column = item % groups * kGroup;
+    Group sums = {};
+    for (int rank = 0; rank < op.chosen; ++rank) {
+      const Choice& choice = routing.choices[row * op.chosen + rank];
+      for (int v = 0; v < kGroupVectors; ++v) {
+        const int k = column + v * kLanes;
+        const Floats result = load_some(routing.results.row(choice.place) + k, op.out.width - k, 0.0f);
+        sums[v] = multiply_add(splat(choice.weight), result, sums[v]);
+      }
+    }
+    float* out = op.out.row(row) + column;
+    for (int v = 0; v < kGroupVectors; ++v, out += kLanes) store(out, op.accumulate ? load(out) + sums[v] : sums[v]);
+  }
+  worker.barrier();
+}
+
+inline void experts(const Experts& op, Worker& worker) {
+  const Routing routing(op);
+  // Sharing out a few rows would cost more than choosing for them.
+  const bool is_shared = op.rows > 8;
+  const Range mine = is_shared ? worker.part(op.rows) : Range{0, worker.index == 0 ? op.rows : 0};
+  for (int row = mine.begin; row < mine.end; ++row) choose(op, row, routing.choices + row * op.chosen);
+  if (is_shared) worker.barrier();
+  if (worker.index == 0) group_by_expert(routing, op.down->experts);
+  worker.barrier();
+
+  const Linear gate_up{op.gate_up, op.in, routing.inner, op.rows, op.norm, op.epsilon, false, routing.staged};
+  with_format(op.gate_up->format, [&]<class F>(F) {
+    multiply_blocks<F>(gate_up, routing, worker, [&] { scatter_inputs<F>(gate_up, routing, op.chosen, worker); });
+  });
+  const Linear down{op.down, routing.inner, routing.results, routing.count, nullptr, 0.0f, false, routing.staged};
+  with_format(op.down->format, [&]<class F>(F) {
+    multiply_blocks<F>(down, routing, worker, [&] { stage_places<F>(down, routing, worker); });
+  });
+  add_results(op, routing, worker);
+}
+
+}  // namespace sooner::SOONER_VARIANT

@@ -1,0 +1,80 @@
+"""Attention with grouped queries, whose heads the ranks share."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from sooner.backends.base import AttentionSpec, Norm, Reach, Rope, Value
+from sooner.layers.builder import Builder
+from sooner.layers.forward import Forward
+from sooner.layers.residual import AddingBranch
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+
+
+class Attention(AddingBranch):
+    def __init__(
+        self,
+        b: Builder,
+        heads: Heads,
+        rope: Rope | None,
+        window: int | Reach = 0,
+        *,
+        bias: bool = False,
+        output_bias: bool | None = None,
+        qk_norm: bool = False,
+        value_norm: bool = False,
+        scale: float | Sequence[float] | None = None,
+        scale_period: int = 1,
+        sinks: bool = False,
+        keys_as_values: bool = False,
+        reads: "Attention | None" = None,
+        inputs: int | None = None,
+    ) -> None:
+        """`output_bias` is as `bias` unless given, and `scale` is the usual one; `AttentionSpec` tells of several.
+
+        With `reads`, it has queries alone, and attends to that layer's keys and values.
+        """
+        own_queries, own_keys = b.shard.heads(heads.queries), b.shard.heads(heads.keys)
+        queries, keys = _rows(heads.queries, own_queries, heads.size), _rows(heads.keys, own_keys, heads.size)
+        projections: Literal["keys_and_values", "keys_as_values", "none"]
+        projections = "none" if reads else "keys_as_values" if keys_as_values else "keys_and_values"
+        self.kv_parts = dict.fromkeys(() if reads else ("k_proj",) if keys_as_values else ("k_proj", "v_proj"), keys)
+        self.qkv = b.matrix({"q_proj": queries, **self.kv_parts}, inputs, fused="qkv_proj", has_bias=bias)
+        self.output = b.matrix(
+            {"o_proj": b.hidden_size}, queries, has_bias=bias if output_bias is None else output_bias
+        )
+        if reads:  # Some checkpoints keep the projections that sharing has made useless.
+            b.ignore("k_proj", "v_proj", "k_norm")
+
+        reach = window if isinstance(window, Reach) else Reach(window)
+        if scale is None:  # In float32, as the kernels round it.
+            scale = float(1 / np.sqrt(np.float32(heads.size)))
+        b.ropes.update([rope] if rope else [])
+        self.rope, self.writes_cache = rope, reads is None
+        self.spec: AttentionSpec = AttentionSpec(
+            cache=reads.spec.cache if reads else b.cache(len(own_queries), len(own_keys), heads.size, reach.window),
+            scales=tuple(scale) if isinstance(scale, Sequence) else (scale,),
+            scale_period=scale_period,
+            reach=reach,
+            projections=projections,
+            query_norm=b.norm("q_norm", heads.size) if qk_norm else None,
+            key_norm=b.norm("k_norm", heads.size) if qk_norm and not reads else None,
+            value_norm=Norm(torch.ones(heads.size), b.norm_epsilon) if value_norm else None,
+            sinks=b.tensor("sinks", heads.queries)[own_queries.start : own_queries.stop] if sinks else None,
+        )
+
+    def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
+        rotations = forward.rotations(self.rope)
+        attended = forward.ops.attention(forward.ops.linear(x, self.qkv, norm), rotations, self.spec)
+        return forward.project(attended, self.output, residual)
+
+
+def _rows(count: int, kept: range, size: int) -> tuple[int, range]:
+    return count * size, range(kept.start * size, kept.stop * size)

@@ -1,0 +1,1 @@
+"""Where tensors come from: the Hub and local folders, safetensors files, and how layers ask for them."""

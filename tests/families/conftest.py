@@ -1,0 +1,20 @@
+"""Every sample of every registered family is a subject, so a new family file is tested by being there."""
+
+import pytest
+
+from sooner.models.registry import families
+from support.tiny import save_tiny_model
+
+SAMPLES = [(kind, name) for kind, (family, _) in families().items() for name in family.samples or ["plain"]]
+
+
+class Sample:
+    def __init__(self, kind, name, folder):
+        self.family, self.folder = families()[kind][0], folder
+        self.settings = self.family.samples.get(name, {})
+        self.reference = save_tiny_model(folder, kind, **self.settings)
+
+
+@pytest.fixture(scope="session", params=SAMPLES, ids=": ".join)
+def sample(request, tmp_path_factory):
+    return Sample(*request.param, tmp_path_factory.mktemp("family"))
