@@ -48,11 +48,11 @@ def measure(url: str, trial: Trial, arguments: argparse.Namespace) -> dict[str, 
         return _output(arguments.client, url, workload, *flags, "--categories", *trial.categories)
     flags += [word for category in trial.categories for word in ("--category", category)]
     command = ["-m", "sooner", "bench", arguments.model, workload, "--url", url, "--repeats", 1, "--max-turns", 1]
-    arm = _output(*command, "--json", *flags)["arms"][-1]
+    configuration = _output(*command, "--json", *flags)["arms"][-1]
     return {
-        "decode_tok_s": 1 / arm["tpot_seconds"],
-        "total_tok_s": arm["tokens_per_second"],
-        "mean_ttft_s": arm["ttft_seconds"],
+        "decode_tok_s": 1 / configuration["tpot_seconds"],
+        "total_tok_s": configuration["tokens_per_second"],
+        "mean_ttft_s": configuration["ttft_seconds"],
     }
 
 
@@ -67,7 +67,7 @@ def start(mode: str, weights: str, trial: Trial, arguments: argparse.Namespace) 
     return harness.serving(arguments.model, "--weights", weights, "--draft", "none" if is_plain else arguments.draft)
 
 
-def contestants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
+def comparisonants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
     tried = [one for one in earlier if one["round"] == 0 and one["mode"] != "Sooner"]
     modes = [max(tried, key=lambda one: one["total_tok_s"])["mode"]] if round_number else trial.modes
     yield from ["Sooner", *modes] if round_number % 2 else [*modes, "Sooner"]
@@ -96,7 +96,7 @@ def main() -> None:
                     trial = trial._replace(modes=WITHOUT_DRAFT_MODEL)
                 lines = map(json.loads, arguments.results.read_text().splitlines())
                 earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
-                for mode in contestants(round_number, trial, earlier):
+                for mode in comparisonants(round_number, trial, earlier):
                     if any((one["round"], one["mode"]) == (round_number, mode) for one in earlier):
                         continue
                     with start(mode, weights, trial, arguments) as url:

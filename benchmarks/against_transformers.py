@@ -1,6 +1,6 @@
 """Sooner against transformers' own assisted generation and prompt lookup: greedy, one request at a time.
 
-All arms answer each prompt in turn, in random order. Times include the prompt's pass.
+All configurations answer each prompt in turn, in random order. Times include the prompt's pass.
 """
 
 import argparse
@@ -49,13 +49,13 @@ def main() -> None:
     def ours(llm: LLM, prompt: list[int], count: int) -> list[int]:
         return llm.generate(prompt, SamplingParams(temperature=0, max_tokens=count))[0].token_ids
 
-    arms = {
+    configurations = {
         "transformers, plain": theirs,
         "transformers, prompt lookup": partial(theirs, prompt_lookup_num_tokens=10),
         "transformers, assistant": partial(theirs, assistant_model=assistant),
         **{f"Sooner, {name}": partial(ours, llm) for name, llm in engines.items()},
     }
-    for run in arms.values():
+    for run in configurations.values():
         run([100, 200], 3)
     tokenizer, generator = engines["auto"].tokenizer, random.Random(0)
     seconds, outputs = defaultdict(list), defaultdict(list)
@@ -65,18 +65,19 @@ def main() -> None:
             if tokenizer.has_chat_template
             else tokenizer.encode(messages[-1]["content"] + "\n\n")[:800]
         )
-        for name in generator.sample(list(arms), len(arms)):
+        for name in generator.sample(list(configurations), len(configurations)):
             started = time.perf_counter()
-            outputs[name].append(arms[name](prompt, arguments.max_tokens))
+            outputs[name].append(configurations[name](prompt, arguments.max_tokens))
             seconds[name].append(time.perf_counter() - started)
 
     print(f"{harness.describe(engines['auto'])}; transformers {transformers.__version__} in {arguments.dtype}")
-    print("| Arm | Tokens/s | Against transformers' plain [95%] | Texts equal to that |\n|---|---|---|---|")
+    print("| Configuration | Tokens/s | Against transformers' plain [95%] | Texts equal to that |\n|---|---|---|---|")
     speeds = {
-        name: [len(tokens) / time for tokens, time in zip(outputs[name], seconds[name], strict=True)] for name in arms
+        name: [len(tokens) / time for tokens, time in zip(outputs[name], seconds[name], strict=True)]
+        for name in configurations
     }
     plain = "transformers, plain"
-    for name in arms:
+    for name in configurations:
         ratios = harness.median_with_interval(
             [one / base for one, base in zip(speeds[name], speeds[plain], strict=True)]
         )

@@ -1,6 +1,6 @@
 """Each drafter's decoding speed-up and tokens per step, by kind of prompt.
 
-The arms share one KV pool, so that each prompt is read once for all. Their drafters share nothing, and start cold.
+All share one KV pool, so that each prompt is read only once. Their drafters share nothing, and start cold.
 """
 
 import argparse
@@ -11,12 +11,12 @@ from unittest import mock
 import harness
 
 from sooner import SamplingParams
-from sooner.bench.arms import Arm, choose_arms
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import Configuration, choose_configurations
 from sooner.bench.runs import Run
 from sooner.bench.workload import Task, choose_records, make_tasks
 from sooner.cache.pages import PagePool
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.loading.budget import Pools
 
 DRAFTERS = {
@@ -31,17 +31,17 @@ SPEC_BENCH = ("translation", "summarization", "qa", "math_reasoning", "rag")
 POOL_PAGES = 1500
 
 
-class SharedPrefixContest(EngineContest):
-    """Prompts stay cached from one contest to the next."""
+class SharedPrefixComparison(EngineComparison):
+    """Prompts stay cached from one comparison to the next."""
 
     pool, model = PagePool(POOL_PAGES), None
 
-    def _start(self, arm: Arm, tasks: Sequence[Task]) -> Run:
+    def _start(self, configuration: Configuration, tasks: Sequence[Task]) -> Run:
         with (
             mock.patch("sooner.loading.budget.size_pools", return_value=Pools(POOL_PAGES, 0, 2048, 0)),
             mock.patch("sooner.loading.assembly.PagePool", return_value=self.pool),
         ):
-            run = super()._start(arm, tasks)
+            run = super()._start(configuration, tasks)
         run._engine.model = self.model = self.model or run._engine.model
         return run
 
@@ -62,12 +62,12 @@ def main() -> None:
     ]
     records += choose_records(arguments.spec_bench, count * len(SPEC_BENCH), SPEC_BENCH)
     records += choose_records(arguments.editing, 2 * count) + choose_records(arguments.agent, 2 * count)
-    arms = choose_arms(list(DRAFTERS.values()), {}, [1])
-    contest = SharedPrefixContest(arguments.model, {"weights": arguments.weights}, arms, [], 1)
+    configurations = choose_configurations(list(DRAFTERS.values()), {}, [1])
+    comparison = SharedPrefixComparison(arguments.model, {"weights": arguments.weights}, configurations, [], 1)
     for temperature in (0, 0.7):
         params = SamplingParams(temperature=temperature, max_tokens=arguments.max_tokens)
-        contest.tasks, contest.finished = make_tasks(records, Framing(is_chat=True), params, max_turns=1), []
-        plain, *results = harness.run(contest)
+        comparison.tasks, comparison.finished = make_tasks(records, Framing(is_chat=True), params, max_turns=1), []
+        plain, *results = harness.run(comparison)
         rows = [
             [name, f"{1 / plain.categories[name].tpot_seconds:.1f}"]
             + [

@@ -4,8 +4,8 @@ import statistics
 import timeit
 from functools import partial
 
-from sooner.drafters.learned.block import MAX_SIBLINGS
-from sooner.drafters.learned.ddtree import best_paths
+from sooner.drafters.neural.block_drafter import MAX_SIBLINGS
+from sooner.drafters.neural.ddtree import best_paths
 
 
 def main() -> None:

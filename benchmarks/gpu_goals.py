@@ -22,8 +22,8 @@ import torch
 from sooner import DraftContext, Drafter, DraftTree, SamplingParams
 from sooner.backends.base import Segment
 from sooner.backends.gpu import product
-from sooner.bench.arms import Arm, choose_arms
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import Configuration, choose_configurations
 from sooner.bench.workload import Task
 from sooner.cache.pages import pages_for
 from sooner.engine.engine import Engine
@@ -76,10 +76,10 @@ class Bench:
         self.row_counts = (1,) if tiny else (1, 64, 512, 2048)
         # Pools are what limits the number of engines that are alive together.
         self.options = {"backend": "triton", "kv_cache_gb": 0.002 if tiny else 5, "progress": False}
-        self.contest = EngineContest(model, self.options, [], [], 1)
+        self.comparison = EngineComparison(model, self.options, [], [], 1)
 
     def engine(self, **options: Any) -> Engine:
-        assembly = assemble(self.model, Options(**self.options | options), self.contest.sharing)
+        assembly = assemble(self.model, Options(**self.options | options), self.comparison.sharing)
         if " on reference" in assembly.settings:
             raise SystemExit("the kernels failed their check; run `make test-gpu`")
         return assembly.engine
@@ -91,9 +91,9 @@ class Bench:
             Task(n, None, generator.choices(vocabulary, k=self.prompt_tokens), params, number=n) for n in range(count)
         ]
 
-    def race(self, arms: Sequence[Arm], tasks: Sequence[Task]) -> list[harness.Result]:
-        self.contest.arms, self.contest.tasks, self.contest.finished = arms, tasks, []
-        return harness.run(self.contest)
+    def race(self, configurations: Sequence[Configuration], tasks: Sequence[Task]) -> list[harness.Result]:
+        self.comparison.configurations, self.comparison.tasks, self.comparison.finished = configurations, tasks, []
+        return harness.run(self.comparison)
 
     def steps(self) -> None:
         model, start = self.engine(draft="none").model, 2 * self.prompt_tokens
@@ -104,14 +104,14 @@ class Bench:
         tree = seconds_of(partial(model.forward, [Segment(pages, start, [1] * len(parents), parents, len(parents))]))
         memory = torch.ones(2**30 if HAS_GPU else 2**10, device=DEVICE)
         bandwidth = memory.nbytes / seconds_of(memory.sum)
-        streamed = (self.contest.sharing.bytes - model.embedding.spec.bytes) / one
+        streamed = (self.comparison.sharing.bytes - model.embedding.spec.bytes) / one
         print(f"One row: {1000 * one:.2f} ms, {streamed / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s (goal: 75%)")
         print(f"A tree of {self.nodes} nodes and its root: {tree / one:.2f} one-row steps (goal: 1.3)")
 
     def products(self) -> None:
         """Each shape runs over the matrices of all layers, so that none is found in the cache."""
         shapes: dict[tuple[int, int, bool], list[product.GpuMatrix]] = {}
-        for matrix in self.contest.sharing.matrices.values():
+        for matrix in self.comparison.sharing.matrices.values():
             shapes.setdefault((matrix.spec.outputs, matrix.spec.inputs, matrix.spec.gated), []).append(matrix)
         rows = []
         for (outputs, inputs, gated), matrices in shapes.items():
@@ -135,7 +135,7 @@ class Bench:
         generate = partial(model.generate, torch.tensor([task.prompt], device=DEVICE), do_sample=False)
         whole, first = (seconds_of(partial(generate, max_new_tokens=n, min_new_tokens=n), 1) for n in (count, 1))
         del model, generate
-        [ours] = self.race([Arm().plain], [task])
+        [ours] = self.race([Configuration().plain], [task])
         theirs, speed = (count - 1) / (whole - first), 1 / ours.overall.tpot_seconds
         print(f"Plain decoding: {speed:.1f} tokens/s, {speed / theirs:.2f}x transformers' {theirs:.1f} (goal: 2x)")
 
@@ -162,20 +162,27 @@ class Bench:
         for concurrency in (1, self.batch // 4 + 2):
             rows.append([concurrency])
             for length in (2, 3, 5)[: len(self.row_counts)]:
-                arm = Arm({"draft": [Blind()], "verifier": f"synthetic:length={length}"}, concurrency)
+                configuration = Configuration(
+                    {"draft": [Blind()], "verifier": f"synthetic:length={length}"}, concurrency
+                )
                 rows[-1].append(
-                    harness.spell(self.race([arm.plain, arm], self.tasks(concurrency))[1].overall.decode_speedup)
+                    harness.format_speedup(
+                        self.race([configuration.plain, configuration], self.tasks(concurrency))[
+                            1
+                        ].overall.decode_speedup
+                    )
                 )
         harness.print_table(["Requests; speed-up at these tokens per step", 2, 3, 5], rows)
 
     def study(self) -> None:
-        """Each arm races plain decoding, which also shows that the text is the same."""
+        """Each configuration races plain decoding, which also shows that the text is the same."""
         drafters = {name: f"draft={drafter}" for name, drafter in high_concurrency.DRAFTERS.items()}
         named = high_concurrency.configs(drafters if self.batch > 2 else {})
         named["Suffix and EAGLE-3, 12"] = f"draft=suffix draft={self.eagle} draft_tokens=12"
         named["The planner with EAGLE-3 (goal: 0.97)"] = f"draft={self.eagle}"
         results = [
-            self.race(choose_arms([one], {}, [self.batch]), self.tasks(self.batch))[-1] for one in named.values()
+            self.race(choose_configurations([one], {}, [self.batch]), self.tasks(self.batch))[-1]
+            for one in named.values()
         ]
         high_concurrency.report(list(named), results)
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: workloads, contests, servers, and statistics for a noisy machine."""
+"""What the benchmarks share: workloads, comparisons, servers, and statistics for a noisy machine."""
 
 import json
 import random
@@ -12,12 +12,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sooner import LLM, SamplingParams, hardware
-from sooner.bench.contest import Contest
+from sooner import LLM, SamplingParams
+from sooner.bench.comparison import Comparison
 from sooner.bench.figures import Result, Speedup, summarise
 from sooner.bench.workload import Task, make_tasks
 from sooner.data import Record, read_records
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
+from sooner.engine.engine import Engine
+from sooner.loading.assembly import Assembly, assemble
+from sooner.options import Options
+from sooner.system import hardware
 
 Conversation = list[dict[str, Any]]
 
@@ -59,8 +63,20 @@ def workload(path: str, count: int, categories: Sequence[str] = ()) -> list[Conv
     return random.Random(0).sample([found[index * len(found) // count] for index in range(count)], count)
 
 
-def describe(llm: LLM) -> str:
-    return f"{hardware.processor_name()}; {llm.settings.partition(';')[0]}"
+def load_engine(model: str, **options: Any) -> Assembly:
+    """For benchmarks that look inside it."""
+    return assemble(model, Options.from_keywords({"progress": False} | options))
+
+
+def answer(engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+    for prompt in prompts:
+        engine.add(engine.prepare(prompt, params))
+    while not engine.is_idle:
+        engine.step()
+
+
+def describe(loaded: LLM | Assembly) -> str:
+    return f"{hardware.processor_name()}; {loaded.settings.partition(';')[0]}"
 
 
 def tasks(conversations: Sequence[Conversation], params: SamplingParams, category: str | None = None) -> list[Task]:
@@ -68,18 +84,20 @@ def tasks(conversations: Sequence[Conversation], params: SamplingParams, categor
     return make_tasks(records, Framing(is_chat=True), params)
 
 
-def run(contest: Contest) -> list[Result]:
-    contest.run()
-    results = summarise(contest.arms, contest.finished)
+def run(comparison: Comparison) -> list[Result]:
+    comparison.run()
+    results = summarise(comparison.configurations, comparison.finished)
     print(f"{hardware.processor_name()}; {results[0].settings.partition(';')[0]}")
     if different := [
-        one.arm.name for one in results if one.overall.different_texts and "verifier" not in one.arm.options
+        one.configuration.name
+        for one in results
+        if one.overall.different_texts and "verifier" not in one.configuration.options
     ]:
         raise SystemExit(f"the text differs with {', '.join(different)}")
     return results
 
 
-def spell(speedup: Speedup) -> str:
+def format_speedup(speedup: Speedup) -> str:
     return f"{speedup.overall:.2f}" + f" [{speedup.low:.2f}, {speedup.high:.2f}]" * (speedup.low < speedup.high)
 
 

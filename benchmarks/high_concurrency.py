@@ -5,8 +5,8 @@ import argparse
 import harness
 
 from sooner import SamplingParams
-from sooner.bench.arms import choose_arms
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import choose_configurations
 
 SIZES = (32, 12)
 # Without a cost for its nodes, the suffix drafter stops only at a chance of 0.1, as ArcticInference's does.
@@ -27,14 +27,14 @@ def configs(drafters: dict[str, str]) -> dict[str, str]:
 
 def report(names: list[str], results: list[harness.Result]) -> None:
     harness.print_table(
-        ["Arm", "Accepted / drafted", "Mean ms per token", "Tokens/s", "Speed-up"],
+        ["Configuration", "Accepted / drafted", "Mean ms per token", "Tokens/s", "Speed-up"],
         (
             [
                 name,
                 f"{figures.accepted_tokens:,.0f} / {figures.drafted_tokens:,.0f}",
                 f"{1000 * figures.tpot_seconds:.1f}",
                 f"{figures.tokens_per_second:.0f}",
-                harness.spell(figures.speedup) if figures.speedup else "",
+                harness.format_speedup(figures.speedup) if figures.speedup else "",
             ]
             for name, figures in zip(names, (result.overall for result in results), strict=True)
         ),
@@ -53,8 +53,11 @@ def main() -> None:
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True)
     tasks = harness.tasks(harness.workload(arguments.workload, arguments.count, arguments.categories), params)
     named = configs({name: f"draft={drafter}" for name, drafter in DRAFTERS.items()})
-    arms = choose_arms(list(named.values()), {}, [64])
-    report(list(named), harness.run(EngineContest(arguments.model, {"weights": arguments.weights}, arms, tasks, 1)))
+    configurations = choose_configurations(list(named.values()), {}, [64])
+    report(
+        list(named),
+        harness.run(EngineComparison(arguments.model, {"weights": arguments.weights}, configurations, tasks, 1)),
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sooner.hardware import physical_cores
+from sooner.system.hardware import physical_cores
 
 FORMATS = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 MODES = {

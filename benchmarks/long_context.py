@@ -7,8 +7,8 @@ import textwrap
 import harness
 
 from sooner import SamplingParams
-from sooner.bench.arms import choose_arms
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import choose_configurations
 from sooner.bench.workload import Task
 from sooner.text.tokenizer import Tokenizer
 from sooner.weights.folder import find_model
@@ -44,16 +44,16 @@ def main() -> None:
             1, None, [{"role": "user", "content": TURNS[0]}], SamplingParams(temperature=0, max_tokens=64), TURNS[1:]
         ),
     }
-    arms = choose_arms(["", f"draft={harness.SMALL}"], {}, [1])
-    contest = EngineContest(arguments.model, {"weights": arguments.weights}, arms, [], 1)
+    configurations = choose_configurations(["", f"draft={harness.SMALL}"], {}, [1])
+    comparison = EngineComparison(arguments.model, {"weights": arguments.weights}, configurations, [], 1)
     for name, task in workloads.items():
-        contest.tasks, contest.finished = [task], []
+        comparison.tasks, comparison.finished = [task], []
         rows = [
-            [one.arm.name, *map(harness.spell, (one.overall.speedup, one.overall.decode_speedup))]
-            for one in harness.run(contest)
+            [one.configuration.name, *map(harness.spell, (one.overall.speedup, one.overall.decode_speedup))]
+            for one in harness.run(comparison)
         ]
         harness.print_table([name, "Speed-up", "Decoding"], rows)
-        samples = contest.finished[0][-1].samples
+        samples = comparison.finished[0][-1].samples
         print("Prompt tokens of each turn:", [one.prompt_tokens for one in samples])
         print("Of those, computed:", [one.prompt_tokens - one.cached_tokens for one in samples])
 

@@ -83,7 +83,7 @@ def resident_mb(pid: int) -> float:
     return kilobytes * 1024 / 1e6
 
 
-class Arm:
+class Configuration:
     """A server, and what has been measured on it."""
 
     def __init__(self, url: str, pid: int, bodies: Sequence[Body]) -> None:
@@ -154,21 +154,21 @@ class Arm:
             return response.read()
 
 
-def compare(case: Case, arguments: argparse.Namespace) -> list[Arm]:
-    """The ordinary arm, then the costly one."""
+def compare(case: Case, arguments: argparse.Namespace) -> list[Configuration]:
+    """The ordinary configuration, then the costly one."""
     flags = ["--weights", arguments.weights, *["--api-key", "chat", "--api-key", "neighbour"] * case.has_keys]
     flags += ["--threads", arguments.threads] if arguments.threads else []
     with ExitStack() as servers:
-        arms = []
+        configurations = []
         for bodies in ([case.ordinary], case.costly):
             earlier = family(os.getpid())
             url = servers.enter_context(harness.serving(arguments.model, *flags))
             pid = max(family(os.getpid()) - earlier, key=lambda one: len(family(one)))
-            arms.append(Arm(url, pid, bodies))
+            configurations.append(Configuration(url, pid, bodies))
         for number in range(arguments.rounds):
-            for arm in reversed(arms) if number % 2 else arms:
-                arm.run_round(float("inf") if case.runs_to_its_end else arguments.seconds)
-    return arms
+            for configuration in reversed(configurations) if number % 2 else configurations:
+                configuration.run_round(float("inf") if case.runs_to_its_end else arguments.seconds)
+    return configurations
 
 
 def main() -> None:
@@ -185,8 +185,8 @@ def main() -> None:
     missed = []
 
     def row(name: str) -> list[str]:
-        ordinary, costly = arms = compare(cases(arguments.prompt_tokens)[name], arguments)
-        means = [[statistics.mean(times) for times in arm.rounds] for arm in arms]
+        ordinary, costly = configurations = compare(cases(arguments.prompt_tokens)[name], arguments)
+        means = [[statistics.mean(times) for times in configuration.rounds] for configuration in configurations]
         ratios = [beside_costly / beside_ordinary for beside_ordinary, beside_costly in zip(*means, strict=True)]
         if statistics.median(ratios) > ALLOWED_RATIO or costly.growth_mb - ordinary.growth_mb > ALLOWED_MB:
             missed.append(name)
@@ -195,8 +195,8 @@ def main() -> None:
             ", ".join(sorted(costly.statuses)) or "unfinished",
             " / ".join(f"{statistics.median(seconds):.2f}" for seconds in means),
             harness.median_with_interval(ratios),
-            " / ".join(f"{max(map(max, arm.rounds)):.2f}" for arm in arms),
-            " / ".join(f"{arm.growth_mb:.0f}" for arm in arms),
+            " / ".join(f"{max(map(max, configuration.rounds)):.2f}" for configuration in configurations),
+            " / ".join(f"{configuration.growth_mb:.0f}" for configuration in configurations),
         ]
 
     print("Pairs are: beside the ordinary request / beside the costly one.")

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 from sooner import SamplingParams
-from sooner.bench.arms import choose_arms
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import choose_configurations
 from sooner.weights.folder import find_model
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--config", action="append", default=[], help="a further arm, as for `sooner bench`")
+    parser.add_argument("--config", action="append", default=[], help="a further configuration, as for `sooner bench`")
     arguments = parser.parse_args()
 
     params = SamplingParams(temperature=1, max_tokens=arguments.max_tokens)
@@ -40,13 +40,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory(suffix="-useless") as useless:
         write_useless_model(useless)
         configs = ["", f"draft={harness.SMALL}", f"draft={useless}", *arguments.config]
-        arms = choose_arms(configs, {}, [arguments.concurrency])
-        results = harness.run(EngineContest(arguments.model, {}, arms, tasks, arguments.repeats))
+        configurations = choose_configurations(configs, {}, [arguments.concurrency])
+        results = harness.run(EngineComparison(arguments.model, {}, configurations, tasks, arguments.repeats))
     harness.print_table(
-        ["Arm", "Tokens/s", "Speed-up", "Decoding"],
+        ["Configuration", "Tokens/s", "Speed-up", "Decoding"],
         (
             [
-                one.arm.name,
+                one.configuration.name,
                 f"{figures.tokens_per_second:.1f}",
                 *map(harness.spell, (figures.speedup, figures.decode_speedup)),
             ]

@@ -8,13 +8,13 @@ import math
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 
 import harness
 import torch
 from llama_cpp_peer import LlamaCpp
 from torch.nn import functional
 
-from sooner import LLM
 from sooner.backends.base import Segment
 from sooner.cache.pages import pages_for
 
@@ -22,11 +22,11 @@ WINDOW = 512
 
 
 def ours(model: str, weights: str, text: str, windows: int) -> float:
-    with LLM(model, draft="none", weights=weights, progress=False) as llm:
-        tokens, loss = llm.tokenizer.encode(text), 0.0
+    with closing(harness.load_engine(model, draft="none", weights=weights)) as loaded:
+        tokens, loss = loaded.engine.tokenizer.encode(text), 0.0
         for start in range(0, windows * WINDOW, WINDOW):
             window, scored = tokens[start : start + WINDOW], WINDOW // 2 - 1
-            logits = llm._engine.model.forward([Segment.chain(range(pages_for(WINDOW)), 0, window[:-1], scored)])
+            logits = loaded.engine.model.forward([Segment.chain(range(pages_for(WINDOW)), 0, window[:-1], scored)])
             loss += functional.cross_entropy(logits, torch.tensor(window[-scored:])).item()
     return math.exp(loss / windows)
 

@@ -9,8 +9,8 @@ import harness
 import psutil
 
 from sooner import LLM, SamplingParams
-from sooner.bench.arms import Arm
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import Configuration
 
 SHAPES = {
     "One rank, two threads": {"threads": 2},
@@ -42,11 +42,13 @@ def main() -> None:
     shares = ", ".join(f"{one:.2f} GB ({one / alone:.0%})" for one in sharded)
     print(f"Peak memory: {alone:.2f} GB alone; on two ranks {shares}")
 
-    arms = [Arm({"draft": ["none"], **options}) for options in SHAPES.values()]
+    configurations = [Configuration({"draft": ["none"], **options}) for options in SHAPES.values()]
     tasks = harness.tasks(
         harness.stories(arguments.count), SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     )
-    results = harness.run(EngineContest(arguments.model, {"kv_cache_gb": 0.2}, arms, tasks, arguments.repeats))
+    results = harness.run(
+        EngineComparison(arguments.model, {"kv_cache_gb": 0.2}, configurations, tasks, arguments.repeats)
+    )
     first = results[0].overall
     harness.print_table(
         ["", "Time per token, ms", "Speed against the first", "First token, s"],

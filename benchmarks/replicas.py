@@ -10,7 +10,7 @@ import harness
 import psutil
 from served import clients_of, time_in_turns
 
-from sooner import hardware
+from sooner.system import hardware
 
 
 def front_cpu_seconds() -> float:
@@ -44,7 +44,10 @@ def main() -> None:
             before = front_cpu_seconds()
             timings = measure(width, arguments.max_tokens)
             relaying = (front_cpu_seconds() - before) / (rounds * width * arguments.max_tokens)
-            speeds = [width * arguments.max_tokens / statistics.median(arm) for arm in zip(*timings, strict=True)]
+            speeds = [
+                width * arguments.max_tokens / statistics.median(configuration)
+                for configuration in zip(*timings, strict=True)
+            ]
             ratio = harness.median_with_interval([one / two for one, two in timings])
             rows.append([width, *(f"{speed:.0f}" for speed in speeds), ratio, f"{1000 * relaying:.2f}"])
         delays = [1000 * (two - one) for one, two in measure(1, 1)]

@@ -6,11 +6,12 @@ import random
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import harness
 
-from sooner import LLM, SamplingParams
+from sooner import SamplingParams
 from sooner.drafters.store import DraftStore
 from sooner.drafters.suffix import SuffixDrafter
 
@@ -29,9 +30,10 @@ def megabytes(field: str) -> float:
 
 def measure(model: str, job: str, size: int) -> tuple[float, float, float]:
     """Seconds in all, seconds outside the model's passes, and the peak of added memory."""
-    with LLM(model, weights="int8", progress=False) as llm, tempfile.TemporaryDirectory() as folder:
-        llm.generate(tokens(20, seed=-1), SamplingParams(max_tokens=20, **OPTIONS))
-        passes, forward = [], llm._engine.model.forward
+    with closing(harness.load_engine(model, weights="int8")) as loaded, tempfile.TemporaryDirectory() as folder:
+        engine = loaded.engine
+        harness.answer(engine, [tokens(20, seed=-1)], SamplingParams(max_tokens=20, **OPTIONS))
+        passes, forward = [], engine.model.forward
 
         def timed(segments: list) -> object:
             started = time.perf_counter()
@@ -39,15 +41,17 @@ def measure(model: str, job: str, size: int) -> tuple[float, float, float]:
             passes.append(time.perf_counter() - started)
             return logits
 
-        llm._engine.model.forward = timed
+        engine.model.forward = timed
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before, started = megabytes("VmRSS"), time.perf_counter()
         if job.startswith("Prompt"):
-            llm.generate(tokens(size), SamplingParams(max_tokens=1, **OPTIONS))
+            harness.answer(engine, [tokens(size)], SamplingParams(max_tokens=1, **OPTIONS))
         elif job.startswith("Answer"):
-            llm.generate("Once upon a time", SamplingParams(max_tokens=size, **OPTIONS))
+            harness.answer(
+                engine, [engine.tokenizer.encode("Once upon a time")], SamplingParams(max_tokens=size, **OPTIONS)
+            )
         elif job.startswith("Batch"):
-            llm.generate([tokens(16, seed) for seed in range(size)], SamplingParams(max_tokens=16, **OPTIONS))
+            harness.answer(engine, [tokens(16, seed) for seed in range(size)], SamplingParams(max_tokens=16, **OPTIONS))
         else:
             fill_save_and_open(folder, size)
         seconds = time.perf_counter() - started

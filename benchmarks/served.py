@@ -13,10 +13,10 @@ import harness
 
 from sooner import LLM, SamplingParams
 
-Arm = Callable[[Sequence[harness.Conversation]], list[str]]
+Configuration = Callable[[Sequence[harness.Conversation]], list[str]]
 
 
-def clients_of(url: str, options: dict[str, Any]) -> Arm:
+def clients_of(url: str, options: dict[str, Any]) -> Configuration:
     """A streaming client for each prompt, all at once."""
 
     def ask(messages: harness.Conversation) -> str:
@@ -30,14 +30,16 @@ def clients_of(url: str, options: dict[str, Any]) -> Arm:
     return ask_all
 
 
-def time_in_turns(arms: Sequence[Arm], prompts: Sequence[harness.Conversation], width: int) -> list[list[float]]:
-    """Each round's seconds for each arm. The first round is left out: it touches the engines' memory first."""
+def time_in_turns(
+    configurations: Sequence[Configuration], prompts: Sequence[harness.Conversation], width: int
+) -> list[list[float]]:
+    """Each one's seconds in each round. The first round is left out: it touches the engines' memory first."""
     rounds = []
     for start in range(0, len(prompts), width):
-        texts, seconds = set(), [0.0] * len(arms)
-        for index in sorted(range(len(arms)), reverse=len(rounds) % 2 == 1):
+        texts, seconds = set(), [0.0] * len(configurations)
+        for index in sorted(range(len(configurations)), reverse=len(rounds) % 2 == 1):
             started = time.perf_counter()
-            texts.add(tuple(arms[index](prompts[start : start + width])))
+            texts.add(tuple(configurations[index](prompts[start : start + width])))
             seconds[index] = time.perf_counter() - started
         if len(texts) > 1:
             raise SystemExit("the texts differ")
@@ -56,11 +58,11 @@ def main() -> None:
     width, options = arguments.concurrency, {"temperature": 0.7, "seed": 1, "max_tokens": arguments.max_tokens}
     stories = harness.stories(width * (arguments.rounds + 1))
     with LLM(arguments.model, progress=False) as llm, harness.serving(arguments.model) as url:
-        arms = [
+        configurations = [
             lambda wave: [reply.text for reply in llm.chat(wave, SamplingParams(**options))],
             clients_of(url, options),
         ]
-        ratios = [library / server for library, server in time_in_turns(arms, stories, width)]
+        ratios = [library / server for library, server in time_in_turns(configurations, stories, width)]
         print(f"{harness.describe(llm)}; {width} at a time: served / library = {harness.median_with_interval(ratios)}")
 
 

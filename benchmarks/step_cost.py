@@ -14,14 +14,13 @@ from functools import partial
 import harness
 import numpy as np
 
-from sooner import LLM
 from sooner.backends.base import Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, pages_for
-from sooner.hardware import physical_cores
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
+from sooner.system.hardware import physical_cores
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model
 
@@ -44,11 +43,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
 
-    llm = LLM(arguments.model, draft="none", weights=arguments.weights, progress=False)
-    folder, model = find_model(arguments.model), llm._engine.model
+    loaded = harness.load_engine(arguments.model, draft="none", weights=arguments.weights)
+    folder, model = find_model(arguments.model), loaded.engine.model
     with Checkpoint(folder) as checkpoint:
         weight_bytes = DecoderLayout(Architecture.from_folder(folder), checkpoint, arguments.weights).step_bytes
-    generator, text = random.Random(0), llm.tokenizer.encode(" ".join(one[0]["content"] for one in harness.stories(60)))
+    generator, text = (
+        random.Random(0),
+        loaded.engine.tokenizer.encode(" ".join(one[0]["content"] for one in harness.stories(60))),
+    )
     pages = list(range(pages_for(arguments.context + max(arguments.rows))))
 
     def forward(start: int, rows: int, outputs: int) -> None:
@@ -71,7 +73,7 @@ def main() -> None:
 
     reading = np.array(min((times[pattern] for pattern in READ_PATTERNS), key=statistics.median))
     bandwidth, streamed = READ_BYTES / reading, weight_bytes / np.array(times[1])
-    print(harness.describe(llm))
+    print(harness.describe(loaded))
     print(f"Read bandwidth {np.median(bandwidth) / 1e9:.1f} GB/s; one row streams {np.median(streamed) / 1e9:.1f} GB/s")
     print(f"Share of the bandwidth: {harness.median_with_interval(list(streamed / bandwidth))}")
     print("| Rows | ms | One-row steps [95%] |\n|---|---|---|")

@@ -6,21 +6,26 @@ from pathlib import Path
 import harness
 
 from sooner import SamplingParams
-from sooner.bench.arms import Arm
-from sooner.bench.contest import EngineContest
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import Configuration
 from sooner.train.recipe import KINDS
 
 
-def arms_for(folder: Path) -> dict[str, Arm]:
-    arms = {"plain": Arm({"draft": ["none"]}), "`suffix` alone": Arm({"draft": ["suffix"]})}
+def configurations_for(folder: Path) -> dict[str, Configuration]:
+    configurations = {
+        "plain": Configuration({"draft": ["none"]}),
+        "`suffix` alone": Configuration({"draft": ["suffix"]}),
+    }
     for method, kind in KINDS.items():
         alone = {"draft": ["none", str(folder / method)]}
-        arms[f"{kind}, chain"] = Arm({"draft": ["none", f"{folder / method}:tree=false"], "draft_tokens": 4})
+        configurations[f"{kind}, chain"] = Configuration(
+            {"draft": ["none", f"{folder / method}:tree=false"], "draft_tokens": 4}
+        )
         for nodes in (4, 8, 16, 32) if method == "dflash" else (16,):
-            arms[f"{kind}, tree of {nodes}"] = Arm(alone | {"draft_tokens": nodes})
-        arms[f"{kind}, planner"] = Arm(alone)
-        arms[f"{kind} and `suffix`, planner"] = Arm({"draft": ["suffix", str(folder / method)]})
-    return arms
+            configurations[f"{kind}, tree of {nodes}"] = Configuration(alone | {"draft_tokens": nodes})
+        configurations[f"{kind}, planner"] = Configuration(alone)
+        configurations[f"{kind} and `suffix`, planner"] = Configuration({"draft": ["suffix", str(folder / method)]})
+    return configurations
 
 
 def main() -> None:
@@ -36,14 +41,16 @@ def main() -> None:
 
     params = SamplingParams(temperature=arguments.temperature, max_tokens=arguments.max_tokens)
     tasks = harness.tasks(harness.workload(arguments.workload, arguments.count, ["chat"]), params)
-    arms = arms_for(arguments.folder)
-    plain, *results = harness.run(EngineContest(arguments.model, {}, list(arms.values()), tasks, arguments.repeats))
+    configurations = configurations_for(arguments.folder)
+    plain, *results = harness.run(
+        EngineComparison(arguments.model, {}, list(configurations.values()), tasks, arguments.repeats)
+    )
     print(f"Plain decoding: {1 / plain.overall.tpot_seconds:.1f} tokens/s")
     harness.print_table(
         ["Drafter", "Tokens per step", "Decoding speed-up"],
         (
-            [name, f"{one.overall.tokens_per_step:.2f}", harness.spell(one.overall.decode_speedup)]
-            for name, one in zip(list(arms)[1:], results, strict=True)
+            [name, f"{one.overall.tokens_per_step:.2f}", harness.format_speedup(one.overall.decode_speedup)]
+            for name, one in zip(list(configurations)[1:], results, strict=True)
         ),
     )
 

@@ -13,9 +13,9 @@ import typer
 from sooner import LLM
 from sooner.cli import main, serve
 from sooner.drafters.ngram import NgramDrafter
-from sooner.loading.devices import explain_gpu_gaps
 from sooner.models.architecture import Architecture
 from sooner.models.config import Config
+from sooner.models.devices import explain_gpu_gaps
 from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
 from support.servers import Server
@@ -62,7 +62,7 @@ def url(models):
 @pytest.fixture
 def workspace(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sooner.hardware.physical_cores", lambda: 1)
+    monkeypatch.setattr("sooner.system.hardware.physical_cores", lambda: 1)
     others = dict.fromkeys(("openai-community/gpt2", "distilbert/distilgpt2"), "other")
     for name, kind in (dict.fromkeys(MODELS, "llama") | others).items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -20,7 +20,7 @@ from sooner.options import Options
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
 from sooner.system import forks
-from sooner.text.prompts import encode_plain, encode_prompt
+from sooner.text.encoding import encode_plain, encode_prompt
 
 logger = logging.getLogger("sooner")
 
@@ -48,9 +48,10 @@ class LLM:
         self._inherited: Assembly | None = None
         forks.in_child(self, LLM._disown)
         self.tokenizer = assembly.engine.tokenizer
+        self.max_model_len = assembly.engine.max_model_len
         self.settings = assembly.settings
         """One line on the weights, kernels, threads, memory and drafters in use."""
-        self.default_params = SamplingParams(**assembly.sampling_defaults)
+        self.default_params = assembly.default_params
         """From the model's generation_config.json; used where a call gives no parameters."""
 
     def __enter__(self) -> Self:
@@ -115,10 +116,10 @@ class LLM:
         Jobs are read a few batches ahead, so there may be any number. One that fails gets a reply with its `error`.
         A Reply among them keeps its place and is passed on. Closing the generator early aborts the rest.
         """
-        with closing(self._generate_numbered(jobs, in_order=True)) as replies:
+        with closing(self.generate_numbered(jobs, in_order=True)) as replies:
             yield from (reply for _, reply in replies)
 
-    def _generate_numbered(self, jobs: Iterable[Job], *, in_order: bool) -> Generator[tuple[int, Reply], None, None]:
+    def generate_numbered(self, jobs: Iterable[Job], *, in_order: bool) -> Generator[tuple[int, Reply], None, None]:
         """Each reply with its place among them all."""
         entries = enumerate(itertools.chain.from_iterable(map(partial(self._submit, Call()), jobs)))
         window: dict[int, Request | Reply] = {}

@@ -82,7 +82,7 @@ class DraftTree:
             node = self.parents[node]
         return nodes[::-1]
 
-    def spell(self, node: int) -> list[int]:
+    def tokens_to(self, node: int) -> list[int]:
         """The tokens from the root down to `node`."""
         return [self.tokens[step] for step in self.path(node)]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sooner.chat.prompts import Prompter
+from sooner.chat.prompter import Prompter
 from sooner.chat.protocol import ChatRequest
 from sooner.text.tokenizer import Tokenizer
 

@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 
-from sooner import hardware
 from sooner.engine.engine import Engine
+from sooner.system import hardware
 
 
 def edit_json(path, change):

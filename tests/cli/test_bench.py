@@ -6,7 +6,7 @@ import pytest
 
 from sooner.bench import runs
 from sooner.bench.advice import advise
-from sooner.bench.arms import Arm, choose_arms, parse_config
+from sooner.bench.configurations import Configuration, choose_configurations, parse_config
 from sooner.bench.figures import summarise
 from sooner.bench.runs import Run, Sample, interleave
 from sooner.bench.workload import Task, choose_records
@@ -33,10 +33,10 @@ def bench(sooner, model, workload):
     return lambda *flags: sooner("bench", model, workload, "--threads", 1, "--max-tokens", 21, "--ignore-eos", *flags)
 
 
-def arms_of(result):
+def configurations_of(result):
     assert result.status == 0, result.err
     [report] = result.objects
-    return {(arm["name"], arm["concurrency"]): arm for arm in report["arms"]}
+    return {(configuration["name"], configuration["concurrency"]): configuration for configuration in report["arms"]}
 
 
 def test_the_default_report_has_tables_advice_and_a_plot(bench, tmp_path):
@@ -50,8 +50,10 @@ def test_the_default_report_has_tables_advice_and_a_plot(bench, tmp_path):
 
 def test_counts_are_exact_for_a_drafter_that_is_always_right(bench, model):
     config = f"--draft none --draft {model}:weights=auto,tree=false --draft-tokens 3"
-    arms = arms_of(bench("--json", "--config", config, "--temperature", 0.9, "--category", "letters"))
-    plain, drafted = arms["--draft none", 1], arms[config, 1]
+    configurations = configurations_of(
+        bench("--json", "--config", config, "--temperature", 0.9, "--category", "letters")
+    )
+    plain, drafted = configurations["--draft none", 1], configurations[config, 1]
     assert (plain["requests"], plain["output_tokens"], plain["tokens_per_step"]) == (4, 84, 1)
     assert (drafted["accepted_tokens"], drafted["drafted_tokens"], drafted["tokens_per_step"]) == (60, 60, 4)
     assert drafted["different_texts"] == 0
@@ -65,9 +67,9 @@ def test_every_repeat_starts_cold_on_weights_that_are_read_once(bench, monkeypat
         Checkpoint, "read_runs", lambda self, name, shape: names.append(name) or read(self, name, shape)
     )
     flags = ("--json", "--config", "draft=suffix draft_tokens=8", "--temperature", 1, "--repeats")
-    thrice = arms_of(bench(*flags, 3))
+    thrice = configurations_of(bench(*flags, 3))
     assert len(names) == len(set(names)) > 0
-    for key, once in arms_of(bench(*flags, 1)).items():
+    for key, once in configurations_of(bench(*flags, 1)).items():
         for count in ("accepted_tokens", "drafted_tokens", "cached_tokens"):
             assert once[count] == thrice[key][count]
 
@@ -75,7 +77,7 @@ def test_every_repeat_starts_cold_on_weights_that_are_read_once(bench, monkeypat
 def test_changed_text_is_reported_and_never_recommended(bench, model):
     result = bench("--json", "--config", f"draft={model} verifier=synthetic:length=3", "--seed", 7, "--temperature", 1)
     [report] = result.objects
-    assert [arm["different_texts"] > 0 for arm in report["arms"]] == [False, True]
+    assert [configuration["different_texts"] > 0 for configuration in report["arms"]] == [False, True]
     assert report["advice"][0]["flags"] == "--threads 1 --draft none"
     assert [prompt["seed"] for prompt in report["prompts"]] == [7, 8, 9, 10]
     assert report["hardware"]["cores"] >= 1
@@ -90,7 +92,7 @@ def test_an_interruption_reports_the_complete_repeats(bench, monkeypatch):
             raise KeyboardInterrupt
         call(*arguments)
 
-    monkeypatch.setattr("sooner.bench.contest.interleave", once)
+    monkeypatch.setattr("sooner.bench.comparison.interleave", once)
     result = bench("--json", "--config", "draft=ngram", "--repeats", 3)
     assert (result.status, result.objects[0]["repeats"]) == (130, 1)
 
@@ -127,9 +129,11 @@ def test_prompts_are_spread_over_categories_and_never_repeated(tmp_path):
     assert len(choose_records(path, 2)) == 2
 
 
-def test_each_arm_has_a_plain_twin_with_its_other_options():
-    arms = choose_arms(["weights=int8 draft=ngram concurrency=4", "--draft-tokens=2", "draft=none"], {}, [])
-    assert [(arm.concurrency, arm.name) for arm in arms] == [
+def test_each_configuration_has_a_plain_twin_with_its_other_options():
+    configurations = choose_configurations(
+        ["weights=int8 draft=ngram concurrency=4", "--draft-tokens=2", "draft=none"], {}, []
+    )
+    assert [(configuration.concurrency, configuration.name) for configuration in configurations] == [
         (1, "--draft none"),
         (1, "--draft-tokens 2"),
         (4, "--draft none --weights int8"),
@@ -139,8 +143,8 @@ def test_each_arm_has_a_plain_twin_with_its_other_options():
 
 def test_a_name_can_be_pasted_into_a_shell():
     options = {"draft": ["my models/$(small)", "ngram:min=3,max=5"], "draft_tokens": 4}
-    assert parse_config(Arm(options).name) == options
-    assert shlex.split(Arm(options).name)[1] == "my models/$(small)"
+    assert parse_config(Configuration(options).name) == options
+    assert shlex.split(Configuration(options).name)[1] == "my models/$(small)"
 
 
 class Scripted(Run):
@@ -161,14 +165,14 @@ class Scripted(Run):
         self.log.append(self)
 
 
-def results_for(arms, *repeats):
+def results_for(configurations, *repeats):
     passes = [[Scripted(seconds) for seconds in repeat] for repeat in repeats]
     for one in passes:
         interleave(one)
-    return summarise(arms, passes)
+    return summarise(configurations, passes)
 
 
-def test_arms_take_turns():
+def test_configurations_take_turns():
     log = []
     pair = [Scripted([1, 1, 1], log), Scripted([9, 9, 9], log)]
     interleave(pair)
@@ -176,7 +180,7 @@ def test_arms_take_turns():
 
 
 def test_figures():
-    _, result = results_for([Arm().plain, Arm()], [[9, 9], [1, 7]], [[9, 9], [1, 1]])
+    _, result = results_for([Configuration().plain, Configuration()], [[9, 9], [1, 7]], [[9, 9], [1, 1]])
     figures = result.overall
     assert figures.tokens_per_second == pytest.approx(44 / 14)
     assert (figures.speedup.low, figures.speedup.overall, figures.speedup.high) == pytest.approx((2, 40 / 14, 5))
@@ -187,11 +191,15 @@ def test_figures():
 
 @pytest.mark.parametrize(("tuned_seconds", "flags"), [(3.9, ""), (3, "--draft-tokens 4")])
 def test_tuning_is_advised_only_for_a_clear_lead(tuned_seconds, flags):
-    results = results_for([Arm().plain, Arm(), Arm({"draft_tokens": 4})], [[9], [4], [tuned_seconds]])
+    results = results_for(
+        [Configuration().plain, Configuration(), Configuration({"draft_tokens": 4})], [[9], [4], [tuned_seconds]]
+    )
     assert [advice.flags for advice in advise(results, {})] == [flags]
 
 
 @pytest.mark.parametrize(("common", "flags"), [({}, "--max-batch 100"), ({"max_batch": 4}, "--max-batch 4")])
 def test_advice_names_the_batch_that_was_measured(common, flags):
-    arm = Arm(concurrency=100)
-    assert [advice.flags for advice in advise(results_for([arm.plain, arm], [[9], [4]]), common)] == [flags]
+    configuration = Configuration(concurrency=100)
+    assert [
+        advice.flags for advice in advise(results_for([configuration.plain, configuration], [[9], [4]]), common)
+    ] == [flags]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sooner.bench.replay import replay as replay_traces
+from sooner.bench.trace_scoring import replay as replay_traces
 from sooner.drafters.suffix import SuffixDrafter
 from support.tiny import VOCAB_SIZE
 

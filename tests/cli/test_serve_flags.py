@@ -10,9 +10,9 @@ import pytest
 
 from sooner.cli import serve
 from sooner.errors import ModelError
-from sooner.loading.draft_choices import read_draft_option
-from sooner.loading.speculation import read_verifier_option
 from sooner.server.replicas.cluster import joining
+from sooner.speculation.draft_choices import read_draft_option
+from sooner.speculation.setup import read_verifier_option
 
 
 @pytest.fixture

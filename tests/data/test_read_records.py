@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sooner import SamplingParams
 from sooner.chat.entries import read_entry
 from sooner.data import Record, lines, read_records
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.data.template import Template
 from sooner.errors import FileError, OptionError, RequestError
 

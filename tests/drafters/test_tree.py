@@ -2,8 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sooner import DraftTree
-from sooner.drafters.calibration import Calibration
-from sooner.drafters.candidates import Candidates
+from sooner.speculation.calibration import Calibration
+from sooner.speculation.candidates import Candidates
 from sooner.tree import ROOT
 
 quick = settings(deadline=None, derandomize=True, max_examples=100)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sooner.drafters.draft_model import DraftModel
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.sampling.params import SamplingParams
 from support.decoders import load_decoder, random_tokens
 from support.engines import Oracle

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from sooner.drafters import guard
 from sooner.drafters.base import Drafter
-from sooner.drafters.draft_model import DraftModel
-from sooner.loading.draft_choices import read_draft_option
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.sampling.params import SamplingParams
+from sooner.speculation import fault_isolation
+from sooner.speculation.draft_choices import read_draft_option
 from sooner.tree import DraftTree
 from support.decoders import load_decoder
 from support.engines import Oracle
@@ -138,7 +138,7 @@ def test_an_abort_may_overtake_its_request(tiny_rig, plain):
 
 @pytest.mark.parametrize("is_misread", [False, True])
 def test_a_draft_model_that_never_guesses_right_is_reported(tiny_rig, model, plain, caplog, monkeypatch, is_misread):
-    monkeypatch.setattr(guard, "TRIAL_STEPS", 12)
+    monkeypatch.setattr(fault_isolation, "TRIAL_STEPS", 12)
     drafter = DraftModel(load_decoder(model), "twin")
     if is_misread:
         drafter.draft = lambda contexts: [DraftTree([257], [-1], [0.9])] * len(contexts)

@@ -6,9 +6,9 @@ from collections import Counter
 from types import FunctionType, ModuleType
 
 from sooner.drafters.base import DraftContext
-from sooner.drafters.draft_model import DraftModel
-from sooner.loading.draft_choices import read_draft_option
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.sampling.params import SamplingParams
+from sooner.speculation.draft_choices import read_draft_option
 from support.decoders import load_decoder, random_tokens
 from support.engines import Adversary
 

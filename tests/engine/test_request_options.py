@@ -9,10 +9,10 @@ import tokenizers
 import torch
 
 from sooner import LLM, DraftTree, RequestError, SamplingParams, StructuredOutputs
-from sooner.drafters.draft_model import DraftModel
-from sooner.loading.draft_choices import read_draft_option
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.sampling import MultinomialProcessor, TopKNucleusProcessor
 from sooner.sampling.grammar_hosts import GrammarHosts
+from sooner.speculation.draft_choices import read_draft_option
 from support.decoders import chain_logits, load_decoder
 from support.engines import Adversary, Oracle
 from support.tiny import EOS_TOKEN_ID

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
-from sooner.drafters.draft_model import DraftModel
-from sooner.loading.draft_choices import read_draft_option
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.sampling.params import SamplingParams
+from sooner.speculation.draft_choices import read_draft_option
 from sooner.text.tokenizer import Tokenizer
 from support.decoders import load_decoder
 from support.engines import Adversary, Rig

@@ -7,7 +7,7 @@ import pytest
 
 from sooner import SamplingParams
 from sooner.cache.windows import window_span
-from sooner.drafters.draft_model import DraftModel
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.text.tokenizer import Tokenizer
 from support.decoders import load_decoder
 from support.engines import Adversary, Oracle, Rig

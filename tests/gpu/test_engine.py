@@ -10,7 +10,7 @@ from sooner import LLM, SamplingParams
 from sooner.backends.base import KvSpec
 from sooner.backends.gpu import attention
 from sooner.backends.gpu.store import GpuKvStore
-from sooner.loading import gpu_check
+from sooner.models import gpu_check
 from sooner.testing.distribution import p_value, transition_probs
 from support.engines import Adversary
 from support.learned import KINDS, record_drafts, save_drafter
@@ -60,7 +60,7 @@ def test_same_text_and_logprobs_in_a_batch_with_trees(load, shallow, plain, draf
     llm = load(shallow, **options)
     replies = llm.generate(PROMPTS, PARAMS)
     assert [(one.token_ids, one.logprobs) for one in replies] == [(one.token_ids, one.logprobs) for one in plain]
-    assert llm._engine.speculator.hybrid.faults == 0
+    assert llm._engine.speculator.ensemble.faults == 0
     assert sum(one.stats.accepted_tokens for one in replies) >= {"adversary": 3, "itself": 8, "planned": 1}[drafter]
 
 

@@ -9,8 +9,8 @@ from sooner import LLM, OptionError
 from sooner.backends.base import AttentionSpec, KvSpec, Norm, Rope, Segment
 from sooner.backends.gpu.coverage import missing_operations
 from sooner.backends.reference import ReferenceBackend
-from sooner.loading.devices import explain_gpu_gaps
 from sooner.models.architecture import Architecture
+from sooner.models.devices import explain_gpu_gaps
 from sooner.models.registry import families
 from support.decoders import load_decoder, random_tokens, relative_error
 from support.tiny import save_tiny_model

@@ -7,7 +7,7 @@ import random_models
 import torch
 
 from sooner import LLM, SamplingParams
-from sooner.loading import gpu_check
+from sooner.models import gpu_check
 from support.engines import Adversary
 
 
@@ -26,7 +26,7 @@ def test_same_text_in_bfloat16(tmp_path):
         draft = ["auto", Adversary(plain, nodes=64), random_models.write_eagle(tmp_path / "eagle", config)]
         with LLM(model, draft=draft, draft_tokens=80, chunk_size=100, **options) as llm:
             replies = llm.generate(prompts, params)
-            assert llm._engine.speculator.hybrid.faults == 0
+            assert llm._engine.speculator.ensemble.faults == 0
     assert [(one.token_ids, one.logprobs) for one in replies] == [(one.token_ids, one.logprobs) for one in plain]
     assert sum(reply.stats.accepted_tokens for reply in replies) > 50
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Norm, Reach, Rope, Segment
-from sooner.backends.gpu import batch, replay
+from sooner.backends.gpu import batch, playback
 from sooner.backends.quantise import BITS, INT4, round_weights
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import ModelError
@@ -147,8 +147,8 @@ def test_a_decoder_with_biases_norms_windows_and_kept_paths(backend, tmp_path, d
 def test_static_buffers_survive_padding_growth_and_a_new_pool(backend, shallow, monkeypatch):
     text = random_tokens(random.Random(0), 21)
     expected = load_decoder(shallow, backend=backend).forward([chain(PAGES, text)]).clone()
-    monkeypatch.setattr(replay, "BUCKETS", (2, 8))
-    monkeypatch.setattr(replay, "_FIRST_ROOM", {"table": 40, "rows": 8, "outputs": 2, "partials": 2})
+    monkeypatch.setattr(playback, "BUCKETS", (2, 8))
+    monkeypatch.setattr(playback, "_FIRST_ROOM", {"table": 40, "rows": 8, "outputs": 2, "partials": 2})
     model = load_decoder(shallow, backend=backend)
     for chunks in ([1, 2, 5, 3, 9, 1], [3, 1]):  # Into a bucket, past each buffer, beyond the buckets, and back.
         start = 0

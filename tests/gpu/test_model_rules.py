@@ -4,7 +4,7 @@ import json
 import shutil
 
 from sooner import LLM, SamplingParams
-from sooner.loading import gpu_check
+from sooner.models import gpu_check
 
 
 def test_bans_hold_on_the_device_with_and_without_drafts(shallow, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sooner.drafters.learned.ddtree import best_paths
+from sooner.drafters.neural.ddtree import best_paths
 
 CHANCES = st.lists(st.floats(0.001, 1) | st.sampled_from([0.25, 0.5, 1.0]), min_size=1, max_size=4)
 
@@ -19,7 +19,7 @@ def test_it_holds_the_best_paths(positions, count, min_prob):
         for path in itertools.product(*(tokens for tokens, _ in ranked[:length]))
     }
     tree = best_paths(ranked, count, min_prob)
-    spelled = [tuple(tree.spell(node)) for node in range(len(tree))]
+    spelled = [tuple(tree.tokens_to(node)) for node in range(len(tree))]
     assert len(set(spelled)) == len(tree)
     assert tree.probs == pytest.approx([paths[path] for path in spelled])
     assert tree.probs == pytest.approx(

@@ -26,7 +26,7 @@ def plain(target):
 
 def run(llm, plain=None):
     replies = llm.generate(PROMPTS, PARAMS)
-    assert llm._engine.speculator.hybrid.faults == 0
+    assert llm._engine.speculator.ensemble.faults == 0
     assert plain is None or [reply.logprobs for reply in replies] == [reply.logprobs for reply in plain]
     return [reply.stats for reply in replies]
 
@@ -70,9 +70,11 @@ def test_drafts_are_equal_alone_batched_cached_and_chunked(target, drafter, veri
 def test_drafts_survive_runs_preemption_and_being_skipped(target, plain, drafter):
     def drafts(*others, skips=False, pages=None):
         llm = load(target, drafter, *others)
-        trees, member = record_drafts(llm), llm._engine.speculator.hybrid._members[-1]
-        ask, pool = member.guard.draft, llm._engine.scheduler.paging.pool
-        member.guard.draft = lambda contexts: ask([one for one in contexts if not skips or len(one.tokens) % 20 < 3])
+        trees, member = record_drafts(llm), llm._engine.speculator.ensemble._members[-1]
+        ask, pool = member.isolation.draft, llm._engine.scheduler.paging.pool
+        member.isolation.draft = lambda contexts: ask(
+            [one for one in contexts if not skips or len(one.tokens) % 20 < 3]
+        )
         pool.grow([], 16 * (pool.size - (pages or pool.size)))
         counts = run(llm, plain)
         assert (sum(one.preemptions for one in counts) > 0) == bool(pages)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sooner import SamplingParams
-from sooner.drafters.learned.block import BlockDrafter
+from sooner.drafters.neural.block_drafter import BlockDrafter
 from sooner.tree import ROOT
 from support.engines import Adversary
 from support.learned import learned_of, load
@@ -66,7 +66,7 @@ def test_draft_logits_step_by_step(target, references, layout, backend):
 
     drafter._grow_ranked = follow_the_text
     [reply] = llm.generate(PROMPT, PARAMS)
-    assert (reply.token_ids, llm._engine.speculator.hybrid.faults) == (plain.token_ids, 0)
+    assert (reply.token_ids, llm._engine.speculator.ensemble.faults) == (plain.token_ids, 0)
     assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
     anchors = sorted(logits.keys() & expected["logits"].keys())
     assert len(anchors) >= 4

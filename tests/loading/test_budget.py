@@ -4,8 +4,9 @@ import random
 import pytest
 
 from sooner import ModelError, OptionError
-from sooner.loading.budget import GB, WORKING_BYTES, PageCost, check_context, check_weights_fit, size_pools
+from sooner.loading.budget import PageCost, check_context, size_pools
 from sooner.options import Options
+from sooner.weights.room import GB, WORKING_BYTES, check_weights_fit
 
 PAGE_BYTES = GB // 100
 

@@ -124,14 +124,14 @@ def test_vocabularies_that_are_padded_differently(tmp_path, rows, verifier):
         [reply], [plain] = llm.generate(PROMPT, params), load(target, draft="none").generate(PROMPT, params)
         assert reply.token_ids == plain.token_ids or (params.temperature and verifier != "match")
         assert reply.stats.accepted_tokens > 8
-        assert llm._engine.speculator.hybrid.faults == 0
+        assert llm._engine.speculator.ensemble.faults == 0
 
 
 def test_a_draft_model_with_a_short_context_never_limits_the_target():
     module = tiny_module("gpt2")
     llm = load(module, draft=["none", tiny_module("gpt2", n_positions=16)], draft_tokens=8, verifier="block")
     assert llm.generate(PROMPT, GREEDY)[0].token_ids == greedy(module, PROMPT, 40)
-    assert llm._engine.speculator.hybrid.faults == 0
+    assert llm._engine.speculator.ensemble.faults == 0
 
 
 def test_tokenizers_of_loaded_models(tmp_path):

@@ -27,7 +27,7 @@ def noise():
 def sampled_drafts(target, draft):
     options = {"verifier": "rejection", "draft_tokens": 4, "seed": SEED, "threads": 1, "kv_cache_gb": 0.01}
     with LLM(target, draft=["none", draft], tensor_parallel=2, **options) as llm:
-        [drafter], trees = llm._engine.speculator.hybrid.drafters, []
+        [drafter], trees = llm._engine.speculator.ensemble.drafters, []
         draft = drafter.draft
 
         def recording(contexts):

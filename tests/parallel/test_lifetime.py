@@ -14,8 +14,7 @@ import torch
 
 from sooner import SamplingParams
 from sooner.errors import ModelError, OptionError, SoonerError
-from sooner.loading import ranks
-from sooner.parallel import group, rendezvous
+from sooner.parallel import group, ranks, rendezvous
 from sooner.weights.checkpoint import Checkpoint
 from support.architectures import tiny_module
 from support.learned import load
@@ -27,7 +26,7 @@ PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True)
 def ranks_of(process=None):
     children = (process or psutil.Process()).children()
     running = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in running if "sooner.loading.child_rank" in child.cmdline()]
+    return [child for child in running if "sooner.parallel.child_rank" in child.cmdline()]
 
 
 @pytest.fixture(autouse=True)

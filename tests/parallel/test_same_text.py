@@ -52,7 +52,7 @@ def test_the_text_is_the_same_with_every_drafter_and_in_any_batch(target, tmp_pa
             ]
             assert replies[0].stats.cached_tokens == cached
             assert sum(one.stats.accepted_tokens for one in replies) > 50
-        assert llm._engine.speculator.hybrid.faults == 0
+        assert llm._engine.speculator.ensemble.faults == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

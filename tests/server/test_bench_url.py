@@ -66,8 +66,13 @@ def test_a_sooner_server_is_compared_with_its_own_plain_decoding(bench, server, 
 
 
 def test_another_server_never_sees_a_prompt_twice_or_a_field_it_may_not_know(bench, peer):
-    [arm] = bench("--url", peer.url)
-    assert (arm["requests"], arm["output_tokens"], arm["drafted_tokens"], arm["speedup"]) == (2, 14, None, None)
+    [configuration] = bench("--url", peer.url)
+    assert (
+        configuration["requests"],
+        configuration["output_tokens"],
+        configuration["drafted_tokens"],
+        configuration["speedup"],
+    ) == (2, 14, None, None)
     assert len({body["messages"][0]["content"] for body in peer.bodies}) == len(peer.bodies) == 4
     assert set(peer.bodies[0]) == {"model", "messages", "temperature", "seed", "max_tokens", "stream", "stream_options"}
     assert "different prompts are needed" in bench("--url", peer.url, "--repeats", 5)

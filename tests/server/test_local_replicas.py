@@ -6,9 +6,9 @@ import psutil
 from server.test_refusals import assert_refused
 from server.test_stopping import freeze_ranks, requests_cut_short
 
-from sooner import hardware
 from sooner.cli.main import execute
-from sooner.loading.budget import WORKING_BYTES
+from sooner.system import hardware
+from sooner.weights.room import WORKING_BYTES
 from support.servers import Replicas, is_gone, wait_until
 
 

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from sooner import OptionError, hardware
+from sooner import OptionError
 from sooner.options import Options
 from sooner.server.replicas import placement
 from sooner.server.replicas.cluster import joining
 from sooner.server.replicas.fleet import Fleet, local_variables
 from sooner.server.replicas.placement import Demand, Placement
 from sooner.server.replicas.reader import WINDOW_BYTES, Reader
+from sooner.system import hardware
 
 SYSTEM = {"role": "system", "content": "Answer with care. " * 300}
 

@@ -32,7 +32,7 @@ def requests_cut_short(server, others=0):
 def freeze_ranks(server):
     """Returns all of the server's processes."""
     processes = psutil.Process(server.process.pid).children(recursive=True)
-    ranks = [one for one in processes if "sooner.loading.child_rank" in one.cmdline()]
+    ranks = [one for one in processes if "sooner.parallel.child_rank" in one.cmdline()]
     assert ranks
     for rank in ranks:
         rank.suspend()

@@ -1,4 +1,4 @@
-from sooner.bench.replay import ReplayScore, replay
+from sooner.bench.trace_scoring import ReplayScore, replay
 from sooner.drafters.base import Drafter
 from sooner.drafters.suffix import SuffixDrafter
 from sooner.tree import DraftTree

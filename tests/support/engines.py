@@ -8,9 +8,9 @@ from sooner.cache.pages import PAGE_TOKENS
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
-from sooner.engine.speculator import Speculator
 from sooner.loading.assembly import allocate
 from sooner.sampling.sampler import Sampler
+from sooner.speculation.speculator import Speculator
 from sooner.tree import ROOT, DraftTree
 from sooner.verifiers.match import MatchVerifier
 
@@ -98,7 +98,7 @@ class Rig:
 
     @property
     def faults(self):
-        return self.engine.speculator.hybrid.faults
+        return self.engine.speculator.ensemble.faults
 
 
 class Oracle(Drafter):

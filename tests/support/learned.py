@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from sooner import LLM
-from sooner.drafters.learned.base import LearnedDrafter
+from sooner.drafters.neural.learned_drafter import LearnedDrafter
 from support.tiny import VOCAB_SIZE
 
 HIDDEN, RANK = 64, 12
@@ -85,7 +85,7 @@ def load(target, *drafts, **options):
 
 
 def learned_of(llm):
-    return next(one for one in llm._engine.speculator.hybrid.drafters if isinstance(one, LearnedDrafter))
+    return next(one for one in llm._engine.speculator.ensemble.drafters if isinstance(one, LearnedDrafter))
 
 
 def record_drafts(llm):

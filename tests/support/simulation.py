@@ -10,9 +10,9 @@ from sooner.cache.pages import PagePool
 from sooner.cache.paging import Paging
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
-from sooner.engine.speculator import Speculator
 from sooner.models.base import Model
 from sooner.sampling.sampler import Sampler
+from sooner.speculation.speculator import Speculator
 from sooner.text.tokenizer import Tokenizer
 from sooner.verifiers.match import MatchVerifier
 

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from sooner.errors import RequestError
-from sooner.text import markers, stand_ins
+from sooner.text import markers, substitutes
 from sooner.text.chat_template import ChatTemplate
 from sooner.text.tokenizer import Tokenizer
 from sooner.weights.folder import find_model
@@ -29,7 +29,7 @@ TEMPLATE = """\
 {%- if m.role == 'tool' %}<tool_response>{{ m.content.replace('/quiet', '') }}</tool_response>{% endif %} <|end|>
 {% endfor %}<|go|>"""
 CONTENTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
-STAND_IN = stand_ins.StandIns()["<"]
+STAND_IN = substitutes.Substitutes()["<"]
 
 
 def make_backend(kind="bytes", names=(*SPECIAL, *TAGS), **flags):
@@ -239,4 +239,4 @@ def test_what_cannot_be_masked_is_refused():
     with pytest.raises(RequestError, match="nested too deeply"):
         tokenizer.encode_chat(user(""), loop=loop)
     with pytest.raises(RequestError, match="nearly all of Unicode"):
-        tokenizer.encode_chat(user("<|end|>" + "".join(map(chr, stand_ins.CANDIDATES))))
+        tokenizer.encode_chat(user("<|end|>" + "".join(map(chr, substitutes.CANDIDATES))))

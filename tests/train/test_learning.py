@@ -12,12 +12,12 @@ import torch
 
 from sooner import SamplingParams
 from sooner.cli.main import execute
-from sooner.loading.draft_choices import ModelChoice
-from sooner.loading.learned import open_layout
-from sooner.loading.sources import inspect_model
 from sooner.models.layout import DecoderLayout
+from sooner.models.sources import inspect_model
 from sooner.options import Options
 from sooner.replies import tokens_per_step
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.learned_setup import open_layout
 from sooner.train.batches import load_batch
 from sooner.train.cache import TRAINING, Cache, list_entries
 from sooner.train.corpus import Example

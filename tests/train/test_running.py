@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from sooner.cli.main import execute
-from sooner.loading.draft_choices import ModelChoice
-from sooner.loading.learned import open_layout
-from sooner.loading.sources import inspect_model
+from sooner.models.sources import inspect_model
 from sooner.options import Options
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.learned_setup import open_layout
 from sooner.text.tokenizer import Tokenizer
 from sooner.train import cache, job, trainer
 from sooner.train.corpus import Corpus

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sooner import Drafter, DraftTree, SamplingParams
-from sooner.drafters.draft_model import DraftModel
-from sooner.drafters.growth import fixed_shape
+from sooner.drafters.neural.draft_model import DraftModel
+from sooner.drafters.neural.tree_builder import fixed_shape
 from sooner.sampling import GreedyProcessor, MultinomialProcessor, NucleusProcessor, TopKNucleusProcessor, TopKProcessor
 from sooner.testing import check_drafter, check_verifier
 from sooner.testing.toy import ChainModel, RankedGuesser, run_toy

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sooner.bench.arms import spell_flags
+from sooner.bench.configurations import format_flags
 from sooner.bench.figures import Result, by_concurrency
 from sooner.options import Options
 
 CLEAR_LEAD = 1.05
-"""Within this of the fastest, the simpler arm is advised: a benchmark's noise is no reason to tune."""
+"""Within this of the fastest, the simpler configuration is advised: a benchmark's noise is no reason to tune."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Advice:
 
 
 def advise(results: Sequence[Result], common: Mapping[str, Any]) -> list[Advice]:
-    """One piece for each concurrency at which there was a choice. `common` holds the flags that all arms had."""
+    """One piece for each concurrency at which there was a choice. `common` holds the flags that all had."""
     advice = []
     for concurrency, group in by_concurrency(results).items():
         rivals = [one for one in group if one.baseline and _is_usable(one)]
@@ -31,18 +31,21 @@ def advise(results: Sequence[Result], common: Mapping[str, Any]) -> list[Advice]
         fastest = max(one.overall.tokens_per_second for one in rivals)
         near = [one for one in rivals if one.overall.tokens_per_second * CLEAR_LEAD >= fastest]
         best = min(near, key=lambda one: (_tuning(one), -one.overall.tokens_per_second))
-        options = {name: value for name, value in {**common, **best.arm.options}.items() if value != ["auto"]}
-        if concurrency > Options.max_batch:  # The arm ran with room for all its requests.
+        options = {name: value for name, value in {**common, **best.configuration.options}.items() if value != ["auto"]}
+        if concurrency > Options.max_batch:  # The configuration ran with room for all its requests.
             options.setdefault("max_batch", concurrency)
-        flags, speedup = best.arm.name if best.arm.url else spell_flags(options), best.overall.speedup
+        flags, speedup = (
+            best.configuration.name if best.configuration.url else format_flags(options),
+            best.overall.speedup,
+        )
         advice.append(Advice(concurrency, flags, best.overall.tokens_per_second, speedup.overall if speedup else None))
     return advice
 
 
 def _is_usable(result: Result) -> bool:
-    return not str(result.arm.options.get("verifier")).startswith("synthetic")
+    return not str(result.configuration.options.get("verifier")).startswith("synthetic")
 
 
 def _tuning(result: Result) -> tuple[bool, int]:
-    options = result.arm.options
+    options = result.configuration.options
     return "draft_tokens" in options, sum(value != ["auto"] for value in options.values())

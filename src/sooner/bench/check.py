@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from sooner.engine.engine import Engine
 from sooner.errors import RequestError
-from sooner.llm import LLM
 from sooner.replies import Reply
 from sooner.sampling.params import SamplingParams
 
@@ -26,9 +26,9 @@ class Acceptance:
         return self.accepted[drafter, depth] / max(self.offered[drafter, depth], 1)
 
 
-def run_jobs(llm: LLM, jobs: Sequence[Job], acceptance: Acceptance, *, together: bool) -> list[Reply]:
+def run_jobs(engine: Engine, jobs: Sequence[Job], acceptance: Acceptance, *, together: bool) -> list[Reply]:
     """Each run starts with empty caches, so that no answer is drafted from an earlier run of it."""
-    engine, salt = llm._engine, f"check {next(_SALTS)}"
+    salt = f"check {next(_SALTS)}"
     requests = [engine.prepare(prompt, replace(params, cache_salt=salt)) for prompt, params in jobs]
     for wave in [requests] if together else [[request] for request in requests]:
         for request in wave:

@@ -12,7 +12,7 @@ from typing import Any
 
 from sooner.bench.runs import Sample, digest_of
 from sooner.bench.workload import Task
-from sooner.data.prompts import as_messages
+from sooner.data.framing import as_messages
 from sooner.errors import OptionError, RequestError, SoonerError, one_line, suggest
 from sooner.sampling.params import SamplingParams
 

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sooner.bench.check import Acceptance, run_jobs
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.errors import ModelError
-from sooner.llm import LLM
-from sooner.loading.draft_choices import ModelChoice
+from sooner.loading.assembly import assemble
 from sooner.models.learned.config import LearnedConfig
+from sooner.options import Options
 from sooner.sampling.params import SamplingParams
-from sooner.text.prompts import encode_prompt
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.text.encoding import encode_prompt
 
 POOR = 0.6
 """The share of first guesses that pass. Neighbouring layers are alike, so even wrong ids can reach a half."""
@@ -79,19 +81,20 @@ class Diagnosis:
         alone = {"draft": ["none", replace(choice, **trial.settings)], "draft_tokens": 1, "verifier": "match"}
         logging.disable(logging.WARNING)  # Each load would repeat them.
         try:
-            llm = LLM(self.model, **{**self.options, **alone, "progress": False})
+            assembly = assemble(self.model, Options.from_keywords({**self.options, **alone, "progress": False}))
         except ModelError:
             if not trial.settings:
                 raise
             return None
         finally:
             logging.disable(logging.NOTSET)
-        with llm:
-            tokenizer = llm.tokenizer if self.has_template else llm.tokenizer.with_template(CHATML)
+        with closing(assembly):
+            engine = assembly.engine
+            tokenizer = engine.tokenizer if self.has_template else engine.tokenizer.with_template(CHATML)
             params, acceptance = SamplingParams(temperature=0, max_tokens=self.max_tokens), Acceptance()
             jobs = [
                 (encode_prompt(tokenizer, Framing(trial.uses_template).frame(prompt)), params)
                 for prompt in self.prompts
             ]
-            run_jobs(llm, jobs, acceptance, together=True)
-            return acceptance.rate(llm._engine.speculator.hybrid.names[0])
+            run_jobs(engine, jobs, acceptance, together=True)
+            return acceptance.rate(engine.speculator.ensemble.names[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sooner.bench.runs import Run, Sample, digest_of
 from sooner.bench.workload import Task
 from sooner.chat.entries import Entry
-from sooner.chat.prompts import Prompter
+from sooner.chat.prompter import Prompter
 from sooner.engine.request import Request
 from sooner.errors import RequestError
 from sooner.loading.assembly import Assembly

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, quantiles
 
-from sooner.bench.arms import Arm
+from sooner.bench.configurations import Configuration
 from sooner.bench.runs import Run, Sample
 
 
@@ -42,8 +42,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Result:
-    arm: Arm
-    baseline: Arm | None
+    configuration: Configuration
+    baseline: Configuration | None
     settings: str
     overall: Figures
     categories: dict[str, Figures]
@@ -67,26 +67,28 @@ class _Pass:
         return _Pass(samples, sum(one.first_token_seconds + one.decode_seconds for one in samples))
 
 
-def summarise(arms: Sequence[Arm], repeats: Sequence[Sequence[Run]]) -> list[Result]:
-    """An arm's baseline is its plain twin or, among servers, the first at its concurrency."""
-    passes = [[_Pass(runs[index].samples, runs[index].seconds) for runs in repeats] for index in range(len(arms))]
+def summarise(configurations: Sequence[Configuration], repeats: Sequence[Sequence[Run]]) -> list[Result]:
+    """A configuration's baseline is its plain twin or, among servers, the first at its concurrency."""
+    passes = [
+        [_Pass(runs[index].samples, runs[index].seconds) for runs in repeats] for index in range(len(configurations))
+    ]
     results = []
-    for arm, ours, run in zip(arms, passes, repeats[0], strict=True):
-        peers = [other for other in arms if other.concurrency == arm.concurrency]
-        baseline = None if len(peers) == 1 else peers[0] if arm.url else arm.plain
-        theirs = passes[arms.index(baseline)] if baseline else []
+    for configuration, ours, run in zip(configurations, passes, repeats[0], strict=True):
+        peers = [other for other in configurations if other.concurrency == configuration.concurrency]
+        baseline = None if len(peers) == 1 else peers[0] if configuration.url else configuration.plain
+        theirs = passes[configurations.index(baseline)] if baseline else []
         names = sorted({one.task.category for part in ours for one in part.samples if one.task.category is not None})
         categories = {
             name: _figures([one.only(name) for one in ours], [one.only(name) for one in theirs]) for name in names
         }
-        results.append(Result(arm, baseline, run.settings, _figures(ours, theirs), categories))
+        results.append(Result(configuration, baseline, run.settings, _figures(ours, theirs), categories))
     return results
 
 
 def by_concurrency(results: Sequence[Result]) -> dict[int, list[Result]]:
     """From the lowest up."""
-    concurrencies = sorted({result.arm.concurrency for result in results})
-    return {count: [one for one in results if one.arm.concurrency == count] for count in concurrencies}
+    concurrencies = sorted({result.configuration.concurrency for result in results})
+    return {count: [one for one in results if one.configuration.concurrency == count] for count in concurrencies}
 
 
 def _figures(ours: Sequence[_Pass], theirs: Sequence[_Pass]) -> Figures:

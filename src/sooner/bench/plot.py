@@ -17,14 +17,14 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
         for (concurrency, group), [axes] in zip(groups.items(), panels, strict=True):
             for place, result in enumerate(group):
                 speed, speedup = result.overall.tokens_per_second, result.overall.speedup
-                axes.barh(place, speed, color=MUTED if result.arm == result.baseline else ACCENT)
+                axes.barh(place, speed, color=MUTED if result.configuration == result.baseline else ACCENT)
                 label, end = f"  {speed:.1f}", speed
-                if speedup and speedup.overall and result.arm != result.baseline:
+                if speedup and speedup.overall and result.configuration != result.baseline:
                     low, end = (speed * bound / speedup.overall for bound in (speedup.low, speedup.high))
                     axes.hlines(place, low, end, color="black")
                     label += f" ({speedup.overall:.2f}×)"
                 axes.text(max(end, speed), place, label, va="center")
-            axes.set_yticks(range(len(group)), [textwrap.fill(one.arm.name, 45) for one in group])
+            axes.set_yticks(range(len(group)), [textwrap.fill(one.configuration.name, 45) for one in group])
             axes.set_xlabel(f"tokens per second, {concurrency} at a time")
             axes.margins(x=0.2)
             axes.invert_yaxis()

@@ -1,4 +1,4 @@
-"""Runs arms by turns, so that the machine's changes of speed hit them alike."""
+"""Runs configurations by turns, so that the machine's changes of speed hit them alike."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Sample:
 
 
 class Run(ABC):
-    """One arm's pass over the tasks. Its clock stands still while others run."""
+    """One configuration's pass over the tasks. Its clock stands still while others run."""
 
     settings: str = ""
 

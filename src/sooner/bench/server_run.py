@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from sooner.bench.arms import Arm
 from sooner.bench.client import Client
+from sooner.bench.configurations import Configuration
 from sooner.bench.runs import Run
 from sooner.bench.workload import Task
 
@@ -16,15 +16,15 @@ from sooner.bench.workload import Task
 class ServerRun(Run):
     """A turn is one conversation or, where several are in flight, all of them."""
 
-    def __init__(self, client: Client, tasks: Sequence[Task], arm: Arm) -> None:
+    def __init__(self, client: Client, tasks: Sequence[Task], configuration: Configuration) -> None:
         super().__init__()
         self.settings = f"{client.model} at {client.url}"
         self._client = client
         self._waiting = list(tasks)
-        self._turn_size = 1 if arm.concurrency == 1 else len(tasks)
-        self._concurrency = arm.concurrency
+        self._turn_size = 1 if configuration.concurrency == 1 else len(tasks)
+        self._concurrency = configuration.concurrency
         self._is_closed = False
-        self._extra: dict[str, object] = {"speculate": False} if arm.is_plain else {}
+        self._extra: dict[str, object] = {"speculate": False} if configuration.is_plain else {}
         if client.takes_salts:
             self._extra["cache_salt"] = secrets.token_hex(16)
 

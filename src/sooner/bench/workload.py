@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from sooner.chat.entries import read_entry
 from sooner.data import Record, read_records
+from sooner.data.framing import Framing, Prompt, as_messages
 from sooner.data.lines import describe
-from sooner.data.prompts import Framing, Prompt, as_messages
 from sooner.errors import FileError, OptionError, RequestError, suggest
 from sooner.sampling.params import SamplingParams
 
@@ -62,7 +62,7 @@ def choose_records(path: str, count: int, categories: Collection[str] = ()) -> l
 def make_tasks(
     records: Iterable[Record], framing: Framing, params: SamplingParams, max_turns: int | None = None
 ) -> list[Task]:
-    """Each has a seed of its own, counted from that of `params`, so that all arms are asked for the same text."""
+    """Each has a seed of its own, counted from that of `params`, so that every run asks for the same text."""
     tasks = []
     for number, record in enumerate(records):
         try:

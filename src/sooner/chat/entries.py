@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from sooner.chat.errors import BodyError, explain
-from sooner.chat.prompts import ChatJob, Prompter
+from sooner.chat.prompter import ChatJob, Prompter
 from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.chat.sampling import FOREIGN_KEYS, read_params
 from sooner.data import Record
-from sooner.data.prompts import Framing, Prompt, as_messages
+from sooner.data.framing import Framing, Prompt, as_messages
 from sooner.sampling.params import SamplingParams
 
 SAMPLING_KEYS = frozenset(one.name for one in fields(SamplingParams))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sooner.chat.entries import Entry, read_entry
 from sooner.cli.flags import EngineFlags
 from sooner.data import Record
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.errors import OptionError, RequestError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sooner.chat.answers import AnswerReader, describe_call
 from sooner.chat.entries import OPTION_KEYS, Entry
-from sooner.chat.prompts import Prompter
+from sooner.chat.prompter import Prompter
 from sooner.cli import terminal
 from sooner.cli.answers import describe_speed, parsed_field
 from sooner.cli.asking import Asking, Question
@@ -67,7 +67,7 @@ class Batch:
         task = bar.add_task("Answering", total=None if bar.disable else self._count_replies(asking))
         shares_screen = not bar.disable and not self._results and sys.stdout.isatty()
         jobs = self._jobs(llm, asking, resumption, tally)
-        with bar, closing(llm._generate_numbered(jobs, in_order=not self._results)) as replies:
+        with bar, closing(llm.generate_numbered(jobs, in_order=not self._results)) as replies:
             for place, reply in replies:
                 tally.add(reply)
                 bar.update(task, completed=tally.total)
@@ -91,7 +91,7 @@ class Batch:
         return self._records
 
     def _jobs(self, llm: LLM, asking: Asking, resumption: Resumption | None, tally: _Tally) -> Iterator[Job]:
-        max_model_len = llm._engine.max_model_len
+        max_model_len = llm.max_model_len
         prompter, places = Prompter(llm.tokenizer, max_model_len), itertools.count()
         try:
             for question in asking.questions(self._records):

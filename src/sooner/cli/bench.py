@@ -10,15 +10,15 @@ import typer
 
 from sooner import plotting
 from sooner.checks import check_integer
-from sooner.cli import signals, terminal
+from sooner.cli import interrupts, terminal
 from sooner.cli.flags import EngineFlags, SamplingFlags, option, read_sampling_flags
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.errors import OptionError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from sooner.bench.contest import Contest
+    from sooner.bench.comparison import Comparison
 
 logger = logging.getLogger("sooner")
 
@@ -31,7 +31,7 @@ def bench(
     workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A JSON Lines, CSV or text file of prompts.")],
     *,
     config: Annotated[
-        list[str] | None, option("FLAGS", "An arm, such as '--draft ngram --draft-tokens 8'. Repeatable.")
+        list[str] | None, option("FLAGS", "A configuration, such as '--draft ngram --draft-tokens 8'. Repeatable.")
     ] = None,
     concurrency: Annotated[list[int] | None, option("N", "Requests in flight. Repeatable.")] = None,
     count: Annotated[int | None, option("N", f"Prompts. Default: {DEFAULT_COUNT}, or the concurrency.")] = None,
@@ -52,9 +52,9 @@ def bench(
     that are complete.
     """
     from sooner.bench.advice import advise
-    from sooner.bench.arms import DRAFT_OPTIONS, choose_arms, server_arms
     from sooner.bench.client import Client
-    from sooner.bench.contest import EngineContest, ServerContest, count_shares
+    from sooner.bench.comparison import EngineComparison, ServerComparison, count_shares
+    from sooner.bench.configurations import DRAFT_OPTIONS, choose_configurations, server_configurations
     from sooner.bench.figures import summarise
     from sooner.bench.workload import choose_records, make_tasks
     from sooner.cli import bench_report
@@ -71,29 +71,31 @@ def bench(
 
     clients = [Client(one, model, api_key or os.environ.get("SOONER_API_KEY")) for one in dict.fromkeys(url or ())]
     if clients:
-        arms = server_arms({client.url: client.is_sooner for client in clients}, concurrency or ())
+        configurations = server_configurations({client.url: client.is_sooner for client in clients}, concurrency or ())
     else:
-        arms = choose_arms(config or (), drafting, concurrency or ())
-    widths = {arm.concurrency for arm in arms}
+        configurations = choose_configurations(config or (), drafting, concurrency or ())
+    widths = {configuration.concurrency for configuration in configurations}
     shares = count_shares(clients, len(widths), repeats)
     records = choose_records(workload, (count or max(DEFAULT_COUNT, *widths)) * shares, category or ())
     if len(records) // shares < max(widths):
         logger.warning("with so few different prompts, fewer than %d requests are in flight", max(widths))
     tasks = make_tasks(records, Framing(not raw and (bool(clients) or _is_chat(model, options))), params, max_turns)
-    contest: Contest = (
-        ServerContest(clients, arms, tasks, repeats) if clients else EngineContest(model, options, arms, tasks, repeats)
+    comparison: Comparison = (
+        ServerComparison(clients, configurations, tasks, repeats)
+        if clients
+        else EngineComparison(model, options, configurations, tasks, repeats)
     )
 
     try:
-        _run(contest, shows_progress)
+        _run(comparison, shows_progress)
     finally:
-        if contest.finished:
-            results = summarise(arms, contest.finished)
+        if comparison.finished:
+            results = summarise(configurations, comparison.finished)
             advice = advise(results, options)
             if as_json:
-                terminal.write(bench_report.as_json(model, workload, contest, options, results, advice))
+                terminal.write(bench_report.as_json(model, workload, comparison, options, results, advice))
             else:
-                terminal.write(bench_report.as_text(contest, results, advice))
+                terminal.write(bench_report.as_text(comparison, results, advice))
             if plot_path:
                 from sooner.bench.plot import plot as draw
 
@@ -113,15 +115,18 @@ def _refuse_what_cannot_be_measured(
 
 
 def _is_chat(model: str, options: Mapping[str, Any]) -> bool:
-    signals.import_torch()
-    from sooner.loading.sources import inspect_model
+    interrupts.import_torch()
+    from sooner.models.sources import inspect_model
 
     checked = Options.from_keywords(dict(options))
     tokenizer = inspect_model(model, checked.weights, checked, checked.tokenizer).tokenizer
     return tokenizer.has_chat_template or checked.chat_template is not None
 
 
-def _run(contest: "Contest", shows_progress: bool) -> None:
+def _run(comparison: "Comparison", shows_progress: bool) -> None:
     with terminal.progress_bar(shows_progress) as bar:
-        task = bar.add_task(f"Requests of each of {terminal.counted(len(contest.arms), 'arm')}", total=contest.requests)
-        contest.run(lambda done: bar.update(task, completed=done))
+        task = bar.add_task(
+            f"Requests of each of {terminal.counted(len(comparison.configurations), 'configuration')}",
+            total=comparison.requests,
+        )
+        comparison.run(lambda done: bar.update(task, completed=done))

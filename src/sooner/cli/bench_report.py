@@ -9,11 +9,11 @@ from typing import Any
 
 import psutil
 
-from sooner import hardware
 from sooner.bench.advice import Advice
-from sooner.bench.contest import Contest
+from sooner.bench.comparison import Comparison
 from sooner.bench.figures import Figures, Result, Speedup, by_concurrency
 from sooner.cli import terminal
+from sooner.system import hardware
 
 _HEADINGS = (
     *("accepted/drafted", "tokens/step", "TTFT ms", "TPOT ms", "p99 ms", "tokens/s"),
@@ -25,27 +25,29 @@ _LEGEND = (
 )
 
 
-def as_text(contest: Contest, results: Sequence[Result], advice: Sequence[Advice]) -> str:
+def as_text(comparison: Comparison, results: Sequence[Result], advice: Sequence[Advice]) -> str:
     sections = []
     for concurrency, group in by_concurrency(results).items():
-        rows = [[one.arm.name, *_cells(one.overall)] for one in group]
+        rows = [[one.configuration.name, *_cells(one.overall)] for one in group]
         sections.append(terminal.table([f"{concurrency} at a time", *_HEADINGS], rows))
         if len(group[0].categories) > 1:
             rows = [
-                [name if one is group[0] else "", one.arm.name, *_cells(one.categories[name])]
+                [name if one is group[0] else "", one.configuration.name, *_cells(one.categories[name])]
                 for name in group[0].categories
                 for one in group
             ]
             sections.insert(-1, terminal.table(["category", f"{concurrency} at a time", *_HEADINGS], rows, labels=2))
-    counts = f"{terminal.counted(len(contest.tasks), 'prompt')}, {terminal.counted(len(contest.finished), 'repeat')}"
+    counts = (
+        f"{terminal.counted(len(comparison.tasks), 'prompt')}, {terminal.counted(len(comparison.finished), 'repeat')}"
+    )
     sections.append(f"{counts}. {_LEGEND}")
-    return "\n".join([*sections, "".join(_spell_advice(one, bool(results[0].arm.url)) for one in advice)])
+    return "\n".join([*sections, "".join(_spell_advice(one, bool(results[0].configuration.url)) for one in advice)])
 
 
 def as_json(
     model: str,
     workload: str,
-    contest: Contest,
+    comparison: Comparison,
     options: Mapping[str, Any],
     results: Sequence[Result],
     advice: Sequence[Advice],
@@ -61,14 +63,18 @@ def as_json(
         "model": model,
         "workload": workload,
         "options": options,
-        "repeats": len(contest.finished),
+        "repeats": len(comparison.finished),
         "prompts": [
             {"line": task.line, "category": task.category}
             | {name: getattr(task.params, name) for name in ("seed", "temperature", "top_k", "top_p", "max_tokens")}
-            for task in contest.tasks
+            for task in comparison.tasks
         ],
         "arms": [
-            {"name": one.arm.name, **asdict(one.arm), "baseline": one.baseline.name if one.baseline else None}
+            {
+                "name": one.configuration.name,
+                **asdict(one.configuration),
+                "baseline": one.baseline.name if one.baseline else None,
+            }
             | {"settings": one.settings, **asdict(one.overall)}
             | {"categories": {name: asdict(figures) for name, figures in one.categories.items()}}
             for one in results
@@ -79,17 +85,17 @@ def as_json(
 
 
 def _cells(figures: Figures) -> list[str]:
-    def spell(value: float | None, form: str, factor: int = 1) -> str:
+    def cell(value: float | None, form: str, factor: int = 1) -> str:
         return "-" if value is None else format(value * factor, form)
 
     different = figures.different_texts
     return [
-        f"{spell(figures.accepted_tokens, ',.0f')}/{figures.drafted_tokens:,.0f}" if figures.drafted_tokens else "-",
-        spell(figures.tokens_per_step, ".2f"),
-        spell(figures.ttft_seconds, ",.0f", 1000),
-        spell(figures.tpot_seconds, ",.1f", 1000),
-        spell(figures.tpot_p99_seconds, ",.1f", 1000),
-        spell(figures.tokens_per_second, ",.1f"),
+        f"{cell(figures.accepted_tokens, ',.0f')}/{figures.drafted_tokens:,.0f}" if figures.drafted_tokens else "-",
+        cell(figures.tokens_per_step, ".2f"),
+        cell(figures.ttft_seconds, ",.0f", 1000),
+        cell(figures.tpot_seconds, ",.1f", 1000),
+        cell(figures.tpot_p99_seconds, ",.1f", 1000),
+        cell(figures.tokens_per_second, ",.1f"),
         _spell_speedup(figures.speedup),
         _spell_speedup(figures.decode_speedup),
         "-" if different is None else f"NO ({different})" if different else "yes",

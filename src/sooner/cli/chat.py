@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sooner.cli import terminal
 from sooner.cli.answers import AnswerPrinter
-from sooner.data.prompts import Framing, Messages
+from sooner.data.framing import Framing, Messages
 from sooner.errors import RequestError
 from sooner.sampling.params import SamplingParams
 

@@ -10,18 +10,18 @@ import typer
 from sooner.checks import check_integer
 from sooner.cli import terminal
 from sooner.cli.flags import EngineFlags
-from sooner.cli.model import open_model
+from sooner.cli.model import open_engine
 from sooner.data import read_records
-from sooner.data.prompts import Framing
+from sooner.data.framing import Framing
 from sooner.errors import FileError
 from sooner.replies import tokens_per_step
 from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from sooner.bench.check import Acceptance
-    from sooner.llm import LLM
-    from sooner.loading.draft_choices import ModelChoice
+    from sooner.engine.engine import Engine
     from sooner.models.learned.config import LearnedConfig
+    from sooner.speculation.draft_choices import ModelChoice
 
 PROMPTS = (
     "Explain in a few sentences why the sky is blue.",
@@ -53,11 +53,11 @@ def check(
     prompts = PROMPTS if input_file is None else _read_prompts(input_file)
     engine.setdefault("draft_tokens", DRAFT_TOKENS)
     engine.pop("draft_store", None)  # These answers are not worth keeping, and each run starts cold anyway.
-    with open_model(model, engine, quiet=False) as llm:
-        has_template = llm.tokenizer.has_chat_template
-        is_same, acceptance = _compare(llm, prompts, has_template and not raw, max_tokens)
-        _show_acceptance(llm._engine.speculator.hybrid.names, acceptance)
-        learned = _learned_drafters(llm, engine)
+    with open_engine(model, engine) as assembly:
+        has_template = assembly.engine.tokenizer.has_chat_template
+        is_same, acceptance = _compare(assembly.engine, prompts, has_template and not raw, max_tokens)
+        _show_acceptance(assembly.engine.speculator.ensemble.names, acceptance)
+        learned = _learned_drafters(assembly.engine, engine)
     from sooner.bench.diagnosis import Diagnosis
 
     diagnosis = Diagnosis(model, engine, prompts, max_tokens, has_template, has_template and not raw)
@@ -76,18 +76,22 @@ def _read_prompts(path: str) -> list[Any]:
     return [record.messages or record.prompt for record in records]
 
 
-def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens: int) -> tuple[bool, "Acceptance"]:
+def _compare(
+    engine: "Engine", prompts: Sequence[Any], uses_template: bool, max_tokens: int
+) -> tuple[bool, "Acceptance"]:
     from sooner.bench.check import Acceptance, first_difference, run_jobs
-    from sooner.text.prompts import encode_prompt
+    from sooner.text.encoding import encode_prompt
 
-    tokens = [encode_prompt(llm.tokenizer, Framing(uses_template).frame(prompt)) for prompt in prompts]
+    tokens = [encode_prompt(engine.tokenizer, Framing(uses_template).frame(prompt)) for prompt in prompts]
     is_same, acceptance = True, Acceptance()
     for label, temperature in (("greedy", 0.0), ("sampled", 0.8)):
         params = SamplingParams(temperature=temperature, seed=1, max_tokens=max_tokens, logprobs=2)
-        plain = run_jobs(llm, [(one, replace(params, speculate=False)) for one in tokens], Acceptance(), together=False)
+        plain = run_jobs(
+            engine, [(one, replace(params, speculate=False)) for one in tokens], Acceptance(), together=False
+        )
         for manner, together in (("alone", False), ("batched", True)):
             replies = run_jobs(
-                llm, [(one, params) for one in tokens], Acceptance() if together else acceptance, together=together
+                engine, [(one, params) for one in tokens], Acceptance() if together else acceptance, together=together
             )
             differences = [
                 f"prompt {number}: {where}"
@@ -100,7 +104,7 @@ def _compare(llm: "LLM", prompts: Sequence[Any], uses_template: bool, max_tokens
             per_step = tokens_per_step([reply.stats for reply in replies])
             terminal.write(f"{label}, {manner}: {verdict}; {per_step:.2f} tokens/step\n")
             is_same &= not differences
-    if not llm._engine.verifier.keeps_text:
+    if not engine.verifier.keeps_text:
         terminal.write("Only the match verifier promises the same text.\n")
     return is_same, acceptance
 
@@ -127,11 +131,11 @@ def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
     terminal.write("".join(f"{line}\n" for line in lines))
 
 
-def _learned_drafters(llm: "LLM", engine: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig"]]:
-    from sooner.drafters.learned.base import LearnedDrafter
-    from sooner.loading.draft_choices import read_draft_option
-    from sooner.loading.learned import is_learned
+def _learned_drafters(engine: "Engine", flags: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig"]]:
+    from sooner.drafters.neural.learned_drafter import LearnedDrafter
+    from sooner.speculation.draft_choices import read_draft_option
+    from sooner.speculation.learned_setup import is_learned
 
-    drafters = [drafter for drafter in llm._engine.speculator.hybrid.drafters if isinstance(drafter, LearnedDrafter)]
-    choices = [choice for choice in read_draft_option(engine.get("draft", "auto")).models if is_learned(choice, False)]
+    drafters = [drafter for drafter in engine.speculator.ensemble.drafters if isinstance(drafter, LearnedDrafter)]
+    choices = [choice for choice in read_draft_option(flags.get("draft", "auto")).models if is_learned(choice, False)]
     return [(drafter.name, choice, drafter.config) for drafter, choice in zip(drafters, choices, strict=True)]

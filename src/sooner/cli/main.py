@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from sooner.cli import signals, terminal, vllm_flags
+from sooner.cli import interrupts, terminal, vllm_flags
 from sooner.cli.bench import bench
 from sooner.cli.check import check
 from sooner.cli.flags import expand_flag_groups
@@ -31,8 +31,8 @@ def _on_first_rank(command: Callable[..., None]) -> Callable[..., None]:
     def run_or_follow(**values: Any) -> None:
         if command is train or not torchrun.is_follower(values.get("engine", {}).get("tensor_parallel", 1)):
             return command(**values)
-        signals.import_torch()
-        from sooner.loading.ranks import follow_torchrun
+        interrupts.import_torch()
+        from sooner.parallel.ranks import follow_torchrun
 
         return follow_torchrun()
 
@@ -64,8 +64,8 @@ def _sooner(
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot spell.
-    for number in signals.stopping():
-        signal.signal(number, signals.exit_at_once)  # Outside a command there is nothing to save.
+    for number in interrupts.stopping():
+        signal.signal(number, interrupts.exit_at_once)  # Outside a command there is nothing to save.
     status = execute(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         try:
@@ -78,7 +78,7 @@ def main() -> NoReturn:
 def execute(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     try:
-        with signals.handled_by(signals.unwind), terminal.showing_warnings():
+        with interrupts.handled_by(interrupts.unwind), terminal.showing_warnings():
             # Typer's own `main` would print errors as boxes, and hide why the command stopped.
             group = typer.main.get_command(app)
             if arguments and arguments[0] == "serve":
@@ -98,9 +98,9 @@ def execute(arguments: Sequence[str]) -> int:
         terminal.report_error("memory ran out; free some, lower --kv-cache-gb or --max-batch, or use --weights int8")
         return FAILED
     except KeyboardInterrupt:
-        return signals.exit_status(signal.SIGINT)
-    except signals.Terminated as termination:
-        return signals.exit_status(termination.number)
+        return interrupts.exit_status(signal.SIGINT)
+    except interrupts.Terminated as termination:
+        return interrupts.exit_status(termination.number)
     except BrokenPipeError:
-        return signals.exit_status(signal.SIGPIPE)
+        return interrupts.exit_status(signal.SIGPIPE)
     return 0

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from sooner.bench import replay as scoring
+from sooner.bench import trace_scoring as scoring
 from sooner.checks import check_integer
-from sooner.cli import signals, terminal
+from sooner.cli import interrupts, terminal
 from sooner.data import read_records
 from sooner.options import MAX_DRAFT_TOKENS
 
@@ -31,9 +31,9 @@ def replay(
     check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     records = read_records(traces)
     first = next(records)  # A missing file need not wait for torch.
-    signals.import_torch()
-    from sooner.loading.replay_drafters import check_replayable, drafter_factory
-    from sooner.loading.traces import tokenise_traces
+    interrupts.import_torch()
+    from sooner.bench.replay_drafters import check_replayable, drafter_factory
+    from sooner.bench.traces import tokenise_traces
     from sooner.text.tokenizer import Tokenizer
     from sooner.weights.folder import find_model
 

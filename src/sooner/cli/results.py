@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sooner.errors import FileError
-from sooner.files import replacing
+from sooner.system.files import replacing
 
 Key = tuple[int, int]
 

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from sooner.cli import signals, terminal
+from sooner.cli import interrupts, terminal
 from sooner.cli.answers import AnswerPrinter
 from sooner.cli.chat import GREETING, chat
 from sooner.cli.flags import EngineFlags, SamplingFlags, read_sampling_flags
 from sooner.cli.model import open_model
 from sooner.data import read_records
+from sooner.data.framing import Framing
 from sooner.data.lines import STANDARD_INPUT, read_text
-from sooner.data.prompts import Framing
 from sooner.data.template import Template
 from sooner.errors import OptionError
 from sooner.sampling.params import SamplingParams
@@ -77,7 +77,7 @@ def run(
             filling = None if template is None else Template(template)
             records = read_records(input_file, filling)
             records = itertools.chain([next(records)], records)  # A missing file need not wait for torch.
-            signals.import_torch()
+            interrupts.import_torch()
             from sooner.cli.asking import Asking
             from sooner.cli.batch import Batch
 

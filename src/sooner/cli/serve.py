@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sooner.checks import check_choice, check_integer
-from sooner.cli import signals, terminal
+from sooner.cli import interrupts, terminal
 from sooner.cli.flags import EngineFlags, option, parse_json
-from sooner.cli.model import open_model
+from sooner.cli.model import open_engine
 from sooner.cli.speculative_config import apply_speculative_config
 from sooner.errors import OptionError
 from sooner.options import Options
@@ -23,7 +23,7 @@ from sooner.server.recorder import Record, Recorder
 from sooner.server.replicas.fleet import Fleet
 from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
 from sooner.server.stopping import closes_in_time
-from sooner.signals import postponed
+from sooner.system.signals import postponed
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -108,14 +108,14 @@ def serve(
         write = None if record is None else stack.enter_context(closing(Recorder(record))).write
         if fleet:
             if fleet.counts_local_gpus:
-                signals.import_torch()
+                interrupts.import_torch()
             terminal.note(f"Starting {terminal.counted(fleet.count, 'replica')}")
             app = stack.enter_context(fleet.serving(settings, write, listener.url))
         else:
             app = stack.enter_context(_serving_alone(model, engine, settings, write))
         if not settings.api_keys and not listener.is_loopback:
             logger.warning("anyone who can reach %s can use this server; consider --api-key", listener.url)
-        with suppress(signals.Terminated):  # That is how a server is meant to end.
+        with suppress(interrupts.Terminated):  # That is how a server is meant to end.
             listener.serve(app, drain_seconds, lambda: terminal.note(f"Serving on {listener.url}"))
 
 
@@ -125,23 +125,23 @@ def _serving_alone(
 ) -> Iterator["ASGIApp"]:
     if not _has_gpu(engine):
         engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
-    with open_model(model, engine, quiet=False) as llm:
+    with open_engine(model, engine) as assembly:
         from sooner.server.app import Service
 
-        service = Service(llm._engine, llm.default_params, settings, record)
+        service = Service(assembly.engine, assembly.default_params, settings, record)
         try:
             yield service.app
         finally:
             with postponed():
                 if not closes_in_time(service.close):
-                    llm.close()
+                    assembly.close()
                     os._exit(
-                        signals.exit_status(signal.SIGINT) if isinstance(sys.exception(), KeyboardInterrupt) else 0
+                        interrupts.exit_status(signal.SIGINT) if isinstance(sys.exception(), KeyboardInterrupt) else 0
                     )
 
 
 def _has_gpu(engine: EngineFlags) -> bool:
-    signals.import_torch()
+    interrupts.import_torch()
     import torch
 
     return torch.cuda.is_available() and Options(**engine).may_use_gpu

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
 
-from sooner.cli import signals, terminal
+from sooner.cli import interrupts, terminal
 from sooner.cli.flags import EngineFlags, option
 from sooner.data import read_records
 from sooner.errors import OptionError
@@ -63,7 +63,7 @@ def train(
         raise OptionError(f"--{unused[0].replace('_', '-')} has no part in training; drop it")
     Options.from_keywords(options)
     next(read_records(data))  # A missing file need not wait for torch.
-    signals.import_torch()
+    interrupts.import_torch()
     from sooner.train import job, report
 
     leads = torchrun.rank() == 0

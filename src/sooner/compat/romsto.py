@@ -12,11 +12,11 @@ import torch
 from sooner.compat.embedding import embed_engine, seed_from_torch
 from sooner.compat.ngram_storage import INgramStorage, StorageDrafter
 from sooner.errors import OptionError
-from sooner.loading.draft_choices import ModelChoice
 from sooner.replies import Reply
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.processors import GreedyProcessor, LogitsProcessor
 from sooner.sampling.sampler import Row
+from sooner.speculation.draft_choices import ModelChoice
 from sooner.verifiers import Claim, MatchVerifier, RejectionVerifier, Verdict, Verifier
 
 _GREEDY = GreedyProcessor()
@@ -125,14 +125,14 @@ class _Narrator(Verifier):
     def __init__(self, verifier: Verifier, tokenizer: Any) -> None:
         self.keeps_text, self.takes_samples = verifier.keeps_text, verifier.takes_samples
         self._verifier = verifier
-        self._spell = tokenizer.decode if tokenizer else lambda tokens: "".join(f" {token}" for token in tokens)
+        self._decode = tokenizer.decode if tokenizer else lambda tokens: "".join(f" {token}" for token in tokens)
 
     def verify(self, claims: Sequence[Claim], logits: torch.Tensor) -> list[Verdict]:
         verdicts = self._verifier.verify(claims, logits)
         for claim, verdict in zip(claims, verdicts, strict=True):
             *accepted, last = verdict.tokens
             parts = ((accepted, _GREEN), (claim.tree.tokens[len(accepted) :], _RED), ([last] * (last >= 0), _BLUE))
-            print("".join(_paint(self._spell(tokens), colour) for tokens, colour in parts if tokens))
+            print("".join(_paint(self._decode(tokens), colour) for tokens, colour in parts if tokens))
         return verdicts
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sooner.checks import check_integer
 from sooner.drafters.base import DraftContext, Drafter
-from sooner.drafters.search import matched_length, spell
+from sooner.drafters.search import as_text, matched_length
 from sooner.tree import DraftTree
 
 DEFAULT_MIN, DEFAULT_MAX = 2, 32
@@ -35,7 +35,7 @@ class NgramDrafter(Drafter):
 
     def _continue(self, context: DraftContext) -> DraftTree:
         text = self._texts.get(context, "")
-        text = self._texts[context] = text + spell(context.tokens[len(text) :])
+        text = self._texts[context] = text + as_text(context.tokens[len(text) :])
         ending, end, matched = text[-self._longest :], len(text), 0
         # Each find is extended as far as it goes; a longer match can then only lie before it.
         while (wanted := max(matched + 1, self._shortest)) <= len(ending):

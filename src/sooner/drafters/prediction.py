@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sooner.drafters.base import DraftContext, Drafter
-from sooner.drafters.search import matched_length, spell
+from sooner.drafters.search import as_text, matched_length
 from sooner.tree import DraftTree
 
 LONGEST_MATCH = 32
@@ -36,10 +36,10 @@ class PredictionDrafter(Drafter):
 
     def _continue(self, context: DraftContext) -> DraftTree:
         if context not in self._places:
-            self._places[context] = _Place(spell(context.prediction))
+            self._places[context] = _Place(as_text(context.prediction))
         place = self._places[context]
         length = len(context.tokens) - context.prompt_length
-        ending = spell(context.tokens[len(context.tokens) - min(length, LONGEST_MATCH) :])
+        ending = as_text(context.tokens[len(context.tokens) - min(length, LONGEST_MATCH) :])
 
         # First suppose that every token since the anchor was copied or replaced by one other.
         end = min(place.anchor + length - place.anchor_length, len(place.text))

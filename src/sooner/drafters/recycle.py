@@ -8,8 +8,8 @@ import torch
 
 from sooner.checks import check_integer
 from sooner.drafters.base import Arrays, DraftContext, Drafter, DraftHost, Outcome
+from sooner.drafters.partitions import salt_digest
 from sooner.drafters.recycle_state import FOLLOWERS, Entry, Key, RecycleJournal, decode, encode
-from sooner.drafters.salts import salt_digest
 from sooner.sampling.sampler import Draw, Sampler
 from sooner.tree import ROOT, DraftTree
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sooner.drafters.base import Arrays
-from sooner.drafters.salts import DIGEST_BYTES
+from sooner.drafters.partitions import DIGEST_BYTES
 
 FOLLOWERS = 4
 _ROWS_AT_ONCE = 128

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 
 
-def spell(tokens: Iterable[int]) -> str:
+def as_text(tokens: Iterable[int]) -> str:
     """One character for each token, so that Python's string search does the work."""
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 

@@ -22,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 
 from sooner.drafters.base import Arrays
 from sooner.errors import FileError, one_line
-from sooner.files import write_atomically
+from sooner.system.files import write_atomically
 
 logger = logging.getLogger("sooner")
 

@@ -11,15 +11,18 @@ from sooner.cache.paging import Paging
 from sooner.drafters.base import Outcome
 from sooner.engine.commit import append_tokens, score_prompt
 from sooner.engine.intake import Intake
+from sooner.engine.openings import grant_openings, measure
 from sooner.engine.request import Request
 from sooner.engine.scheduler import Chunk, Scheduler
-from sooner.engine.speculator import Speculator
 from sooner.errors import one_line
 from sooner.models.base import KeptPath, Model
 from sooner.sampling.grammar import await_masks
 from sooner.sampling.sampler import UNDRAWABLE
+from sooner.speculation.speculator import Speculator
 from sooner.tree import DraftTree
 from sooner.verifiers.base import Claim, Verdict, Verifier
+
+_NO_GUESSES = DraftTree()
 
 
 class Engine:
@@ -103,7 +106,9 @@ class Engine:
         return [chunk for chunk in chunks if chunk.request.policy.grammar not in late]
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
-        trees = self.speculator.propose(chunks, self.scheduler)
+        openings = grant_openings(chunks, self.scheduler, self.speculator.slots)
+        guesses = self.speculator.propose(measure(chunks), openings, self.scheduler.coming_batch)
+        trees = [guesses.get(request.context, _NO_GUESSES) for request, _ in chunks]
         logits = self.model.forward([_segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
 
         requests, claims, row = [], [], 0

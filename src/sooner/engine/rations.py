@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sooner.engine.request import Request
-from sooner.engine.step_cost import StepCost
 from sooner.engine.turns import call_of, grouped, tenant_of
+from sooner.speculation.step_cost import StepCost
 
 STRETCH = 1.5
 """How much longer a step may take for the requests that one party has beyond another's."""

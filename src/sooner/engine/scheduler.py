@@ -8,8 +8,8 @@ from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.cache.paging import Paging
 from sooner.engine.rations import ration
 from sooner.engine.request import Request
-from sooner.engine.step_cost import StepCost
 from sooner.engine.turns import Holding, Queue, giver_for, giver_of_pages, pages_held
+from sooner.speculation.step_cost import StepCost
 
 WORTH_WAITING_PAGES = 2
 

@@ -7,31 +7,34 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sooner import hardware
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.cache.paging import Paging
 from sooner.cache.windows import WindowPaging, window_span
 from sooner.drafters.base import Drafter, DraftHost
-from sooner.drafters.learned.base import LearnedDrafter
+from sooner.drafters.neural.learned_drafter import LearnedDrafter
 from sooner.drafters.store import DraftStore
+from sooner.drafters.suffix import preloading
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
-from sooner.loading import budget, corpus, ranks
-from sooner.loading.devices import CPU, choose_device, limit_threads
-from sooner.loading.draft_choices import read_draft_option
-from sooner.loading.learned import is_learned
+from sooner.loading import budget
+from sooner.loading.models import explaining_memory, load_models
 from sooner.loading.sharing import Sharing
-from sooner.loading.sources import check_tokenizers, inspect_model, read_rules
-from sooner.loading.speculation import check_shape, make_model_drafter, make_speculator, read_verifier_option
-from sooner.loading.weights import explaining_memory, load_models
 from sooner.models.base import Model
 from sooner.models.decoder import Decoder
+from sooner.models.devices import CPU, choose_device, limit_threads
+from sooner.models.sources import check_tokenizers, inspect_model, read_rules
 from sooner.options import ALL_SETTINGS, CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
-from sooner.parallel import torchrun
+from sooner.parallel import ranks, torchrun
+from sooner.sampling.params import SamplingParams
+from sooner.speculation.draft_choices import read_draft_option
+from sooner.speculation.learned_setup import is_learned
+from sooner.speculation.setup import check_shape, make_model_drafter, make_speculator, read_verifier_option
+from sooner.system import hardware
 from sooner.text.chat_template import read_template_option
 from sooner.verifiers import RejectionVerifier
+from sooner.weights import room
 
 logger = logging.getLogger("sooner")
 
@@ -39,7 +42,7 @@ logger = logging.getLogger("sooner")
 @dataclass(frozen=True)
 class Assembly:
     engine: Engine
-    sampling_defaults: dict[str, Any]
+    default_params: SamplingParams
     settings: str
     """One line on what was chosen."""
     store: DraftStore | None
@@ -76,10 +79,10 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     if target.architecture:
         budget.check_context(target.architecture.config.max_positions, options)
     # Without a tokenizer for the target, there is none to compare a draft model's with.
-    stand_in = None if tokenizer.vocab_size else tokenizer
+    fallback = None if tokenizer.vocab_size else tokenizer
     small = [choice for choice in choices.models if choice not in learned]
     draft_options = replace(options, ignore_settings=ALL_SETTINGS)  # Only the target's settings shape the text.
-    drafts = [inspect_model(choice.model, choice.weights, draft_options, stand_in) for choice in small]
+    drafts = [inspect_model(choice.model, choice.weights, draft_options, fallback) for choice in small]
     for draft in drafts:
         check_tokenizers(target, draft)
     for choice in choices.models:
@@ -89,7 +92,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         ranks.check(target, device, options.tensor_parallel)
     threads = options.threads or ranks.default_threads(device, options.tensor_parallel)
     has_spare_core = threads * ranks.neighbours(options.tensor_parallel) < hardware.physical_cores()
-    corpora = [(suffix, corpus.read(path, tokenizer)) for suffix, path in choices.corpora]
+    corpora = [(suffix, preloading.read(path, tokenizer)) for suffix, path in choices.corpora]
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
@@ -132,19 +135,19 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     if store:
         store.load(drafters)
     for suffix, texts in corpora:
-        corpus.preload(suffix, texts)
+        preloading.preload(suffix, texts)
 
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, pools.max_model_len, seed, rules)
     engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
-        f"KV pool {pools.pages * PAGE_TOKENS:,} tokens ({pools.bytes / budget.GB:.2g} GB); "
-        f"drafters: {', '.join(map(_describe, speculator.hybrid.names, drafters)) or 'none'}"
+        f"KV pool {pools.pages * PAGE_TOKENS:,} tokens ({pools.bytes / room.GB:.2g} GB); "
+        f"drafters: {', '.join(map(_describe, speculator.ensemble.names, drafters)) or 'none'}"
     )
     if store:
         store.save_periodically()
-    return Assembly(engine, target.defaults.sampling, settings, store)
+    return Assembly(engine, SamplingParams(**target.defaults.sampling), settings, store)
 
 
 def allocate(model: Model, pages: int, window_pages: int, ahead: int) -> Paging:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from sooner.loading.budget import Allotment
+from sooner.weights.room import Allotment
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Model(ABC):
     """The length up to which it verifies trees. Beyond it, only chains."""
     row_buckets: Sequence[int] = ()
     """Row counts up to which a pass costs about the same."""
-    reads_stand_ins = False
+    reads_placeholders = False
     """Whether it takes tokens that a `DeviceSampler` has drawn and not yet revealed."""
 
     @abstractmethod

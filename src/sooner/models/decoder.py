@@ -32,7 +32,7 @@ class Decoder(Model):
         self.page_bytes, self.window_page_bytes = self._kv.page_bytes, self._kv.window_page_bytes
         self.window = max(cache.window for cache in layout.caches) if self.window_page_bytes else 0
         self.short_length, self.expert_share = layout.short_length, layout.expert_share
-        self.row_buckets, self.reads_stand_ins = backend.row_buckets, backend.guesses is not None
+        self.row_buckets, self.reads_placeholders = backend.row_buckets, backend.guesses is not None
         self._features = features = FeatureStore(config.hidden_size, layout.caches[0].dtype, backend.device)
 
         def run(ops: Ops[Any]) -> list[Any]:

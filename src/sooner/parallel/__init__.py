@@ -1,1 +1,1 @@
-"""Tensor parallelism's processes, and how they talk."""
+"""Tensor parallelism: its processes, how they talk, and the decoder that they share."""

@@ -54,25 +54,25 @@ class DeviceSampler(Sampler):
         return [(row, odds) if row[-1] >= 0 else (row[: row.index(-1)], odds[: row.index(-1)]) for row, odds in rows]
 
     def rank_ahead(self, logits: torch.Tensor, draws: Sequence[Draw], count: int, sharpness: float) -> range:
-        """As `rank`, with stand-ins for the tokens, draw after draw."""
-        stand_ins, tokens, probs = self._reserve(len(draws) * count)
+        """As `rank`, with placeholders for the tokens, draw after draw."""
+        placeholders, tokens, probs = self._reserve(len(draws) * count)
         with running_on(self._device):
             self._rank(logits, self._table(logits, draws), count, sharpness, _GUESS_HANDICAP, tokens, probs)
             tokens.clamp_(min=0)
-        return stand_ins
+        return placeholders
 
     def sample_ahead(self, logits: torch.Tensor, draws: Sequence[Draw], width: int) -> tuple[range, torch.Tensor]:
-        """A stand-in for each draw's token, and the distributions that they come from, `width` wide."""
-        stand_ins, tokens, probs = self._reserve(len(draws))
+        """A placeholder for each draw's token, and the distributions that they come from, `width` wide."""
+        placeholders, tokens, probs = self._reserve(len(draws))
         with running_on(self._device):
             table = self._table(logits, draws, always_cuts=True)
             tokens.copy_(self._draw(logits, table).clamp(min=0))
             proposals = self._distribute(logits, table, width)
             probs.copy_(proposals.gather(1, tokens.long()[:, None]).flatten().nan_to_num())
-        return stand_ins, proposals
+        return placeholders, proposals
 
     def reveal(self, extras: Sequence[torch.Tensor] = ()) -> tuple[list[int], list[float], list[float]]:
-        """In one transfer: the tokens behind all stand-ins, their chances, which are 0 for none, and `extras`."""
+        """In one transfer: the tokens behind all placeholders, their chances, which are 0 for none, and `extras`."""
         count, self._unrevealed = self._unrevealed, 0
         tokens, chances, *rest = self._download(self._guesses[:count], self._chances[:count], *extras)
         return tokens, chances, [value for values in rest for value in values]

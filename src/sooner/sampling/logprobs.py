@@ -28,17 +28,17 @@ class Scores(NamedTuple):
 class ScoreTable(Sequence[Logprobs]):
     """Reads like a list of dicts, but takes 8 bytes an entry. One thread may add while others read."""
 
-    def __init__(self, count: int, spell: Callable[[int], bytes]) -> None:
+    def __init__(self, count: int, bytes_of: Callable[[int], bytes]) -> None:
         self.width = count + 1
         """Entries at each position."""
-        self._spell = spell
+        self._bytes_of = bytes_of
         self._tokens, self._logits = array("i"), array("f")
         self._offsets, self._ranks = array("d"), array("i")
 
     @classmethod
-    def for_prompt(cls, count: int, spell: Callable[[int], bytes]) -> "ScoreTable":
+    def for_prompt(cls, count: int, bytes_of: Callable[[int], bytes]) -> "ScoreTable":
         """Its first position reads as None, since nothing predicts that token."""
-        table = cls(count, spell)
+        table = cls(count, bytes_of)
         table.add(Scores([], [], math.nan, 0))
         return table
 
@@ -76,7 +76,7 @@ class ScoreTable(Sequence[Logprobs]):
         if isinstance(positions, range):
             return [self[position] for position in positions]
         return {
-            token: Logprob(logprob, rank, self._spell(token).decode(errors="replace"))
+            token: Logprob(logprob, rank, self._bytes_of(token).decode(errors="replace"))
             for token, logprob, rank in self.entries(positions)
         } or None
 

@@ -28,18 +28,18 @@ from sooner.chat.protocol import (
 from sooner.engine.engine import Engine
 from sooner.errors import SoonerError
 from sooner.sampling.params import SamplingParams
+from sooner.server.auth import guards
 from sooner.server.choices import Choice
 from sooner.server.errors import ApiError, json_response
-from sooner.server.gate import guards
 from sooner.server.metrics import Metrics
-from sooner.server.prompts import ChoiceMaker
+from sooner.server.preparer import ChoiceMaker
 from sooner.server.recorder import Record
 from sooner.server.responses import GenerationResponse
 from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.text import sandbox
-from sooner.text.stand_ins import MaskedText
+from sooner.text.substitutes import MaskedText
 
 
 class Service:
@@ -96,8 +96,8 @@ class Service:
         tokens = self._choices.prompter.encode(
             text, body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         )
-        spell = self._engine.tokenizer.token_bytes
-        texts = [spell(token).decode(errors="replace") for token in tokens] if body.return_token_strs else None
+        bytes_of = self._engine.tokenizer.token_bytes
+        texts = [bytes_of(token).decode(errors="replace") for token in tokens] if body.return_token_strs else None
         return json_response(
             {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens, "token_strs": texts}
         )

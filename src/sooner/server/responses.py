@@ -11,10 +11,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from sooner.chat.protocol import ChatRequest, Generation
+from sooner.server.auth import until_disconnect
 from sooner.server.bodies import fragments, object_fragments
 from sooner.server.choices import Choice, take_in_order
 from sooner.server.errors import ApiError, to_events
-from sooner.server.gate import until_disconnect
 from sooner.server.recorder import Record
 from sooner.server.room import Visit
 from sooner.server.runner import EngineRunner, Job

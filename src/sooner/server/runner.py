@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
+from sooner.server.auth import log_failure
 from sooner.server.bodies import Pacer
-from sooner.server.gate import log_failure
 from sooner.server.metrics import Metrics
 from sooner.system.openmp import release_threads
 

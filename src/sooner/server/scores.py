@@ -55,9 +55,9 @@ class ScoreWriter:
         }
 
     def _chat_entry(self, entries: Sequence[tuple[int, float, int]], count: int) -> Json:
-        spell = self._tokenizer.token_bytes
+        bytes_of = self._tokenizer.token_bytes
         described = [
-            (rank, {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(spell(token))})
+            (rank, {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(bytes_of(token))})
             for token, logprob, rank in entries
         ]
         likeliest = sorted(described, key=lambda pair: pair[0])[:count]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sooner.drafters.base import Drafter
-from sooner.drafters.draft_model import DraftModel
+from sooner.drafters.neural.draft_model import DraftModel
 from sooner.replies import tokens_per_step
 from sooner.sampling.params import SamplingParams
 from sooner.testing.distribution import p_value, transition_probs

@@ -10,11 +10,11 @@ from sooner.cache.paging import Paging
 from sooner.drafters.base import DraftContext, Drafter, DraftHost
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
-from sooner.loading.speculation import make_speculator
 from sooner.models.base import KeptPath, Model
 from sooner.replies import Reply
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.sampler import Sampler
+from sooner.speculation.setup import make_speculator
 from sooner.text.tokenizer import Tokenizer
 from sooner.tree import ROOT, DraftTree
 from sooner.verifiers import Verifier
@@ -89,4 +89,4 @@ def run_toy(
     while not engine.is_idle:
         engine.step()
     speculator.close()
-    return [request.reply for request in requests if request.reply], speculator.hybrid.faults
+    return [request.reply for request in requests if request.reply], speculator.ensemble.faults

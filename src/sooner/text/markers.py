@@ -1,6 +1,6 @@
 """Keeps callers' text from becoming control tokens.
 
-Before the template runs, one character of whatever could spell a marker gives way to a stand-in. Neither the template
+Before the template runs, one character of whatever could spell a marker gives way to a substitute. Neither the template
 nor the tokenizer then sees a marker there, and `MaskedEncoder` puts the character back.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 from sooner.errors import RequestError
 from sooner.text import reasoning, spelled_tools, tool_calls
 from sooner.text.chat_template import ROLES
-from sooner.text.stand_ins import MaskedText, StandIns, map_strings
+from sooner.text.substitutes import MaskedText, Substitutes, map_strings
 
 _ASSISTANT_TAGS = {reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE}
 _TAG = re.compile(r"[^\w\s].*[^\W\d].*[^\w\s]")
@@ -88,12 +88,12 @@ class Markers:
 
     def mask_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
-    ) -> tuple[list[dict[str, Any]], dict[str, Any], StandIns]:
+    ) -> tuple[list[dict[str, Any]], dict[str, Any], Substitutes]:
         """Copies in which no string spells a marker that its writer may not use."""
-        stand_ins = StandIns(self._template, messages, variables)
+        substitutes = Substitutes(self._template, messages, variables)
 
         def mask(value: Any, role: str | None = None) -> Any:
-            return map_strings(value, lambda text: self._mask(text, role, stand_ins))
+            return map_strings(value, lambda text: self._mask(text, role, substitutes))
 
         def mask_message(message: Mapping[str, Any]) -> dict[str, Any]:
             masked = {
@@ -104,28 +104,28 @@ class Markers:
             return masked
 
         try:
-            return [*map(mask_message, messages)], {name: mask(one) for name, one in variables.items()}, stand_ins
+            return [*map(mask_message, messages)], {name: mask(one) for name, one in variables.items()}, substitutes
         except RecursionError:
             raise RequestError("the messages or template variables are nested too deeply; flatten them") from None
 
     def mask_answer(self, text: str) -> MaskedText:
-        stand_ins = StandIns(text)
-        return stand_ins.attach(self._mask(text, "assistant", stand_ins))
+        substitutes = Substitutes(text)
+        return substitutes.attach(self._mask(text, "assistant", substitutes))
 
-    def _mask(self, text: str, role: str | None, stand_ins: StandIns) -> str:
+    def _mask(self, text: str, role: str | None, substitutes: Substitutes) -> str:
         if text in self._names:  # The template looks it up, or compares with it.
             return text
         patterns = self._patterns.get(role, self._patterns[None])
-        text = _hide(text, patterns, stand_ins)
+        text = _hide(text, patterns, substitutes)
         # A marker that only appears later has no place in the text yet, so whatever could open one is hidden.
-        if (folded := self._fold(text)) != text and _hide(folded, patterns, stand_ins) != folded:
+        if (folded := self._fold(text)) != text and _hide(folded, patterns, substitutes) != folded:
             openers = [one for one in sorted(set(text)) if any(opener in self._fold(one) for opener in patterns)]
-            text = text.translate({ord(one): stand_ins[one] for one in openers})
+            text = text.translate({ord(one): substitutes[one] for one in openers})
         if self._heads and (start := text.lstrip()[:_LONGEST]):
             # As in `'<' + key + '>'`, where the template writes the marker's beginning.
             completes = (self._head_patterns[head[0]].match(head + start) for head in self._heads)
             if start[0] not in "\"'\\" and any(completes):
-                text = text.replace(start[0], stand_ins[start[0]], 1)
+                text = text.replace(start[0], substitutes[start[0]], 1)
         return text
 
     def _fold(self, text: str) -> str:
@@ -135,13 +135,13 @@ class Markers:
         return self._normalize(text) if self._normalize and _is_unicode(text) else text
 
 
-def _hide(text: str, patterns: Mapping[str, re.Pattern[str]], stand_ins: StandIns) -> str:
+def _hide(text: str, patterns: Mapping[str, re.Pattern[str]], substitutes: Substitutes) -> str:
     windows = []
     for start in range(0, len(text), _WINDOW):
         window = text[start : start + _WINDOW + _OVERLAP]
         for opener, pattern in patterns.items():
             if opener in window and pattern.search(window):
-                window = pattern.sub(stand_ins[opener], window)
+                window = pattern.sub(substitutes[opener], window)
         windows.append(window[:_WINDOW])
     return "".join(windows)
 

@@ -1,11 +1,11 @@
-"""Encodes masked text, so that what a stand-in hides becomes ordinary tokens."""
+"""Encodes masked text, so that what a substitute hides becomes ordinary tokens."""
 
 from collections.abc import Mapping
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from sooner.text.stand_ins import MaskedText
+from sooner.text.substitutes import MaskedText
 
 
 class MaskedEncoder:
@@ -43,7 +43,7 @@ class MaskedEncoder:
         pipeline.normalizer = backend.normalizer
         pipeline.encode_special_tokens = backend.encode_special_tokens
         pipeline.add_tokens(list(self._added.values()))
-        restore = _Restore({stand_in: self._normalize(original) for stand_in, original in originals.items()})
+        restore = _Restore({substitute: self._normalize(original) for substitute, original in originals.items()})
         steps = [pre_tokenizers.PreTokenizer.custom(restore), backend.pre_tokenizer]
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         return pipeline
@@ -63,6 +63,6 @@ class _Restore:
         pieces.normalize(self._restore)
 
     def _restore(self, piece: tokenizers.NormalizedString) -> None:
-        for stand_in, original in self._originals.items():
-            if stand_in in piece.normalized:
-                piece.replace(stand_in, original)
+        for substitute, original in self._originals.items():
+            if substitute in piece.normalized:
+                piece.replace(substitute, original)

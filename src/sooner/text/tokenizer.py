@@ -16,7 +16,7 @@ from sooner.text.chat_template import ChatTemplate
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
 from sooner.text.spelled_tools import spell_out_tools
-from sooner.text.stand_ins import MaskedText
+from sooner.text.substitutes import MaskedText
 from sooner.text.tokenizer_files import read_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -134,11 +134,11 @@ class Tokenizer:
             raise RequestError(
                 "this model has no chat template; send a plain prompt, or use its instruction-tuned version"
             )
-        masked, variables, stand_ins = self._markers.mask_chat(self._template.check(messages), variables)
+        masked, variables, substitutes = self._markers.mask_chat(self._template.check(messages), variables)
         if spell_tools:
             masked = spell_out_tools(masked, variables.pop("tools", None) or ())
         opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
-        return replace(stand_ins.attach(self._template.render(masked, **variables)), opens_answer=bool(opens_answer))
+        return replace(substitutes.attach(self._template.render(masked, **variables)), opens_answer=bool(opens_answer))
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> str:
         prompt = self.chat_prompt(messages, template_kwargs)
@@ -178,10 +178,10 @@ class Tokenizer:
         if known is None:
             if not 0 <= token < self.vocab_size:
                 return b""
-            known = self._bytes[token] = self._spell(self._backend.id_to_token(token) or "")
+            known = self._bytes[token] = self._bytes_of_piece(self._backend.id_to_token(token) or "")
         return known
 
-    def _spell(self, piece: str) -> bytes:
+    def _bytes_of_piece(self, piece: str) -> bytes:
         if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
             return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(piece)):

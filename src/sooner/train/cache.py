@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sooner.errors import FileError, one_line
-from sooner.files import write_atomically
+from sooner.system.files import write_atomically
 from sooner.train.folders import claim_folder
 
 FORMAT = 1

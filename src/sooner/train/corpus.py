@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sooner.data import Record, read_records
-from sooner.data.prompts import Framing, Prompt, as_messages, assistant_turns
+from sooner.data.framing import Framing, Prompt, as_messages, assistant_turns
 from sooner.errors import FileError, OptionError, RequestError
-from sooner.text.prompts import encode_prompt
+from sooner.text.encoding import encode_prompt
 from sooner.text.tokenizer import Tokenizer
 from sooner.train.recipe import Recipe
 

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 
 from sooner.errors import ModelError
-from sooner.files import write_atomically
 from sooner.models.config import Config
 from sooner.models.learned.layout import LearnedLayout
+from sooner.system.files import write_atomically
 from sooner.train.folders import make_folder
 from sooner.weights.folder import model_name, read_json
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sooner.errors import FileError
-from sooner.files import write_atomically
+from sooner.system.files import write_atomically
 
 
 def has_content(folder: Path) -> bool:

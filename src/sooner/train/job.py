@@ -8,8 +8,8 @@ import torch
 
 from sooner import plotting
 from sooner.errors import FileError
-from sooner.loading.draft_choices import ModelChoice
-from sooner.loading.learned import open_layout
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.learned_setup import open_layout
 from sooner.train import blueprint, report
 from sooner.train.cache import HELD_OUT, Cache, list_entries, read_texts
 from sooner.train.export import Exporter

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import Any, Protocol
 
 from sooner.errors import FileError, ModelError, OptionError
-from sooner.loading.devices import choose_device
-from sooner.loading.draft_choices import ModelChoice
-from sooner.loading.learned import is_learned, open_layout
-from sooner.loading.sources import inspect_model
+from sooner.models.devices import choose_device
 from sooner.models.layout import DecoderLayout
+from sooner.models.sources import inspect_model
 from sooner.options import Options
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.learned_setup import is_learned, open_layout
 from sooner.train import blueprint
 from sooner.train.corpus import Corpus
 from sooner.train.export import settings_of

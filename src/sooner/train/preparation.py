@@ -6,15 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from sooner.errors import FileError
-from sooner.files import write_atomically
 from sooner.loading.assembly import assemble
-from sooner.loading.budget import GB
 from sooner.options import Options
+from sooner.system.files import write_atomically
 from sooner.train.cache import HELD_OUT, TRAINING, Cache, bytes_per_token
 from sooner.train.folders import claim_folder
 from sooner.train.harvest import Harvest, Recorder
 from sooner.train.plan import Plan
 from sooner.train.team import Team
+from sooner.weights.room import GB
 
 FORMAT = 1
 ANSWERS_UNTIL = 0.4

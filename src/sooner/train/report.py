@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sooner import hardware, plotting
-from sooner.bench.arms import Arm
-from sooner.bench.contest import EngineContest
+from sooner import plotting
+from sooner.bench.comparison import EngineComparison
+from sooner.bench.configurations import Configuration
 from sooner.bench.figures import summarise
 from sooner.bench.workload import Task
-from sooner.files import write_atomically
 from sooner.sampling.params import SamplingParams
+from sooner.system import hardware
+from sooner.system.files import write_atomically
 from sooner.train.recipe import KINDS, Recipe
 from sooner.train.trainer import History
 
@@ -37,11 +38,11 @@ class Measurement(NamedTuple):
 def measure(recipe: Recipe, options: Mapping[str, Any], prompts: Sequence[list[int]], max_tokens: int) -> Measurement:
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     tasks = [Task(number, None, prompt, params, number=number) for number, prompt in enumerate(prompts)]
-    alone = Arm({"draft": ["none", recipe.out]})
-    arms = [alone.plain, alone, Arm({**alone.options, "draft_tokens": TREE_NODES})]
-    contest = EngineContest(recipe.model, options, arms, tasks, repeats=1)
-    contest.run()
-    plain, planned, tree = summarise(arms, contest.finished)
+    alone = Configuration({"draft": ["none", recipe.out]})
+    configurations = [alone.plain, alone, Configuration({**alone.options, "draft_tokens": TREE_NODES})]
+    comparison = EngineComparison(recipe.model, options, configurations, tasks, repeats=1)
+    comparison.run()
+    plain, planned, tree = summarise(configurations, comparison.finished)
     speedup = planned.overall.decode_speedup
     engine = f"{plain.settings.partition(';')[0].rpartition(': ')[2]}; {hardware.processor_name()}"
     return Measurement(tree.overall.tokens_per_step or 1.0, speedup.overall if speedup else 1.0, len(prompts), engine)

@@ -12,7 +12,7 @@ import torch
 
 from sooner.backends.variants import variant_names
 from sooner.errors import FileError, ModelError, one_line
-from sooner.files import replacing
+from sooner.system.files import replacing
 from sooner.train.batches import Batch, count_anchors, load_batch, pack, plan_epoch
 from sooner.train.cache import Entry
 from sooner.train.objective import count_accepted, loss_of

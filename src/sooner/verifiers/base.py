@@ -24,7 +24,7 @@ class Claim(NamedTuple):
     policy: Policy
 
     def site(self, node: int) -> Site:
-        return Site(self.policy, self.first_row + 1 + node, self.tree.spell(node))
+        return Site(self.policy, self.first_row + 1 + node, self.tree.tokens_to(node))
 
     def sample(self, logits: torch.Tensor, node: int) -> int:
         """The token that plain decoding would write after `node`, or -1 if the logits are not finite."""
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
 
     def probs(self, logits: torch.Tensor, node: int) -> Row | None:
         """The model's distribution after `node` under the request's options, or None if the logits are not finite."""
-        return self.policy.probs(logits[self.first_row + 1 + node], self.tree.spell(node))
+        return self.policy.probs(logits[self.first_row + 1 + node], self.tree.tokens_to(node))
 
     def uniform(self, node: int) -> float:
         """The number from 0 to 1 that decides whether `node` passes."""

@@ -45,4 +45,4 @@ class BlockVerifier(MatchVerifier):
             accepted, residual = depth, None
         node = nodes[accepted]
         last = claim.sample(logits, node) if residual is None else claim.redraw(residual, node)
-        return Verdict(nodes[1 : accepted + 1], [*tree.spell(node), last])
+        return Verdict(nodes[1 : accepted + 1], [*tree.tokens_to(node), last])

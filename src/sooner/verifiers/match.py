@@ -60,6 +60,6 @@ class MatchVerifier(Verifier):
 def ending_at(claims: Mapping[int, Claim], ends: Sequence[tuple[int, int]]) -> dict[int, Verdict]:
     """From each claim's last accepted node, and the token after it."""
     return {
-        index: Verdict(claim.tree.path(node), [*claim.tree.spell(node), token])
+        index: Verdict(claim.tree.path(node), [*claim.tree.tokens_to(node), token])
         for (index, claim), (node, token) in zip(claims.items(), ends, strict=True)
     }

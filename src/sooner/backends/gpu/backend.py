@@ -8,8 +8,8 @@ import torch
 from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops
 from sooner.backends.gpu import product
 from sooner.backends.gpu.launch import running_on
+from sooner.backends.gpu.playback import BUCKETS, Replay
 from sooner.backends.gpu.program import Program
-from sooner.backends.gpu.replay import BUCKETS, Replay
 from sooner.backends.gpu.store import GpuKvStore
 
 MAX_GUESSES = 1 << 21

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sooner import _suffix
 from sooner.checks import check_integer
 from sooner.drafters.base import Arrays
-from sooner.drafters.salts import salt_digest
+from sooner.drafters.partitions import salt_digest
 from sooner.tree import DraftTree
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from sooner import hardware
 from sooner.checks import check_integer
 from sooner.errors import OptionError
 from sooner.options import Options
 from sooner.server.recorder import Record
 from sooner.server.replicas.cluster import joining
 from sooner.server.settings import SERVING_CHUNK_SIZE, ServerSettings
+from sooner.system import hardware
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

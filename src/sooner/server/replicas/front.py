@@ -15,8 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from sooner.server.auth import guards, until_disconnect
 from sooner.server.errors import ApiError
-from sooner.server.gate import guards, until_disconnect
 from sooner.server.recorder import Record
 from sooner.server.replicas.metrics import MergedMetrics
 from sooner.server.replicas.placement import Demand, Placement

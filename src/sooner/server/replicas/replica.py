@@ -14,7 +14,6 @@ from starlette.types import Message, Scope
 
 from sooner.errors import ModelError
 from sooner.options import Options
-from sooner.sampling.params import SamplingParams
 from sooner.server.replicas.metrics import Report
 from sooner.server.replicas.reader import Reader
 from sooner.server.settings import ServerSettings
@@ -51,9 +50,9 @@ class Replica:
         """Numbers begin at 0. A replacement takes its predecessor's."""
         # The front and Ray's controller import this module too, and need no torch.
         from sooner.loading.assembly import assemble
-        from sooner.loading.budget import Allotment
         from sooner.loading.sharing import Sharing
         from sooner.server.app import Service
+        from sooner.weights.room import Allotment
 
         self._number = number
         allotment = None if blueprint.shared_memory is None else Allotment(blueprint.count, blueprint.shared_memory)
@@ -62,7 +61,7 @@ class Replica:
         except MemoryError:
             raise ModelError("memory ran out; lower --replicas or --kv-cache-gb, or use --weights int8") from None
         self._assembly = assembly
-        defaults, record = SamplingParams(**assembly.sampling_defaults), _record if blueprint.records else None
+        defaults, record = assembly.default_params, _record if blueprint.records else None
         self._service = Service(assembly.engine, defaults, blueprint.settings, record)
         logger.info("replica %d (process %d): %s", number, os.getpid(), assembly.settings)
 

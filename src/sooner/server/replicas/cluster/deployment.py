@@ -18,7 +18,7 @@ from sooner.server.replicas.cluster.actor import ReplicaActor
 from sooner.server.replicas.cluster.router import AffinityRouter
 from sooner.server.replicas.pool import HEALTH_CHECK_SECONDS
 from sooner.server.replicas.replica import Blueprint
-from sooner.signals import postponed
+from sooner.system.signals import postponed
 
 logger = logging.getLogger("sooner")
 

@@ -26,7 +26,7 @@ from sooner.server.replicas.local.messages import (
 from sooner.server.replicas.pool import HEALTH_CHECK_SECONDS
 from sooner.server.replicas.reader import Reader
 from sooner.server.replicas.replica import Replica, log_to
-from sooner.signals import STOPPING
+from sooner.system.signals import STOPPING
 
 _FAILED_CHECKS_TO_END = 3
 

@@ -19,7 +19,7 @@ from sooner.server.replicas.placement import Ticket
 from sooner.server.replicas.pool import PATIENCE_SECONDS, LostReplicaError
 from sooner.server.replicas.reader import Progress
 from sooner.server.replicas.replica import Blueprint
-from sooner.signals import postponed
+from sooner.system.signals import postponed
 
 logger = logging.getLogger("sooner")
 

@@ -1,0 +1,57 @@
+"""The `draft` option where no model runs."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
+from sooner.drafters.recycle import RecycleDrafter
+from sooner.drafters.suffix import preloading
+from sooner.errors import OptionError
+from sooner.speculation.draft_choices import read_draft_option
+from sooner.speculation.ensemble import Ensemble
+from sooner.text.tokenizer import Tokenizer
+from sooner.tree import DraftTree
+
+
+def check_replayable(drafts: Sequence[str]) -> None:
+    for draft in drafts:
+        choices = read_draft_option(["none", draft])
+        needs_logits = draft != "auto" and any(isinstance(drafter, RecycleDrafter) for drafter in choices.drafters)
+        if choices.models or needs_logits:
+            raise OptionError(f"draft {draft!r} needs a running model, and a replay has none; use suffix or ngram")
+
+
+def drafter_factory(drafts: Sequence[str], tokenizer: Tokenizer) -> Callable[[], Drafter]:
+    """Each call gives fresh drafters, joined as one. `auto` stands for those of its members that need no logits."""
+    corpora = {path: preloading.read(path, tokenizer) for _, path in read_draft_option(drafts).corpora}
+
+    def make() -> Drafter:
+        choices = read_draft_option(drafts)
+        for suffix, path in choices.corpora:
+            preloading.preload(suffix, corpora[path])
+        members = [drafter for drafter in choices.drafters if not isinstance(drafter, RecycleDrafter)]
+        return _Joined(Ensemble(members, tokenizer.vocab_size, time.perf_counter, always_draft=True))
+
+    return make
+
+
+class _Joined(Drafter):
+    def __init__(self, hybrid: Ensemble) -> None:
+        self._hybrid = hybrid
+
+    def attach(self, host: DraftHost) -> None:
+        self._hybrid.tell(lambda drafter: drafter.attach(host))
+
+    def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
+        return self._hybrid.draft(contexts)
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
+        self._hybrid.observe(outcomes, logits, step_seconds=0.0)
+
+    def release(self, context: DraftContext) -> None:
+        self._hybrid.release(context)
+
+    def close(self) -> None:
+        self._hybrid.tell(lambda drafter: drafter.close())

@@ -1,0 +1,1 @@
+"""Drafters that run a network: draft models, EAGLE-3, DFlash and DSpark."""

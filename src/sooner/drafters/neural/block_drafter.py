@@ -1,0 +1,99 @@
+"""DFlash and DSpark."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from sooner.backends.memory import upload
+from sooner.drafters.base import DraftContext
+from sooner.drafters.neural.ddtree import best_paths
+from sooner.drafters.neural.device_drafting import DeviceDrafting
+from sooner.drafters.neural.learned_drafter import LearnedDrafter, chain
+from sooner.drafters.neural.neural_drafter import SHARPNESS, Level
+from sooner.drafters.neural.tree_builder import TreeBuilder
+from sooner.models.learned.block_network import BlockNetwork
+from sooner.tree import ROOT
+
+MAX_SIBLINGS = 128
+"""As many as the native ranking gives. Any further token has less than that share of its parent's chance."""
+
+
+class BlockDrafter(LearnedDrafter):
+    """One pass gives logits for each slot of a block.
+
+    DFlash's slots are independent, and make a DDTree. DSpark corrects a slot's logits by the token before it, so its
+    tree grows node by node, each from its own parent, without running the backbone again.
+    """
+
+    width = 8
+
+    def __init__(self, network: BlockNetwork, name: str, *, branches: bool = True, samples: bool = False) -> None:
+        super().__init__(network, name, branches=branches, samples=samples)
+        self._network = network
+        self.depth = network.depth
+        self.reads_placeholders = network.is_conditional or samples  # A DDTree takes one pass, and waits once anyway.
+
+    def _guess_slots(self, max_nodes: int) -> int:
+        return self.config.block_size
+
+    def _begin(self, context: DraftContext, place: int) -> TreeBuilder:
+        pages, slots = self._pages(context, place), 2 * context.max_nodes
+        return TreeBuilder(context, self.depth, branches=self._branches, pages=pages, slots=slots)
+
+    def _absorb(self, ranges: Sequence[tuple[DraftContext, int, int]]) -> None:
+        if segments := [chain(context, start, end) for context, start, end in ranges if start < end]:
+            self._network.cache_context(segments, *self._features.read(self.config.feature_layers, segments, shift=0))
+
+    def _guess_blocks(self, builders: Sequence[TreeBuilder]) -> None:
+        self._absorb([(one.context, self._progress.first_missing(one.context), one.start - 1) for one in builders])
+        places = [(builder.pages, builder.start - 1, builder.context.tokens[-1]) for builder in builders]
+        self._logits, self._states = self._network.guess(places)
+        for place, builder in enumerate(builders):
+            self._progress.advance(builder.context, builder.start - 1)
+            builder.states[ROOT] = place * self.depth
+
+    def _grow_ranked(self, builders: Sequence[TreeBuilder], lookahead: DeviceDrafting | None = None) -> None:
+        if self._network.is_conditional:
+            super()._grow_ranked(builders, lookahead)
+            return
+        self._guess_blocks(builders)
+        draws = [
+            builder.policy.draw(builder.states[ROOT] + depth, depth, noisy=self._shares_noise)
+            for builder in builders
+            for depth in range(builder.max_depth)
+        ]
+        widths = [_siblings(builder) for builder in builders]
+        rows = iter(builders[0].policy.sampler.rank(self._network.widen(self._logits), draws, max(widths), SHARPNESS))
+        for builder, width in zip(builders, widths, strict=True):
+            ranked = [(tokens[:width], probs) for tokens, probs in itertools.islice(rows, builder.max_depth)]
+            if len(sound := list(itertools.takewhile(lambda row: row[0], ranked))) < len(ranked):
+                self._warn_of_logits()
+            builder.tree = best_paths(sound, builder.context.max_nodes, builder.context.min_prob)
+
+    def _root_logits(self, builders: Sequence[TreeBuilder]) -> torch.Tensor:
+        self._guess_blocks(builders)
+        return self._logits_below({builder: [ROOT] for builder in builders})
+
+    def _logits_below(self, level: Level) -> torch.Tensor:
+        rows, previous = self._slots([(builder, node) for builder, nodes in level.items() for node in nodes])
+        return self._network.widen(self._logits[rows] + self._network.markov_bias(self._states[rows], previous))
+
+    def _confidences(self, parents: Sequence[tuple[TreeBuilder, int]]) -> torch.Tensor | None:
+        rows, previous = self._slots(parents)
+        return self._network.confidences(self._states[rows], previous)
+
+    def _slots(self, parents: Sequence[tuple[TreeBuilder, int]]) -> tuple[torch.Tensor, Sequence[int]]:
+        rows, previous = zip(*itertools.starmap(_slot_after, parents), strict=True)
+        return upload(rows, self._network.device), previous
+
+
+def _siblings(builder: TreeBuilder) -> int:
+    context = builder.context
+    return min(context.max_nodes, int(1 / max(context.min_prob, 1 / MAX_SIBLINGS)) or 1) if builder.branches else 1
+
+
+def _slot_after(builder: TreeBuilder, node: int) -> tuple[int, int]:
+    """The row of the block that predicts a node's children, and the node's token."""
+    path = builder.tree.tokens_to(node)
+    return builder.states[ROOT] + len(path), (path or builder.context.tokens)[-1]

@@ -1,0 +1,84 @@
+"""A small model of the same tokenizer, which grows a tree from its own probabilities."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sooner.backends.base import Segment
+from sooner.drafters.base import DraftContext, DraftHost, Outcome
+from sooner.drafters.neural.neural_drafter import Level, NeuralDrafter
+from sooner.drafters.neural.progress import Progress
+from sooner.drafters.neural.tree_builder import TreeBuilder
+from sooner.models.base import KeptPath, Model
+
+
+class DraftModel(NeuralDrafter):
+    """Its KV lies beside the target's, under the same page numbers, so it follows prefix hits and preemption."""
+
+    def __init__(
+        self, model: Model, name: str = "draft model", *, branches: bool = True, samples: bool = False
+    ) -> None:
+        super().__init__(name, branches=branches, samples=samples)
+        self.page_bytes, self.reads_placeholders = model.page_bytes, model.reads_placeholders
+        self._model, self._longest = model, min(model.max_positions, model.short_length)
+
+    def attach(self, host: DraftHost) -> None:
+        assert host.pages is not None
+        super().attach(host)
+        self._model.allocate(host.pages.size)
+        self._progress = Progress(host.pages, shares_pages=self._model.shares_prefixes)
+        self._vocab_size = min(host.vocab_size, self._model.vocab_size)
+
+    def backlog(self, context: DraftContext) -> int:
+        return self._progress.backlog(context) if self._fits(context) else 0
+
+    def catch_up(self, contexts: Sequence[DraftContext]) -> None:
+        # One request at a time, so that a prefix which several share is computed once.
+        for context in contexts:
+            for start, end in self._progress.chunks(context):
+                self._model.forward([self._chain(context, start, end, outputs=0)])
+        self._model.wait()
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
+        paths = {
+            context: KeptPath(context.pages, builder.start, builder.fed.follow(outcome.new_tokens[:-1]))
+            for outcome in outcomes
+            if (builder := self._builders.get(context := outcome.context))
+        }
+        self._builders = {}
+        self._model.keep(list(paths.values()))
+        for context, path in paths.items():
+            self._progress.advance(context, path.start + len(path.nodes))
+
+    def release(self, context: DraftContext) -> None:
+        self._progress.forget(context)
+        self._builders.pop(context, None)
+        self._model.free(context.pages)
+
+    preempt = release
+
+    def _begin(self, context: DraftContext, place: int) -> TreeBuilder | None:
+        if not self._fits(context):
+            return None
+        branches = self._branches and len(context.tokens) + context.max_depth < self._model.branches_below
+        max_depth = self._longest - len(context.tokens) + 1
+        return TreeBuilder(context, max_depth, branches=branches, pages=context.pages, slots=context.free_slots)
+
+    def _root_logits(self, builders: Sequence[TreeBuilder]) -> torch.Tensor:
+        missing = self._progress.first_missing
+        return self._forward([self._chain(one.context, missing(one.context), one.start, outputs=1) for one in builders])
+
+    def _logits_below(self, level: Level) -> torch.Tensor:
+        return self._forward([builder.feed(nodes) for builder, nodes in level.items()])
+
+    def _forward(self, segments: list[Segment]) -> torch.Tensor:
+        logits = self._model.forward(segments)
+        return logits[:, : self._vocab_size] if self._vocab_size < self._model.vocab_size else logits
+
+    def _chain(self, context: DraftContext, start: int, end: int, outputs: int) -> Segment:
+        # The target's matrices may be padded further than this model's; any token will do in place of such a one.
+        tokens = [token if token < self._vocab_size else 0 for token in context.tokens[start:end]]
+        return Segment.chain(context.pages, start, tokens, outputs)
+
+    def _fits(self, context: DraftContext) -> bool:
+        return len(context.tokens) < self._longest

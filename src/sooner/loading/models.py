@@ -1,0 +1,155 @@
+"""Reads the weights of the target and its draft models onto a back end."""
+
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import DownloadColumn, Progress
+
+from sooner.errors import ModelError
+from sooner.layers.builder import Shard
+from sooner.loading.sharing import Sharing
+from sooner.models.base import Model
+from sooner.models.decoder import Decoder
+from sooner.models.devices import CPU, free_memory, make_backend
+from sooner.models.layout import DecoderLayout
+from sooner.models.learned.network import Network
+from sooner.models.sources import Source
+from sooner.options import Options
+from sooner.parallel.ranks import Ranks, neighbours
+from sooner.sampling.sampler import Sampler
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.learned_setup import load_network, open_layout
+from sooner.weights import room
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import weight_files
+
+logger = logging.getLogger("sooner")
+
+_USED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+
+
+class Loaded(NamedTuple):
+    runner: str
+    """How the first model runs, in words."""
+    models: list[Model]
+    networks: list[Network]
+    """Of the first model's learned drafters."""
+    sampler: Sampler
+    free_memory: int
+    """Beside the weights, on the rank that has the least."""
+
+
+def load_models(
+    sources: Sequence[Source],
+    learned: Sequence[ModelChoice],
+    device: torch.device,
+    threads: int,
+    options: Options,
+    sharing: Sharing,
+    undo: ExitStack,
+) -> Loaded:
+    """`undo` is told of the other ranks, so that they end if the engine does not come about."""
+    with ExitStack() as stack:
+        learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
+        folders = [source.folder and source.fetch_weights(options.progress) for source in sources]
+        layouts = [
+            DecoderLayout(source.architecture, stack.enter_context(Checkpoint(folder)), source.weights)
+            if source.architecture and folder
+            else None
+            for source, folder in zip(sources, folders, strict=True)
+        ]
+        whole, count = layouts[0], options.tensor_parallel
+        if whole:  # Only the target: a draft model that is cut short cannot change the text.
+            whole.refuse_unused()
+        if whole and count > 1:
+            layouts[0] = whole.for_rank(Shard(0, count))
+        sizes = [
+            layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
+        ]
+        names = " with ".join(source.name for source in sources)
+        needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
+        needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
+        left = sharing.allotment.left_beside(names, needed, options) if sharing.allotment else None
+        room.check_weights_fit(names, needed, free_memory(device) + sharing.bytes, options)
+
+        ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
+        backend = make_backend(device, options, threads, next(filter(None, layouts), None))
+        backend.loaded = sharing.matrices
+        bar = stack.enter_context(_progress_bar(options.progress))
+        task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
+        loaded: list[tuple[Model, torch.dtype, str]] = []
+        for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
+            if layout:
+                load = ranks.load if ranks and not loaded else Decoder
+                decoder = load(layout, backend, lambda size: bar.advance(task, size))
+                loaded.append((decoder, layout.dtype, backend.description))
+            else:
+                loaded.append(_adapt(source, folder, str(device), options.threads, sharing, is_draft=bool(loaded)))
+                bar.advance(task, size)
+        target, dtype, runner = loaded[0]
+        networks = []
+        if isinstance(target, Decoder) and whole:
+            networks = [load_network(one, target, whole, backend) for one in learned_layouts]
+    if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
+        logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
+    runner = f"{str(dtype).removeprefix('torch.')} on {runner}" + f", {count} ranks" * (count > 1)
+    sampler = _device_sampler(backend.guesses, threads) if layouts[0] and backend.guesses is not None else None
+    free = ranks.least_free_memory() if ranks else free_memory(device)
+    if left is not None:  # What is free just now depends on how far the other replicas have loaded.
+        free = left // neighbours(count)
+    return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads), free)
+
+
+def _device_sampler(guesses: torch.Tensor, threads: int) -> Sampler:
+    from sooner.sampling.device import DeviceSampler
+
+    return DeviceSampler(guesses, threads)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use weights=int8") from None
+
+
+def _adapt(
+    source: Source, folder: Path | None, device: str, threads: int | None, sharing: Sharing, *, is_draft: bool
+) -> tuple[Model, torch.dtype, str]:
+    from sooner.models.adapter import TransformersModel
+    from sooner.models.pretrained import load_pretrained
+
+    if threads:
+        torch.set_num_threads(threads)
+    key = (folder, source.weights, device)
+    if folder and key not in sharing.modules:
+        sharing.modules[key] = load_pretrained(folder, source.weights, device, is_draft=is_draft)
+    module = sharing.modules.get(key, source.given)
+    return TransformersModel(module), module.dtype, f"transformers ({module.device})"
+
+
+def _is_first_use(given: object) -> bool:
+    """The compat functions make an engine around the same loaded model for every call."""
+    if not isinstance(given, torch.nn.Module):
+        return True
+    is_new = given not in _USED
+    _USED.add(given)
+    return is_new
+
+
+def _stored_bytes(folder: Path | None) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder) if path.exists()) if folder else 0
+
+
+def _progress_bar(is_wanted: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    return Progress(*columns, console=console, transient=True, disable=not (is_wanted and console.is_terminal))

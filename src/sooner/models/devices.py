@@ -1,0 +1,121 @@
+"""Chooses the device and the back end, or says why one cannot be used."""
+
+import gc
+import importlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from sooner.backends.base import Backend
+from sooner.backends.cpu import CpuBackend
+from sooner.backends.gpu.coverage import missing_operations
+from sooner.backends.reference import ReferenceBackend
+from sooner.errors import OptionError, one_line
+from sooner.layers.forward import Forward
+from sooner.models.architecture import Architecture
+from sooner.models.layout import DecoderLayout
+from sooner.options import Options
+from sooner.system import hardware, openmp
+
+logger = logging.getLogger("sooner")
+
+CPU = torch.device("cpu")
+_OLDEST_GPU = (8, 0)
+
+
+def asks_for_gpu(options: Options) -> bool:
+    return torch.cuda.is_available() if options.device == "auto" else options.device.startswith("cuda")
+
+
+def explain_gpu_gaps(architecture: Architecture) -> str | None:
+    network, _, builder = architecture.outline()
+    missing = missing_operations(lambda ops: network(Forward(ops)), builder.caches)
+    return f"the GPU kernels lack what {architecture.family.name} needs ({', '.join(missing)})" if missing else None
+
+
+def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.device:
+    """`natives` are the models that run on Sooner's own decoder."""
+    needs_kernels = natives and options.backend not in ("reference", "transformers")
+    is_automatic = options.device == "auto"
+    if is_automatic:
+        device = _available("cuda") if torch.cuda.is_available() and options.backend != "cpu" else CPU
+    else:
+        device = _available(options.device)
+    if not needs_kernels or (device == CPU and options.backend != "triton"):
+        return device
+    if options.backend == "cpu" or device.type not in ("cpu", "cuda"):
+        raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
+    gaps = next(filter(None, map(explain_gpu_gaps, natives)), None)
+    if obstacle := gaps or _obstacle_to_triton(device):
+        if not is_automatic or options.backend == "triton":
+            raise OptionError(f"{gaps}; use device=cpu, or backend=transformers" if gaps else obstacle)
+        logger.warning("running on the CPU, since %s", obstacle)
+        return CPU
+    return device
+
+
+def limit_threads(options: Options) -> Options:
+    """Where a fork has left OpenMP without its threads, the engine and PyTorch run on one."""
+    if openmp.is_forked():  # PyTorch then drops its parent's other pool, whose threads it would wait for at exit.
+        torch.set_num_threads(torch.get_num_threads())
+    if not openmp.has_lost_team():
+        return options
+    torch.set_num_threads(1)
+    if options.threads != 1:
+        logger.warning(
+            "running on one thread, since this process was forked from one that had loaded OpenMP; "
+            "import sooner before the fork, or use multiprocessing's 'spawn' method"
+        )
+    return replace(options, threads=1)
+
+
+def make_backend(device: torch.device, options: Options, threads: int, native: DecoderLayout | None) -> Backend:
+    """`native` is the first model that runs on it, if any does."""
+    if options.backend == "reference" or native is None:
+        return ReferenceBackend(device)
+    if device == CPU and options.backend != "triton":
+        return CpuBackend(threads)
+    from sooner.backends.gpu.backend import TritonBackend
+    from sooner.models.gpu_check import find_fault
+
+    backend = TritonBackend(device)
+    if fault := find_fault(backend, native.caches[0], native.dtype):
+        logger.warning("the GPU kernels failed their check, so plain PyTorch runs instead, far more slowly: %s", fault)
+        return ReferenceBackend(device)
+    return backend
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return hardware.available_memory()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _available(name: str) -> torch.device:
+    """With its index, as tensors report it."""
+    try:
+        return torch.empty(1, device=name).device
+    except Exception as error:
+        raise OptionError(f"device {name!r} is not available ({one_line(error)[:80]}); use device=cpu") from None
+
+
+def _obstacle_to_triton(device: torch.device) -> str | None:
+    try:
+        launch = importlib.import_module("sooner.backends.gpu.launch")
+    except (ImportError, AttributeError) as error:
+        return (
+            f"the GPU kernels need Triton 3.4 or later ({one_line(error)}), which comes with PyTorch 2.8; "
+            "install both with: pip install 'torch>=2.8' 'triton>=3.4'"
+        )
+    if device == CPU:
+        return (
+            None if launch.IS_INTERPRETED else "backend=triton needs a GPU; or set TRITON_INTERPRET=1 to simulate one"
+        )
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        name = torch.cuda.get_device_name(device)
+        return f"the GPU kernels need NVIDIA's Ampere or later, not a {name}; use device=cpu, or backend=transformers"
+    return None

@@ -1,0 +1,153 @@
+"""Finds out what a model is and how it will run, from its small files alone."""
+
+import importlib.util
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sooner.errors import ModelError, OptionError
+from sooner.models.architecture import Architecture, UnsupportedArchitectureError
+from sooner.models.devices import asks_for_gpu, explain_gpu_gaps
+from sooner.models.generation import GenerationDefaults, refuse_setting
+from sooner.models.learned.checkpoints import is_learned_drafter
+from sooner.options import QUANTISED, Options
+from sooner.sampling.rules import ModelRules
+from sooner.text.tokenizer import Tokenizer
+from sooner.weights.folder import find_model, model_name, refuse_adapter
+
+logger = logging.getLogger("sooner")
+
+
+@dataclass(frozen=True)
+class Source:
+    given: Any
+    """A name, a folder or a loaded model."""
+    name: str
+    weights: str
+    architecture: Architecture | None
+    """None if transformers runs it."""
+    tokenizer: Tokenizer
+    defaults: GenerationDefaults
+    folder: Path | None = None
+    """Of its small files. None for a loaded model."""
+
+    def fetch_weights(self, progress: bool) -> Path:
+        return find_model(self.given, progress=progress, found=self.folder)
+
+
+def inspect_model(
+    given: Any, weights: str | None, options: Options, tokenizer: Any = None, *, needs_native: bool = False
+) -> Source:
+    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time.
+
+    With `needs_native`, transformers does not take over a model that the GPU's kernels cannot run.
+    """
+    if isinstance(given, torch.nn.Module):
+        return _inspect_loaded(given, weights, options, tokenizer)
+    if not isinstance(given, str | os.PathLike):
+        raise OptionError(
+            f"the model must be a Hub name, a folder or a transformers model, not a {type(given).__name__}"
+        )
+    folder = find_model(given, weights=False, progress=options.progress)
+    refuse_adapter(folder)
+    architecture = _native_architecture(folder, options)
+    needs_native = needs_native or weights in QUANTISED or options.tensor_parallel > 1
+    if architecture and not needs_native and _is_faster_on_transformers(architecture, folder, options):
+        architecture = None
+    if architecture is None and weights in QUANTISED:
+        raise OptionError(
+            f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
+        )
+    return Source(
+        given,
+        model_name(folder),
+        weights or ("int8" if architecture else "auto"),
+        architecture,
+        Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
+        GenerationDefaults.from_folder(folder, options.ignore_settings),
+        folder,
+    )
+
+
+def read_rules(target: Source) -> ModelRules:
+    """Those of the model's own files, with what its tokenizer adds to them."""
+    rules, tokenizer = target.defaults.rules, target.tokenizer
+    if rules.stop_strings and not tokenizer.vocab_size:
+        raise refuse_setting(target.name, "stop_strings", "its stop_strings read the text, but no tokenizer= is given")
+    stop_token_ids = []
+    for string in rules.stop_strings:
+        ids = tokenizer.encode(string, add_special_tokens=False)
+        if any(map(tokenizer.is_special, ids)):
+            if len(ids) > 1:
+                cause = f"{string!r} in its stop_strings joins a special token to more text, which is not supported"
+                raise refuse_setting(target.name, "stop_strings", cause)
+            stop_token_ids += ids
+    own_eos = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    return replace(rules, eos_token_ids=rules.eos_token_ids.union(own_eos), stop_token_ids=tuple(stop_token_ids))
+
+
+def check_tokenizers(target: Source, draft: Source) -> None:
+    both_known = target.tokenizer.vocab_size and draft.tokenizer.vocab_size
+    if both_known and (mismatch := target.tokenizer.explain_mismatch(draft.tokenizer)):
+        raise ModelError(
+            f"{draft.name} has another tokenizer than {target.name} ({mismatch}); "
+            "draft with a smaller model of the same family, or with none"
+        )
+
+
+def _is_faster_on_transformers(architecture: Architecture, folder: Path, options: Options) -> bool:
+    if options.backend != "auto" or not asks_for_gpu(options) or not (gaps := explain_gpu_gaps(architecture)):
+        return False
+    if importlib.util.find_spec("transformers") is None:
+        return False
+    logger.warning("%s runs through transformers, since %s; device=cpu runs it natively", model_name(folder), gaps)
+    return True
+
+
+def _native_architecture(folder: Path, options: Options) -> Architecture | None:
+    if is_learned_drafter(folder):
+        raise ModelError(f"{model_name(folder)} is a drafter, not a language model; give it as the draft of its model")
+    reason = "backend=transformers needs that package"
+    if options.backend != "transformers":
+        try:
+            return Architecture.from_folder(folder)
+        except UnsupportedArchitectureError as error:
+            if options.backend != "auto":
+                raise
+            reason = str(error).partition(";")[0] + ", which only transformers could run"
+    if importlib.util.find_spec("transformers") is None:
+        raise ModelError(f"{reason}; install it with: pip install 'transformers>=5.27'")
+    from sooner.models.pretrained import check_causal
+
+    check_causal(folder)
+    return None
+
+
+def _inspect_loaded(module: Any, weights: str | None, options: Options, tokenizer: Any) -> Source:
+    name = getattr(module, "name_or_path", None) or type(module).__name__
+    if not hasattr(module, "generation_config") or getattr(module.config, "is_encoder_decoder", False):
+        raise ModelError(f"{type(module).__name__} is no causal language model; load one with AutoModelForCausalLM")
+    if weights not in (None, "auto"):
+        raise OptionError(f"a loaded model runs as it is; drop weights={weights}, or give its name or folder instead")
+    defaults = GenerationDefaults.from_settings(
+        module.config.to_dict(), module.generation_config.to_diff_dict(), name, options.ignore_settings
+    )
+    if tokenizer is not None:
+        return Source(module, name, "auto", None, _read_tokenizer(tokenizer, options), defaults)
+    try:
+        found = _read_tokenizer(name, options) if module.name_or_path else Tokenizer.blank()
+    except ModelError:
+        found = Tokenizer.blank()
+    return Source(module, name, "auto", None, found, defaults)
+
+
+def _read_tokenizer(given: Any, options: Options) -> Tokenizer:
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return Tokenizer.from_folder(find_model(given, weights=False, progress=options.progress))
+    return Tokenizer.from_transformers(given)

@@ -1,0 +1,57 @@
+"""From a request's body to its choices. This work is slow, and stays off the event loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sooner.chat.prompter import Prompter
+from sooner.chat.protocol import ChatRequest, CompletionRequest
+from sooner.chat.sampling import read_params
+from sooner.engine.call import Call
+from sooner.engine.engine import Engine
+from sooner.engine.request import Request
+from sooner.sampling.params import SamplingParams
+from sooner.server.choices import ChatChoice, Choice, CompletionChoice
+from sooner.server.settings import ServerSettings
+
+COMPLETION_TOKENS = 16
+"""OpenAI's default for /v1/completions."""
+
+
+class ChoiceMaker:
+    def __init__(self, engine: Engine, defaults: SamplingParams, settings: ServerSettings) -> None:
+        self._engine = engine
+        defaults = replace(defaults, **settings.sampling_defaults)
+        self._defaults = replace(defaults, n=1, logprobs=None)  # The response's shape follows the body alone.
+        self.prompter = Prompter(
+            engine.tokenizer,
+            engine.max_model_len,
+            tool_style=settings.tool_style,
+            splits_reasoning=settings.splits_reasoning,
+            template_kwargs=settings.template_kwargs,
+        )
+
+    def chat(self, body: ChatRequest, tenant: str | None) -> list[Choice]:
+        job = self.prompter.chat(body, read_params(body, self._defaults, tenant))
+        call = Call(tenant)
+        return [
+            ChatChoice(self._prepare(job.tokens, one, call), body, job.asked, job.new_reader())
+            for one in job.params.split()
+        ]
+
+    def completion(self, body: CompletionRequest, tenant: str | None) -> list[Choice]:
+        only_echoes = body.echo and body.max_tokens == 0
+        asked = body.model_copy(update={"max_tokens": 1}) if only_echoes else body
+        if all(length is None for length in (body.max_tokens, self._defaults.max_tokens)):
+            asked = body.model_copy(update={"max_tokens": COMPLETION_TOKENS})
+        prompts, params = self.prompter.completion(body, read_params(asked, self._defaults, tenant))
+        call, tokenizer, choices = Call(tenant), self._engine.tokenizer, list[Choice]()
+        for prompt, tokens in zip(body.prompts, prompts, strict=True):
+            requests = [self._prepare(tokens, one, call) for one in params.split()]
+            echo = "" if not body.echo else prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            choices += [CompletionChoice(request, body, tokenizer, {"prompt": prompt}, echo) for request in requests]
+        return choices
+
+    def _prepare(self, tokens: Sequence[int], params: SamplingParams, call: Call) -> Request:
+        request = self._engine.prepare(tokens, params, stream=True)
+        request.join(call)
+        return request

@@ -1,0 +1,63 @@
+"""Tells learned drafters from draft models, and builds them."""
+
+import logging
+from contextlib import ExitStack
+
+import torch
+
+from sooner.backends.base import Backend
+from sooner.drafters.neural.block_drafter import BlockDrafter
+from sooner.drafters.neural.eagle_drafter import EagleDrafter
+from sooner.drafters.neural.learned_drafter import LearnedDrafter
+from sooner.errors import ModelError, OptionError
+from sooner.models.decoder import Decoder
+from sooner.models.layout import DecoderLayout
+from sooner.models.learned.block_network import BlockNetwork
+from sooner.models.learned.checkpoints import is_learned_drafter, open_checkpoint
+from sooner.models.learned.config import LearnedConfig
+from sooner.models.learned.eagle_network import EagleNetwork
+from sooner.models.learned.layout import LearnedLayout
+from sooner.models.learned.network import Network
+from sooner.models.sources import Source
+from sooner.speculation.draft_choices import ModelChoice
+from sooner.weights.folder import find_model
+
+logger = logging.getLogger("sooner")
+
+
+def is_learned(choice: ModelChoice, progress: bool) -> bool:
+    is_loaded = isinstance(choice.model, torch.nn.Module)
+    if not is_loaded and is_learned_drafter(find_model(choice.model, weights=False, progress=progress)):
+        return True
+    if choice.layers is not None or choice.rope_theta is not None:
+        raise OptionError(f"layers and rope_theta are for EAGLE-3, DFlash and DSpark, not {choice.model}; drop them")
+    return False
+
+
+def open_layout(choice: ModelChoice, target: Source, stack: ExitStack, progress: bool) -> LearnedLayout:
+    """Checks a drafter against the target, without reading its weights."""
+    if target.architecture is None:
+        raise ModelError(
+            f"{choice.model} needs the native decoder's features, and that does not run {target.name}; drop it"
+        )
+    checkpoint = stack.enter_context(open_checkpoint(find_model(choice.model, pickled=True, progress=progress)))
+    config = LearnedConfig.read(checkpoint, target.architecture.config, choice.layers, choice.rope_theta)
+    layout = LearnedLayout(config, checkpoint, target.architecture.config, choice.weights or "int8")
+    if config.assumptions:
+        logger.warning(
+            "the files of drafter %s leave doubt, so Sooner assumes %s; `sooner check` tries the alternatives",
+            layout.name,
+            ", ".join(config.assumptions),
+        )
+    return layout
+
+
+def load_network(layout: LearnedLayout, target: Decoder, target_layout: DecoderLayout, backend: Backend) -> Network:
+    return (EagleNetwork if layout.config.kind == "EAGLE-3" else BlockNetwork)(layout, target, target_layout, backend)
+
+
+def make_drafter(network: Network, name: str, *, branches: bool, samples: bool) -> LearnedDrafter:
+    if isinstance(network, EagleNetwork):
+        return EagleDrafter(network, name, branches=branches, samples=samples)
+    assert isinstance(network, BlockNetwork)
+    return BlockDrafter(network, name, branches=branches, samples=samples)

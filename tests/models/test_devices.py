@@ -1,0 +1,85 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from sooner.errors import OptionError
+from sooner.models import devices
+from sooner.models.architecture import Architecture
+from sooner.models.sources import inspect_model
+from sooner.options import Options
+from support.tiny import save_tiny_model
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def outline(tmp_path):
+    def read(model_type):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        return Architecture.from_folder(tmp_path)
+
+    return read
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """PyTorch reports one, and the kernels' module is a stand-in."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "T4")
+    monkeypatch.setattr(devices, "_available", lambda name: GPU if name == "cuda" else torch.device(name))
+    monkeypatch.setitem(sys.modules, "sooner.backends.gpu.launch", sys)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, GPU),
+        ({"backend": "transformers"}, GPU),
+        ({"backend": "cpu"}, devices.CPU),
+        ({"device": "cpu"}, devices.CPU),
+    ],
+)
+def test_a_gpu_is_the_default(gpu, outline, options, expected):
+    assert devices.choose_device(Options(**options), [outline("llama")]) == expected
+
+
+@pytest.mark.parametrize("cause", ["Triton 3.4 or later", "Ampere or later, not a T4"])
+def test_an_unusable_gpu_is_explained(gpu, outline, monkeypatch, caplog, cause):
+    if "Triton" in cause:
+        monkeypatch.setitem(sys.modules, "sooner.backends.gpu.launch", None)
+    else:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(OptionError, match=cause):
+        devices.choose_device(Options(device="cuda"), [outline("llama")])
+    assert devices.choose_device(Options(), [outline("llama")]) == devices.CPU
+    assert cause in caplog.text
+    assert devices.choose_device(Options(), []) == GPU
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "gpu"])
+def test_a_missing_device_is_named(name):
+    with pytest.raises(OptionError, match=f"{name}' is not available"):
+        devices.choose_device(Options(device=name), [])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "gap"), [("mixtral", "experts"), ("gemma3_text", "gelu"), ("gpt_oss", "sinks"), ("smollm3", "RoPE")]
+)
+def test_operations_that_the_gpu_lacks_are_named(gpu, outline, caplog, model_type, gap):
+    with pytest.raises(OptionError, match=f"GPU kernels lack .*{gap}"):
+        devices.choose_device(Options(device="cuda"), [outline(model_type)])
+    assert devices.choose_device(Options(), [outline(model_type)]) == devices.CPU
+    assert gap in caplog.text
+    assert devices.choose_device(Options(backend="reference"), [outline(model_type)]) == GPU
+
+
+def test_transformers_keeps_such_a_model_on_the_gpu_unless_it_must_be_native(gpu, tmp_path, caplog):
+    save_tiny_model(tmp_path, "mixtral")
+    assert inspect_model(tmp_path, "auto", Options()).architecture is None
+    assert "runs through transformers, since the GPU kernels lack what Mixtral needs (experts)" in caplog.text
+    assert inspect_model(tmp_path, "int8", Options()).architecture
+    assert inspect_model(tmp_path, "auto", Options(), needs_native=True).architecture
+    assert inspect_model(tmp_path, "auto", Options(device="cpu")).architecture
