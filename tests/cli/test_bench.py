@@ -64,7 +64,7 @@ def test_counts_are_exact_for_a_drafter_that_is_always_right(bench, model):
 def test_every_repeat_starts_cold_on_weights_that_are_read_once(bench, monkeypatch):
     read, names = Checkpoint.read_runs, []
     monkeypatch.setattr(
-        Checkpoint, "read_runs", lambda self, name, shape: names.append(name) or read(self, name, shape)
+        Checkpoint, "read_runs", lambda self, name, *where: names.append(name) or read(self, name, *where)
     )
     flags = ("--json", "--config", "draft=suffix draft_tokens=8", "--temperature", 1, "--repeats")
     thrice = configurations_of(bench(*flags, 3))

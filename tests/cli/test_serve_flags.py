@@ -20,12 +20,12 @@ def flags(sooner, monkeypatch):
     """The result, with the model and the engine's options if it came to loading."""
 
     def invoke(line):
-        def open_model(model, engine, quiet):
+        def open_engine(model, engine):
             opened.update(engine, model=model)
             raise ModelError("stopped; as planned")
 
         opened = {}
-        monkeypatch.setattr(serve, "open_model", open_model)
+        monkeypatch.setattr(serve, "open_engine", open_engine)
         return sooner("serve", "--port", 0, *shlex.split(line)), opened
 
     return invoke

@@ -5,7 +5,7 @@ from sooner.drafters.neural.tree_builder import TreeBuilder
 from sooner.sampling.policy import Policy
 from sooner.sampling.sampler import Sampler
 from sooner.speculation.planner import Planner, Step
-from sooner.speculation.step_cost import Load
+from sooner.speculation.step_cost import Load, StepCost
 from sooner.tree import ROOT
 
 
@@ -23,7 +23,7 @@ def test_a_leaf_is_expanded_only_if_its_child_could_be_verified(node_prices, exp
 
 
 def test_nodes_are_priced_by_the_cost_at_their_place():
-    planner, load = Planner(), Load(1, 0, 0)
+    planner, load = Planner(StepCost()), Load(1, 0, 0)
     for rows in [1, 2, 4, 6, 8, 12, 16, 24, 32] * 30:
         planner.cost.record(Load(rows, 0, 0), max(rows, 8) / 100)
     prices = planner.node_prices(Step(load, load), token_seconds=0.04)

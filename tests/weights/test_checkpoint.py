@@ -40,12 +40,12 @@ def test_a_matrix_comes_in_runs_of_rows(weights, monkeypatch):
     matrix = torch.randn(2000, 3).bfloat16()
     save_file({"before": torch.ones(5), "matrix": matrix}, weights, metadata={"format": "pt"})
     with Checkpoint(weights.parent) as checkpoint:
-        runs = [run.clone() for run in checkpoint.read_runs("matrix", (2000, 3))]
+        runs = [run.clone() for run in checkpoint.read_runs("matrix", (2000, 3), range(7, 2000))]
         weights.write_bytes(b"")
         with pytest.raises(ModelError, match="cannot read matrix"):
-            list(checkpoint.read_runs("matrix", (2000, 3)))
+            list(checkpoint.read_runs("matrix", (2000, 3), range(7, 2000)))
     assert len(runs) > 1
-    assert torch.equal(torch.cat(runs), matrix)
+    assert torch.equal(torch.cat(runs), matrix[7:])
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
