@@ -1,4 +1,4 @@
-"""What a forward pass costs against the machine's read bandwidth, and against the number of rows.
+"""What a pass costs, with its last guess accepted, against the machine's read bandwidth and the number of rows.
 
 Bandwidth is the best of several read patterns, on the same threads and kind of memory. Everything is measured once
 a round, in random order, and ratios are taken within rounds.
@@ -18,9 +18,12 @@ from sooner.backends.base import Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, pages_for
+from sooner.cache.states import StateUse
 from sooner.models.architecture import Architecture
+from sooner.models.base import KeptPath
 from sooner.models.layout import DecoderLayout
 from sooner.system.hardware import physical_cores
+from sooner.tree import DraftTree
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model
 
@@ -39,6 +42,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=harness.LARGE)
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--rows", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--tree", action="store_true", help="guesses form a binary tree, and not a chain")
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
@@ -54,9 +58,11 @@ def main() -> None:
     pages = list(range(pages_for(arguments.context + max(arguments.rows))))
 
     def forward(start: int, rows: int, outputs: int) -> None:
-        model.forward(
-            [Segment.chain(pages, start, generator.sample(text, rows), outputs)]
-        )  # Experts follow the tokens.
+        tokens, text_rows = generator.sample(text, rows), 1 if start else rows  # Experts follow the tokens.
+        parents = [-1, *(node // 2 if arguments.tree and start else node for node in range(rows - 1))]
+        model.forward([Segment(pages, start, tokens, parents, outputs, state=StateUse(0, text_rows))])
+        accepted = [node - 1 for node in DraftTree(parents=parents).path(rows - 1)[text_rows:]]
+        model.keep([KeptPath(pages, start + text_rows, accepted, state=StateUse(0))])
 
     forward(0, PAGE_TOKENS, 0)  # Copies of these keys and values cost as much to attend to as any others.
     later = range(PAGE_TOKENS, arguments.context)

@@ -142,7 +142,7 @@ def test_the_table_of_models_is_the_registry():
     for kind, (family, build) in families().items():
         types.setdefault(family.name, set()).update([kind, *family.wrappers])
         for settings in family.samples.values():
-            architecture = Architecture(family, Config(family.defaults | tiny_settings(kind, **settings)), {}, build)
+            architecture = Architecture(family, Config(family.complete(tiny_settings(kind, **settings))), {}, build)
             has_gpu.setdefault(family.name, set()).add(explain_gpu_gaps(architecture) is None)
     assert {name: set(re.findall(r"\w+", listed)) for name, listed, _ in rows[1:]} == types
     assert {name: {"Yes": {True}, "No": {False}}.get(gpu, {True, False}) for name, _, gpu in rows[1:]} == has_gpu

@@ -1,9 +1,11 @@
 // Checks a batch from Python, and works out what each of its rows attends to.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kv_store.h"
+#include "state_store.h"
 
 namespace sooner {
 
@@ -15,6 +17,7 @@ struct Segment {
   int outputs;
   std::vector<std::int32_t> window_pages;
   bool is_long;
+  std::optional<StateUse> state = {};
 };
 
 struct Batch {

@@ -45,11 +45,15 @@ SOONER_INLINE Floats tanh(Floats x) {
   return Floats(Bits((1.0f - decay) / (1.0f + decay)) | (Bits(x) & 0x80000000));
 }
 
+SOONER_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
 SOONER_INLINE Floats apply_gate(Gate gate, Floats x, Floats up) {
   if (gate.activation == Activation::silu) return x / (1.0f + exp(-x)) * up;
   if (gate.activation == Activation::gelu) {  // (1 + tanh t) / 2 is the sigmoid of 2t
     return x / (1.0f + exp(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f)))) * up;
   }
+  if (gate.activation == Activation::sigmoid) return sigmoid(x) * up;
+  if (gate.activation == Activation::identity) return x * up;
   const Floats capped = smaller(x, splat(gate.limit));
   const Floats partner = larger(smaller(up, splat(gate.limit)), splat(-gate.limit)) + 1.0f;
   return capped / (1.0f + exp(capped * -gate.sharpness)) * partner;

@@ -18,6 +18,7 @@ constexpr int kBlockQueries = 24;  // (row, head) pairs that share one read of t
 constexpr int kScorePadding = 64;  // the widest tile of scores
 constexpr int kMaxRanked = 128;
 constexpr int kMaxChosen = 64;  // experts for one row
+constexpr int kStripChannels = 128;  // of a convolution, which advance together
 
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
@@ -26,7 +27,7 @@ enum class Format { float32, bfloat16, float16, int8, int4 };
 
 constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
 
-enum class Activation { none, silu, gelu, clamped_silu };
+enum class Activation { none, silu, gelu, clamped_silu, sigmoid, identity };
 
 // What turns a gate and its partner into one value, as backends/base.py describes it.
 struct Gate {
@@ -162,6 +163,57 @@ struct Attention {
   float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width)
 };
 
+// A layer that remembers a text in a state of fixed size: a causal convolution if it has taps, or else a delta rule.
+// The state is cut into strips that advance independently. A convolution's are [tap][channel], for kStripChannels.
+// A delta rule's are [key dimension][value dimension], for kGroup of one head's value dimensions.
+struct StateLayout {
+  int channels, taps;
+  int key_heads, value_heads, key_dim, value_dim;
+  float *states, *trail;  // its places in slot 0, and in the trail's row 0
+  std::size_t slot_floats, trail_floats;
+
+  int strips_per_head() const { return divide_up(value_dim, kGroup); }
+  int strips() const { return taps ? divide_up(channels, kStripChannels) : value_heads * strips_per_head(); }
+  int strip_floats() const { return taps ? (taps - 1) * kStripChannels : key_dim * kGroup; }
+  int keys_width() const { return key_heads * key_dim; }
+  int values_width() const { return value_heads * value_dim; }
+  // What a guess leaves on the trail: the convolution's input, or keys, values, strengths and decays.
+  int input_floats() const { return taps ? channels : keys_width() + values_width() + 2 * value_heads; }
+};
+
+// One token advances a strip from one buffer into another. Buffers from 0 on are the thread's scratch.
+struct Visit {
+  static constexpr int kOwnState = -1, kNowhere = -2;
+  int row;    // of the batch, or -1 for a token of an earlier pass, which gives no output
+  int trail;  // the row that holds its inputs, or is to hold them; -1 for text
+  int from, to;
+  int snapshot;  // a slot that gets a copy of the result, or -1
+};
+
+// One request's visits: its text in order, and then its guesses, depth first.
+struct Walk {
+  int slot, first, count;
+};
+
+struct Recurrence {
+  StateLayout layout;
+  const Walk* walks;
+  int walk_count;
+  const Visit* visits;
+  int visit_count;
+  Activations x;  // a convolution overwrites its first channels; a delta rule reads [queries, keys, values, gates]
+  float* scratch;  // this thread's buffers
+
+  const float *weights, *bias;  // of a convolution, [tap][channel] and [channel], padded to whole strips
+  bool activates;               // with SiLU
+
+  Activations rates, out;                   // a row of rates is each head's strength, then each head's time step
+  const float *decay_rates, *step_biases;  // for each head
+  const float* norm;                        // of each head's output
+  float epsilon;
+  Gate gate;
+};
+
 // How to draw from one row of logits. The noise is a function of `key` and the token id alone.
 struct Draw {
   const float* logits;
@@ -189,6 +241,11 @@ struct Kernels {
   void (*multiply)(Activations x, Activations up, int rows, Gate, Worker&);
   void (*cap)(Activations x, int rows, float limit, Worker&);
   void (*attention)(const Attention&, Worker&);
+  // Multiplies each row by the sigmoid of its score.
+  void (*weigh)(Activations x, Activations scores, int rows, Worker&);
+  void (*recur)(const Recurrence&, Worker&);
+  // As recur, if no visit has a row. It needs only the layout and the walks, and no barrier.
+  void (*fold)(const Recurrence&, Worker&);
   // The token drawn, or -1 if the logits hold NaN or +inf, or nothing but -inf.
   int (*draw)(const Draw&);
   // The `count` tokens that come nearest to being drawn, with softmax(sharpness * noisy logit). False as above.

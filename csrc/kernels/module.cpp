@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -102,12 +103,58 @@ void bind_matrix(nb::module_& module) {
 }
 
 struct BoundProgram : Program {
-  BoundProgram(const Kernels& kernels, const KvStore& store) : Program(kernels, store), kernels(&kernels) {}
+  BoundProgram(const Kernels& kernels, const KvStore& store, const StateStore* states)
+      : Program(kernels, store, states), kernels(&kernels) {}
   const Kernels* kernels;
 };
 
 using Integers = std::vector<std::int32_t>;
-using SegmentFields = std::tuple<Integers, int, Integers, Integers, int, Integers, bool>;
+using StateFields = std::tuple<int, int, std::vector<std::pair<int, int>>, int, Integers>;
+using SegmentFields = std::tuple<Integers, int, Integers, Integers, int, Integers, bool, std::optional<StateFields>>;
+
+StateUse to_use(StateFields fields) {
+  auto& [slot, committed, snapshots, source, trail] = fields;  // Python restores from the source.
+  return {slot, committed, std::move(snapshots), std::move(trail)};
+}
+
+struct BoundStates : StateStore {
+  using StateStore::StateStore;
+  Vector<float> states, trail;
+};
+
+void bind_states(nb::module_& module) {
+  nb::class_<BoundStates>(module, "StateStore")
+      .def("__init__",
+           [](BoundStates* self, const std::vector<std::array<int, 6>>& shapes) {
+             std::vector<StateLayout> layers;
+             for (const auto& [channels, taps, key_heads, value_heads, key_dim, value_dim] : shapes) {
+               layers.push_back({channels, taps, key_heads, value_heads, key_dim, value_dim, nullptr, nullptr, 0, 0});
+             }
+             new (self) BoundStates(std::move(layers));
+           })
+      .def_prop_ro("slot_floats", [](const BoundStates& self) { return self.slot_floats(); })
+      .def_prop_ro("trail_floats", [](const BoundStates& self) { return self.trail_floats(); })
+      .def(
+          "attach_states",
+          [](BoundStates& self, Vector<float> memory) {
+            self.attach_states(memory.data(), memory.size());
+            self.states = memory;
+          },
+          "memory"_a.noconvert())
+      .def(
+          "attach_trail",
+          [](BoundStates& self, Vector<float> memory) {
+            self.attach_trail(memory.data(), memory.size());
+            self.trail = memory;
+          },
+          "memory"_a.noconvert())
+      .def("fold", [](const BoundStates& self, const Kernels& kernels, std::vector<StateFields> fields, int threads) {
+        const nb::gil_scoped_release release;
+        std::vector<StateUse> uses;
+        for (StateFields& one : fields) uses.push_back(to_use(std::move(one)));
+        self.fold(kernels, uses, threads);
+      });
+}
 
 void bind_store(nb::module_& module) {
   nb::class_<KvStore>(module, "KvStore")
@@ -131,7 +178,8 @@ void bind_store(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   nb::class_<BoundProgram>(module, "Program")
-      .def(nb::init<const Kernels&, const KvStore&>(), nb::keep_alive<1, 3>())
+      .def(nb::init<const Kernels&, const KvStore&, const BoundStates*>(), "variant"_a, "store"_a,
+           "states"_a = nb::none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("add_value", &Program::add_value)
       .def(
           "embed",
@@ -170,6 +218,13 @@ void bind_program(nb::module_& module) {
                             {layer, heads, projections, {window, first_position, looks_ahead}, norms[0], norms[1],
                              norms[2], epsilon, scales, scale_period, sinks});
            })
+      .def("weigh", &Program::weigh)
+      .def("convolve", &Program::convolve)
+      .def("delta_rule",
+           [](BoundProgram& self, int x, int rates, int out, int layer, const std::vector<float>& decay_rates,
+              const std::vector<float>& step_biases, NormFields norm, GateFields gate) {
+             self.delta_rule(x, rates, out, {layer, decay_rates, step_biases, to_norm(norm), to_gate(gate)});
+           })
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
       .def(
@@ -181,9 +236,10 @@ void bind_program(nb::module_& module) {
             for (const auto& [value, array] : arrays) bindings.push_back({value, array.data(), array.size()});
             const nb::gil_scoped_release release;
             std::vector<Segment> segments;
-            for (auto& [pages, start, tokens, parents, outputs, window_pages, is_long] : fields) {
+            for (auto& [pages, start, tokens, parents, outputs, window_pages, is_long, state] : fields) {
               segments.push_back({std::move(pages), start, std::move(tokens), std::move(parents), outputs,
                                   std::move(window_pages), is_long});
+              if (state) segments.back().state = to_use(std::move(*state));
             }
             self.run(segments, bindings, threads, on_pause);
           },
@@ -299,7 +355,9 @@ NB_MODULE(_kernels, module) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("clamped_silu", Activation::clamped_silu);
+      .value("clamped_silu", Activation::clamped_silu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("identity", Activation::identity);
   nb::enum_<Projections>(module, "Projections")
       .value("keys_and_values", Projections::keys_and_values)
       .value("keys_as_values", Projections::keys_as_values)
@@ -307,5 +365,6 @@ NB_MODULE(_kernels, module) {
   bind_variant(module);
   bind_matrix(module);
   bind_store(module);
+  bind_states(module);
   bind_program(module);
 }

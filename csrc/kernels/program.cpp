@@ -16,8 +16,8 @@ void require_norm(const std::vector<float>& norm, int width) {
 
 }  // namespace
 
-Program::Program(const Kernels& kernels, const KvStore& store)
-    : kernels_(kernels), store_(store), vocabulary_(kMaxDimension) {}
+Program::Program(const Kernels& kernels, const KvStore& store, const StateStore* states)
+    : kernels_(kernels), store_(store), states_(states), vocabulary_(kMaxDimension) {}
 
 int Program::add_value(int width, bool per_output) {
   require_dimension(width);
@@ -192,6 +192,62 @@ void Program::attention(int qkv, int rotations, int out, AttentionSpec spec) {
   });
 }
 
+void Program::weigh(int x, int scores) {
+  require_same_rows(x, 0, scores, 1);
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.weigh(values_[x].rows, values_[scores].rows, row_count(x, pass.batch), worker);
+  });
+}
+
+const StateLayout& Program::checked_state(int layer, bool is_convolution) {
+  require(states_ && layer >= 0 && std::size_t(layer) < states_->layers().size(), "no such layer");
+  const StateLayout& layout = states_->layers()[layer];
+  require((layout.taps > 0) == is_convolution, "the state is of another kind");
+  largest_strip_ = std::max(largest_strip_, layout.strip_floats());
+  return layout;
+}
+
+Recurrence Program::recurrence(int layer, int x, const Pass& pass, const Worker& worker) const {
+  Recurrence op = pass.walks->of_layer(layer);
+  op.x = values_[x].rows, op.scratch = pass.buffers + worker.index * pass.buffers_per_thread;
+  return op;
+}
+
+void Program::convolve(int x, int layer, const std::vector<float>& weights, std::vector<float> bias, bool activates) {
+  const StateLayout& layout = checked_state(layer, true);
+  const std::size_t channels = layout.channels, padded = round_up(layout.channels, kStripChannels);
+  require(checked_per_token(x, 0).rows.width >= layout.channels, "a value has the wrong width");
+  require(weights.size() == layout.taps * channels, "each tap of each channel needs a weight");
+  require(bias.empty() || bias.size() == channels, "the bias has the wrong length");
+  std::vector<float> taps(layout.taps * padded);
+  for (int tap = 0; tap < layout.taps; ++tap) std::copy_n(&weights[tap * channels], channels, &taps[tap * padded]);
+  bias.resize(padded);
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    Recurrence op = recurrence(layer, x, pass, worker);
+    op.weights = taps.data(), op.bias = bias.data(), op.activates = activates;
+    kernels_.recur(op, worker);
+  });
+}
+
+void Program::delta_rule(int x, int rates, int out, DeltaRule rule) {
+  const StateLayout& layout = checked_state(rule.layer, false);
+  const std::size_t heads = layout.value_heads;
+  checked_per_token(x, 2 * (layout.keys_width() + layout.values_width()));
+  checked_per_token(rates, 2 * layout.value_heads);
+  checked_per_token(out, layout.values_width());
+  require(out != rates, "the result needs a value of its own");
+  require(rule.decay_rates.size() == heads && rule.step_biases.size() == heads, "each head needs its rates");
+  require(rule.norm.weights.size() == std::size_t(layout.value_dim), "norm weights have the wrong length");
+  require(rule.gate.activation != Activation::none, "a gate needs an activation");
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    Recurrence op = recurrence(rule.layer, x, pass, worker);
+    op.rates = values_[rates].rows, op.out = values_[out].rows;
+    op.decay_rates = rule.decay_rates.data(), op.step_biases = rule.step_biases.data();
+    op.norm = rule.norm.weights.data(), op.epsilon = rule.norm.epsilon, op.gate = rule.gate;
+    kernels_.recur(op, worker);
+  });
+}
+
 void Program::select_outputs(int in, int out) {
   const int width = checked_per_token(in, 0).rows.width;
   require(checked(out, width).per_output, "outputs go to a value with a row for each");
@@ -228,12 +284,26 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
   }
   const int score_stride = round_up(batch.longest, kScorePadding) + kScorePadding;
   const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_);
+  std::optional<Walks> walks;
+  if (largest_strip_) {
+    walks.emplace(*states_);
+    int first_row = 0;
+    for (const Segment& segment : segments) {
+      require(segment.state.has_value(), "a segment lacks its state");
+      walks->add_segment(*segment.state, segment.parents, int(segment.tokens.size()), first_row);
+      first_row += int(segment.tokens.size());
+    }
+  }
+  const std::size_t buffers_per_thread = walks ? std::size_t(walks->buffers) * largest_strip_ : 0;
   Pass pass{batch,
             {},
             staged_.reserve<std::byte>(staged_bytes),
             scores_.reserve<float>(scores_per_thread * threads),
             score_stride,
-            scores_per_thread};
+            scores_per_thread,
+            walks ? &*walks : nullptr,
+            buffers_.reserve<float>(buffers_per_thread * threads),
+            buffers_per_thread};
   for (const auto& [group, kv_heads, of_outputs] : query_shapes_) {
     pass.blocks.push_back(batch.query_blocks(group, kv_heads, of_outputs, threads));
   }

@@ -28,10 +28,18 @@ struct AttentionSpec {
   std::vector<float> sinks;
 };
 
+// As backends/base.py describes it.
+struct DeltaRule {
+  int layer;
+  std::vector<float> decay_rates, step_biases;
+  Norm norm;
+  Gate gate;
+};
+
 class Program {
  public:
-  // The store, and every matrix given later, must outlive the program.
-  Program(const Kernels& kernels, const KvStore& store);
+  // The stores, and every matrix given later, must outlive the program.
+  Program(const Kernels& kernels, const KvStore& store, const StateStore* states = nullptr);
 
   // Values are numbered buffers of activations, with a row for each token or only for each output.
   int add_value(int width, bool per_output);
@@ -46,6 +54,10 @@ class Program {
   void cap(int x, float limit);
   // `rotations` may be -1. So may `out` if there are no heads: `qkv` then holds no queries, and is only cached.
   void attention(int qkv, int rotations, int out, AttentionSpec spec);
+  void weigh(int x, int scores);
+  // The weights are [tap][channel].
+  void convolve(int x, int layer, const std::vector<float>& weights, std::vector<float> bias, bool activates);
+  void delta_rule(int x, int rates, int out, DeltaRule rule);
   void select_outputs(int in, int out);
   // Here a run's threads rest, while it calls `on_pause` with the number of earlier pauses.
   void pause() { pauses_.push_back(operations_.size()); }
@@ -98,15 +110,21 @@ class Program {
     float* scores;
     int score_stride;
     std::size_t scores_per_thread;
+    const Walks* walks;
+    float* buffers;
+    std::size_t buffers_per_thread;
   };
 
   const Value& checked(int value, int width) const;
   const Value& checked_per_token(int value, int width) const;
   void require_same_rows(int value, int width, int other, int other_width) const;
+  const StateLayout& checked_state(int layer, bool is_convolution);
+  Recurrence recurrence(int layer, int x, const Pass& pass, const Worker& worker) const;
   int row_count(int value, const Batch& batch) const;
 
   const Kernels& kernels_;
   const KvStore& store_;
+  const StateStore* states_;
   int vocabulary_;
   std::vector<Value> values_;
   std::vector<std::function<void(const Pass&, Worker&)>> operations_;
@@ -114,8 +132,8 @@ class Program {
   std::vector<QueryShape> query_shapes_;
   std::vector<Experts> mixtures_;  // as far as their scratch memory depends on them
   std::size_t staged_bytes_per_row_ = 0;
-  int widest_head_ = 0;
-  Scratch staged_, scores_;
+  int widest_head_ = 0, largest_strip_ = 0;
+  Scratch staged_, scores_, buffers_;
   std::mutex running_;
 };
 

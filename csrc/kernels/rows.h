@@ -39,6 +39,15 @@ inline void multiply(Activations x, Activations up, int rows, Gate gate, Worker&
                   [&](std::ptrdiff_t at) { store(x.data + at, apply_gate(gate, load(x.data + at), load(up.data + at))); });
 }
 
+inline void weigh_rows(Activations x, Activations scores, int rows, Worker& worker) {
+  const Range mine = worker.part(rows);
+  for (int row = mine.begin; row < mine.end; ++row) {
+    const Floats weight = sigmoid(splat(scores.row(row)[0]));
+    for (int k = 0; k < x.width; k += kLanes) store(x.row(row) + k, load(x.row(row) + k) * weight);
+  }
+  worker.barrier();
+}
+
 inline void cap(Activations x, int rows, float limit, Worker& worker) {
   for_each_vector(x, rows, worker,
                   [&](std::ptrdiff_t at) { store(x.data + at, tanh(load(x.data + at) / limit) * limit); });

@@ -171,6 +171,12 @@ SOONER_INLINE Floats load_some(const float* from, int count, float fill) {
   return value;
 }
 
+SOONER_INLINE void store_some(float* to, int count, Floats value) {
+  if (count >= kLanes) [[likely]]
+    return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
 // Each lane trades places with the one whose index differs in the bit Distance.
 template <int Distance>
 SOONER_INLINE Floats swapped(Floats value) {

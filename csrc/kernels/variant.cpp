@@ -1,6 +1,7 @@
 // Compiled once per instruction set, each time into the namespace SOONER_VARIANT.
 #include "attention.h"
 #include "experts.h"
+#include "recurrence.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -38,6 +39,9 @@ extern const Kernels kernels{
     .multiply = multiply,
     .cap = cap,
     .attention = attention,
+    .weigh = weigh_rows,
+    .recur = recur,
+    .fold = fold_in,
     .draw = draw,
     .rank = rank,
     .filter = filter,

@@ -11,7 +11,8 @@ ROW_PADDING: int
 """Rows of activations and logits are padded to a multiple of this."""
 
 _Draw = tuple[int, float, int, float, float, int]
-_Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, Sequence[int], bool]
+_State = tuple[int, int, Sequence[tuple[int, int]], int, Sequence[int]]
+_Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, Sequence[int], bool, _State | None]
 _Norm = tuple[Sequence[float], float]
 _Gate = tuple[Activation, float, float]
 
@@ -27,6 +28,8 @@ class Activation(enum.Enum):
     silu = 1
     gelu = 2
     clamped_silu = 3
+    sigmoid = 4
+    identity = 5
 
 class Projections(enum.Enum):
     keys_and_values = 0
@@ -70,8 +73,19 @@ class KvStore:
     def attach(self, memory: NDArray[np.uint8], windowed: bool, /) -> None: ...
     def move(self, sources: Sequence[int], targets: Sequence[int], windowed: bool, threads: int, /) -> None: ...
 
+class StateStore:
+    def __init__(self, layers: Sequence[Sequence[int]], /) -> None:
+        """A layer is a convolution's channels and taps, then a delta rule's key and value heads and their sizes."""
+    @property
+    def slot_floats(self) -> int: ...
+    @property
+    def trail_floats(self) -> int: ...
+    def attach_states(self, memory: NDArray[np.float32]) -> None: ...
+    def attach_trail(self, memory: NDArray[np.float32]) -> None: ...
+    def fold(self, variant: Variant, uses: Sequence[_State], threads: int, /) -> None: ...
+
 class Program:
-    def __init__(self, variant: Variant, store: KvStore, /) -> None: ...
+    def __init__(self, variant: Variant, store: KvStore, states: StateStore | None = None) -> None: ...
     def add_value(self, width: int, per_output: bool, /) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
     def rotations(
@@ -123,6 +137,21 @@ class Program:
         /,
     ) -> None:
         """`rotations` may be -1, and so may `out` without heads. The norms are of queries, keys and values."""
+    def weigh(self, x: int, scores: int, /) -> None: ...
+    def convolve(self, x: int, layer: int, weights: Sequence[float], bias: Sequence[float], activates: bool, /) -> None:
+        """The weights are [tap][channel]."""
+    def delta_rule(
+        self,
+        x: int,
+        rates: int,
+        out: int,
+        layer: int,
+        decay_rates: Sequence[float],
+        step_biases: Sequence[float],
+        norm: _Norm,
+        gate: _Gate,
+        /,
+    ) -> None: ...
     def select_outputs(self, source: int, out: int, /) -> None: ...
     def pause(self) -> None:
         """Here a run calls `on_pause` with the number of earlier pauses."""

@@ -105,7 +105,7 @@ def test_speculative_config(flags, config, more, drafters, verifier):
         ("--api-key ''", "key is empty"),
         ("--tool-call-parser mistral", "hermes"),
         ("--speculative-config {", "not valid JSON"),
-        ("""--speculative-config '{"method": "mtp"}'""", "'mtp' is not available"),
+        ("""--speculative-config '{"method": "medusa"}'""", "'medusa' is not available"),
         ("""--speculative-config '{"method": "ngram", "num_speculative_token": 2}'""", "did you mean"),
         ("""--override-generation-config '{"temperature": -1}'""", "temperature"),
         ("--record /dev/null/file", "cannot record"),

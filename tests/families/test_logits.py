@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from sooner import LLM, SamplingParams
-from sooner.backends.base import Segment
 from sooner.backends.reference import ReferenceBackend
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
 from sooner.models.registry import families
 from support.architectures import greedy
-from support.decoders import chain_logits, load_decoder, random_tokens, relative_error
+from support.decoders import chain, chain_logits, load_decoder, random_tokens, relative_error
 from support.tiny import save_tiny_wrapper
 
 TOKENS = random_tokens(random.Random(0), 90)
@@ -53,7 +52,7 @@ def test_the_hidden_states_that_drafters_read(sample):
     model, layers = load_decoder(sample.folder), range(sample.reference.config.num_hidden_layers + 1)
     features = model.share_features(layers)
     model.allocate(8)
-    segment = Segment.chain(range(8), 0, TOKENS[:50], 1)
+    segment = chain(range(8), TOKENS[:50])._replace(outputs=1)
     model.forward([segment])
     with torch.no_grad():
         expected = sample.reference(torch.tensor([TOKENS[:50]]), output_hidden_states=True).hidden_states

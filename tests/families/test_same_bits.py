@@ -8,6 +8,7 @@ import pytest
 from sooner import SamplingParams
 from sooner.cache.windows import window_span
 from sooner.drafters.neural.draft_model import DraftModel
+from sooner.drafters.neural.recurrent_draft_model import RecurrentDraftModel
 from sooner.text.tokenizer import Tokenizer
 from support.decoders import load_decoder
 from support.engines import Adversary, Oracle, Rig
@@ -65,7 +66,8 @@ def test_under_right_and_wrong_guesses(subject):
 
 
 def test_cached_and_drafting_for_itself(subject):
-    rig = subject.rig(DraftModel(load_decoder(subject.folder, subject.weights)), draft_tokens=6)
+    kind = RecurrentDraftModel if subject.model.state_bytes else DraftModel
+    rig = subject.rig(kind(load_decoder(subject.folder, subject.weights)), draft_tokens=6)
     short = subject.check(rig)[2]
     assert short.accepted_tokens > short.output_tokens / 2
     rig.verifier.rows.clear()

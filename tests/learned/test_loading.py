@@ -60,7 +60,7 @@ def test_the_layouts_of_eagle_agree(target, tmp_path):
 )
 def test_layer_ids_and_what_is_assumed(target, tmp_path, caplog, kind, settings, layers, assumed):
     llm = load(target, save_drafter(tmp_path, kind, **settings))
-    assert learned_of(llm).config.feature_layers == layers
+    assert learned_of(llm).network.config.feature_layers == layers
     assert f"hidden states {list(layers)}" in llm.settings
     assert (f"assumes {assumed};" in caplog.text) if assumed else not caplog.text
 
@@ -70,7 +70,7 @@ def test_deepspecs_dflash_predicts_from_the_anchor(target, tmp_path):
     drafter = learned_of(
         load(target, save_drafter(tmp_path, "dspark", heads, markov_rank=0, enable_confidence_head=False))
     )
-    assert (drafter.config.kind, drafter.depth) == ("DFlash", 5)
+    assert (drafter.network.kind, drafter.depth) == ("DFlash", 5)
 
 
 def test_an_eagle_without_a_head_uses_the_models(target, tmp_path, caplog):

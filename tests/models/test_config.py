@@ -30,10 +30,11 @@ def assert_describes_what_transformers_builds(folder):
     )
     small = sum(math.prod(shape) for name, shape in inventory.tensors.items() if "layer_scalar" not in name)
     assert weights + biases + small == sum(parameter.numel() for parameter in model.parameters())
-    assert network.norm.epsilon == expected.rms_norm_eps
+    assert network.norm.epsilon == (expected.norm_eps if expected.model_type == "lfm2" else expected.rms_norm_eps)
     assert architecture.config.max_positions == expected.max_position_embeddings
     shared = getattr(expected, "sliding_window", None) if expected.model_type in ONE_WINDOW else None
-    windows = [getattr(layer.self_attn, "sliding_window", shared) or 0 for layer in model.model.layers]
+    attending = [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
+    windows = [getattr(attention, "sliding_window", shared) or 0 for attention in attending]
     assert [cache.window for cache in builder.caches] == windows
 
 

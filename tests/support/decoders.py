@@ -2,6 +2,7 @@
 
 from sooner.backends.base import Segment
 from sooner.backends.cpu import CpuBackend
+from sooner.cache.states import StateUse
 from sooner.models.architecture import Architecture
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
@@ -13,11 +14,13 @@ def load_decoder(folder, weights="auto", *, backend=None, threads=1, pages=64):
         layout = DecoderLayout(Architecture.from_folder(folder), checkpoint, weights)
         decoder = Decoder(layout, backend or CpuBackend(threads))
     decoder.allocate(pages)
+    decoder.allocate_states(4)
     return decoder
 
 
 def chain(pages, tokens, start=0, *, is_long=False):
-    return Segment(pages, start, tokens, range(-1, len(tokens) - 1), len(tokens), is_long=is_long)
+    segment = Segment.chain(pages, start, tokens, len(tokens))
+    return segment._replace(is_long=is_long, state=StateUse(0, len(tokens)))
 
 
 def chain_logits(model, tokens, pages=range(32), chunk=None):

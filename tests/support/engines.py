@@ -9,6 +9,7 @@ from sooner.drafters.base import Drafter, DraftHost
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.loading.assembly import allocate
+from sooner.loading.budget import Pools
 from sooner.sampling.sampler import Sampler
 from sooner.speculation.speculator import Speculator
 from sooner.tree import ROOT, DraftTree
@@ -48,6 +49,7 @@ class Rig:
         draft_tokens=None,
         pages=128,
         window_pages=0,
+        state_slots=24,
         chunk_size=224,
         max_batch=8,
         max_model_len=512,
@@ -56,10 +58,11 @@ class Rig:
     ):
         self.verifier = RecordingVerifier()
         speculator = Speculator(drafters, model.vocab_size, draft_tokens=draft_tokens, clock=self.verifier.clock)
-        self.paging = allocate(model, pages, window_pages, max(chunk_size, speculator.slots + 1))
+        pools = Pools(pages, window_pages, max_model_len, 0, state_slots)
+        self.paging = allocate(model, pools, max(chunk_size, speculator.slots + 1), most_guesses=1000)
         self.pool = self.paging.pool
         for drafter in drafters:
-            drafter.attach(DraftHost(model.vocab_size, self.pool))
+            drafter.attach(DraftHost(model.vocab_size, self.pool, state_slots=state_slots))
         intake = Intake(model, tokenizer, set(eos), Sampler(threads), min(max_model_len, pages * PAGE_TOKENS), seed=0)
         self.engine = Engine(
             model, intake, self.paging, speculator, self.verifier, max_batch=max_batch, chunk_size=chunk_size

@@ -59,7 +59,7 @@ def save_tiny_wrapper(folder, wrapper, architecture, **config_overrides):
     """A multimodal model around a tiny language model."""
     text = {"model_type": architecture, **tiny_settings(architecture, **config_overrides)}
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
     return _save(folder, transformers.AutoModelForImageTextToText, config, torch.float32, seed=0, shard=False)
 
@@ -75,6 +75,8 @@ def _save(folder, auto_class, config, dtype, seed, shard):
                 parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
             elif name.endswith("q_norm.weight") and not config.model_type.startswith("gemma"):
                 parameter.normal_(2.5, 0.5)  # With normalised queries, only this sharpens attention.
+            elif name.endswith("A_log"):  # Some heads forget at once, and some remember the whole text.
+                parameter.normal_(-2.5, 2)
             elif name.endswith("sinks"):
                 parameter.normal_(4, 2)
             else:

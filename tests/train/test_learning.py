@@ -109,7 +109,7 @@ def test_other_layouts_are_fine_tuned_and_keep_their_vocabulary(target, command,
     assert ("d2t" in before) == ("d2t" in after)
     assert "d2t" not in before or torch.equal(before["d2t"], after["d2t"])
     assert chain_speed(target, tmp_path / "tuned") > chain_speed(target, start)
-    old, new = (learned_of(load(target, one)).config for one in (start, tmp_path / "tuned"))
+    old, new = (learned_of(load(target, one)).network.config for one in (start, tmp_path / "tuned"))
     for name in ("kind", "rope", "reaches", "feature_layers", "block_size", "samples_from_anchor", "norm_eps"):
         assert getattr(old, name) == getattr(new, name)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import torch
 
 from sooner.backends.quantise import BITS, GROUP
+from sooner.cache.states import StateUse
 
 
 class Segment(NamedTuple):
@@ -26,6 +27,8 @@ class Segment(NamedTuple):
     """Those of the layers with a window, if they have their own. Any page will do where the window has passed."""
     is_long: bool = False
     """Whether the whole text is longer than `Rope.short_length`."""
+    state: StateUse | None = None
+    """For a model with recurrent layers."""
 
     @classmethod
     def chain(cls, pages: Sequence[int], start: int, tokens: Sequence[int], outputs: int) -> "Segment":
@@ -35,15 +38,16 @@ class Segment(NamedTuple):
 class Gate(NamedTuple):
     """What turns a gate `g` and its partner `u` into one value.
 
-    That is silu(g) * u; gelu(g) * u, in the tanh form; or g * sigmoid(sharpness * g) * (u + 1), with both limited.
+    That is activation(g) * u, with GELU in its tanh form. The clamped one is g * sigmoid(sharpness * g) * (u + 1), with
+    both limited.
     """
 
-    activation: Literal["silu", "gelu", "clamped_silu"]
+    activation: Literal["silu", "gelu", "clamped_silu", "sigmoid", "identity"]
     sharpness: float = 1.0
     limit: float = 0.0
 
 
-SILU, GELU = Gate("silu"), Gate("gelu")
+SILU, GELU, SIGMOID, PRODUCT = Gate("silu"), Gate("gelu"), Gate("sigmoid"), Gate("identity")
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,25 @@ class KvSpec:
     dtype: torch.dtype
     window: int = 0
     """If not 0, no token reads further back than this."""
+
+
+class ConvolutionShape(NamedTuple):
+    """Its state is the inputs that its taps still reach."""
+
+    channels: int
+    taps: int
+
+
+class DeltaShape(NamedTuple):
+    """Its state is a matrix from keys to values for each value head. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+StateShape = ConvolutionShape | DeltaShape
 
 
 @dataclass(frozen=True)
@@ -127,6 +150,31 @@ class AttentionSpec:
     scale_period: int = 1
 
 
+class Convolution(NamedTuple):
+    """Causal, and of each channel by itself."""
+
+    state: int
+    weights: torch.Tensor
+    """(channels, taps), the last tap for the token itself."""
+    bias: torch.Tensor | None = None
+    activates: bool = False
+    """With SiLU."""
+
+
+class DeltaRule(NamedTuple):
+    """With unit keys k and queries q, a head takes S = d * S + k * b * (v - d * k'S), and gives q'S / sqrt(key size).
+
+    Of a head's two rates, b is the sigmoid of the first, and d is exp(-decay_rate * softplus(second + step_bias)).
+    """
+
+    state: int
+    decay_rates: torch.Tensor
+    step_biases: torch.Tensor
+    norm: Norm
+    """Of each head's result, before it is gated."""
+    gate: Gate
+
+
 class Routing(NamedTuple):
     """A row goes to the `chosen` experts that score highest, weighted by the softmax. Ties go to the lowest."""
 
@@ -166,6 +214,9 @@ class Ops(Protocol[Value]):
     def multiply(self, x: Value, partner: Value, gate: Gate) -> Value:
         """With `x` as the gate, which it may overwrite."""
 
+    def weigh(self, x: Value, scores: Value) -> Value:
+        """Each row times the sigmoid of its one score. May overwrite `x`."""
+
     def cap(self, x: Value, limit: float) -> Value:
         """`limit * tanh(x / limit)`, which may overwrite `x`."""
 
@@ -198,6 +249,15 @@ class Ops(Protocol[Value]):
     def cache(self, kv: Value, rotations: Value | None, spec: AttentionSpec) -> None:
         """Only caches each token's key and value. Overwrites `kv`."""
 
+    def convolve(self, x: Value, spec: Convolution) -> Value:
+        """Of the first columns. The others stay as they are. May overwrite `x`."""
+
+    def delta_rule(self, x: Value, rates: Value, spec: DeltaRule) -> Value:
+        """A row of `x` is queries, keys, values and gates. One of `rates` is all heads' first, then their second.
+
+        Overwrites both.
+        """
+
     def select_outputs(self, x: Value) -> Value:
         """The rows that need logits."""
 
@@ -205,9 +265,32 @@ class Ops(Protocol[Value]):
         """Lets `function` overwrite `x` in the middle of the pass. It may be given further rows, which mean nothing."""
 
 
+class StateStore(ABC):
+    """The memory of one model's recurrent layers: a slot for each state, and a row of the trail for each guess."""
+
+    slot_bytes: int
+    trail_row_bytes: int
+
+    @abstractmethod
+    def allocate(self, slots: int) -> None: ...
+
+    @abstractmethod
+    def reserve_trail(self, rows: int) -> None:
+        """Keeps the rows that there are."""
+
+    @abstractmethod
+    def restore(self, slot: int, source: int | None) -> None:
+        """Without a source, to the state before any text."""
+
+    @abstractmethod
+    def fold(self, uses: Sequence[StateUse]) -> None:
+        """Advances each state by the guesses on its trail, exactly as if they had been text."""
+
+
 class KvStore(ABC):
     """The memory behind one model's KV pages."""
 
+    states: StateStore | None = None
     caches: Sequence[KvSpec]
     page_bytes: int
     window_page_bytes = 0
@@ -249,7 +332,7 @@ class Backend(ABC):
         """Takes the matrix as consecutive runs of rows, each valid until the next is taken."""
 
     @abstractmethod
-    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore: ...
+    def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore: ...
 
     @abstractmethod
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:

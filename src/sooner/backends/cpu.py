@@ -15,6 +15,8 @@ from sooner import _kernels
 from sooner.backends.base import (
     AttentionSpec,
     Backend,
+    Convolution,
+    DeltaRule,
     ForwardPass,
     Gate,
     KvSpec,
@@ -25,7 +27,9 @@ from sooner.backends.base import (
     Rope,
     Routing,
     Segment,
+    StateShape,
 )
+from sooner.backends.cpu_states import CpuStateStore
 from sooner.backends.memory import Arena, map_zeros
 from sooner.backends.quantise import INT4
 from sooner.backends.variants import choose_variant
@@ -73,20 +77,22 @@ class CpuBackend(Backend):
             done += len(part)
         return matrix
 
-    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore:
-        return _CpuKvStore(caches, self.threads)
+    def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
+        return _CpuKvStore(caches, CpuStateStore(states, self.variant, self.threads) if states else None, self.threads)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _CpuKvStore)
-        program = _kernels.Program(self.variant, store.native)
+        program = _kernels.Program(self.variant, store.native, store.states.native if store.states else None)
         recorder = _Recorder(program, store.caches)
         results = forward(recorder)
         return _Replay(program, recorder.inputs, results, recorder.exchanges, self.threads)
 
 
 class _CpuKvStore(KvStore):
-    def __init__(self, caches: Sequence[KvSpec], threads: int) -> None:
-        self.caches = caches
+    states: CpuStateStore | None
+
+    def __init__(self, caches: Sequence[KvSpec], states: CpuStateStore | None, threads: int) -> None:
+        self.caches, self.states = caches, states
         [dtype] = {cache.dtype for cache in caches}
         layers = [(cache.kv_heads, cache.head_dim, cache.window > 0) for cache in caches]
         self.native = _kernels.KvStore(_FORMATS[dtype], layers)
@@ -160,6 +166,10 @@ class _Recorder:
         self._program.multiply(x.index, partner.index, _gate_fields(gate))
         return x
 
+    def weigh(self, x: _Buffer, scores: _Buffer) -> _Buffer:
+        self._program.weigh(x.index, scores.index)
+        return x
+
     def cap(self, x: _Buffer, limit: float) -> _Buffer:
         self._program.cap(x.index, limit)
         return x
@@ -224,6 +234,18 @@ class _Recorder:
             spec.scale_period,
             _floats(spec.sinks if heads else None),
         )
+
+    def convolve(self, x: _Buffer, spec: Convolution) -> _Buffer:
+        self._program.convolve(
+            x.index, spec.state, _floats(spec.weights.T.flatten()), _floats(spec.bias), spec.activates
+        )
+        return x
+
+    def delta_rule(self, x: _Buffer, rates: _Buffer, spec: DeltaRule) -> _Buffer:
+        out = self._buffer(len(spec.decay_rates) * len(spec.norm.weight))
+        weights = (_floats(spec.decay_rates), _floats(spec.step_biases), _norm_fields(spec.norm))
+        self._program.delta_rule(x.index, rates.index, out.index, spec.state, *weights, _gate_fields(spec.gate))
+        return out
 
     def select_outputs(self, x: _Buffer) -> _Buffer:
         out = self._buffer(x.width, per_output=True)

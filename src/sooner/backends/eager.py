@@ -2,13 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from sooner.backends.base import AttentionSpec, Gate, KvSpec, Norm, Rope, Routing
+from sooner.backends.base import AttentionSpec, Convolution, DeltaRule, Gate, KvSpec, Norm, Rope, Routing
 from sooner.backends.quantise import BITS, round_inputs
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
+}
 
 
 class Weights(NamedTuple):
@@ -67,7 +75,10 @@ class EagerOps(ABC):
         if gate.activation == "clamped_silu":
             x = x.clamp(max=gate.limit)
             return x * torch.sigmoid(gate.sharpness * x) * (partner.clamp(-gate.limit, gate.limit) + 1)
-        return (functional.silu(x) if gate.activation == "silu" else functional.gelu(x, approximate="tanh")) * partner
+        return _ACTIVATIONS[gate.activation](x) * partner
+
+    def weigh(self, x: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return x * scores.sigmoid()
 
     def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
         return torch.tanh(x / limit) * limit
@@ -133,6 +144,12 @@ class EagerOps(ABC):
         periods = (self._positions // spec.scale_period).clamp(max=len(spec.scales) - 1)
         attended = self._attend(queries * queries.new_tensor(spec.scales)[periods, None, None], spec).flatten(1)
         return self.select_outputs(attended) if is_narrowed else attended
+
+    def convolve(self, x: torch.Tensor, spec: Convolution) -> torch.Tensor:
+        raise NotImplementedError("only a pass over requests has states")
+
+    def delta_rule(self, x: torch.Tensor, rates: torch.Tensor, spec: DeltaRule) -> torch.Tensor:
+        raise NotImplementedError("only a pass over requests has states")
 
     def select_outputs(self, x: torch.Tensor) -> torch.Tensor:
         return x if self._outputs is None else x[self._outputs]

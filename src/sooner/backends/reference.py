@@ -4,10 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
-from sooner.backends.base import AttentionSpec, Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops, Segment
+from sooner.backends.base import (
+    AttentionSpec,
+    Backend,
+    Convolution,
+    DeltaRule,
+    ForwardPass,
+    KvSpec,
+    KvStore,
+    MatrixSpec,
+    Ops,
+    Segment,
+    StateShape,
+)
 from sooner.backends.eager import EagerOps, Weights, attend
 from sooner.backends.quantise import BITS, round_weights
+from sooner.backends.reference_states import ReferenceStates
 from sooner.cache.pages import PAGE_TOKENS, physical_slots
 
 
@@ -25,8 +39,8 @@ class ReferenceBackend(Backend):
         bias = None if bias is None else bias.to(self.device, torch.float32).view(rows)
         return Weights(weight.unflatten(0, rows), bias, spec.gate, spec.dtype)
 
-    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore:
-        return _ReferenceKvStore(caches, self.device)
+    def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
+        return _ReferenceKvStore(caches, ReferenceStates(states, self.device) if states else None, self.device)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, _ReferenceKvStore)
@@ -34,8 +48,10 @@ class ReferenceBackend(Backend):
 
 
 class _ReferenceKvStore(KvStore):
-    def __init__(self, caches: Sequence[KvSpec], device: torch.device) -> None:
-        self.caches = caches
+    states: ReferenceStates | None
+
+    def __init__(self, caches: Sequence[KvSpec], states: ReferenceStates | None, device: torch.device) -> None:
+        self.caches, self.states = caches, states
         self.device = device
         sizes = [PAGE_TOKENS * 2 * cache.kv_heads * cache.head_dim * cache.dtype.itemsize for cache in caches]
         self.page_bytes = sum(sizes)
@@ -82,7 +98,7 @@ def _view_of(segment: Segment) -> _View:
 
 class _PagedOps(EagerOps):
     def __init__(self, segments: Sequence[Segment], inputs: Sequence[torch.Tensor], store: _ReferenceKvStore) -> None:
-        self._layers = store.layers
+        self._layers, self._states, self._segments = store.layers, store.states, segments
         self._views = [_view_of(segment) for segment in segments]
         rows = [
             (token, position, len(view.visible) - row <= view.segment.outputs, view.segment.is_long)
@@ -93,6 +109,20 @@ class _PagedOps(EagerOps):
         ]
         tokens, positions, outputs, are_long = torch.tensor(rows, device=store.device).unbind(1)
         super().__init__(store.caches, tokens, positions, inputs, outputs.bool(), are_long.bool())
+
+    def convolve(self, x: torch.Tensor, spec: Convolution) -> torch.Tensor:
+        assert self._states
+        channels = len(spec.weights)
+        sums = (self._states.windows(spec.state, self._segments, x[:, :channels]) * spec.weights.T.to(x)).sum(1)
+        sums = sums if spec.bias is None else sums + spec.bias.to(x)
+        return torch.cat([functional.silu(sums) if spec.activates else sums, x[:, channels:]], dim=1)
+
+    def delta_rule(self, x: torch.Tensor, rates: torch.Tensor, spec: DeltaRule) -> torch.Tensor:
+        assert self._states
+        width = len(spec.decay_rates) * len(spec.norm.weight)
+        heads = self._states.delta_rule(self._segments, x[:, :-width], rates, spec)
+        normed = self.join([(heads.flatten(0, 1), spec.norm)]).view(len(x), width)
+        return self.multiply(x[:, -width:], normed, spec.gate)
 
     def _store(self, cache: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         spec = self._caches[cache]

@@ -19,7 +19,7 @@ def check_replayable(drafts: Sequence[str]) -> None:
     for draft in drafts:
         choices = read_draft_option(["none", draft])
         needs_logits = draft != "auto" and any(isinstance(drafter, RecycleDrafter) for drafter in choices.drafters)
-        if choices.models or needs_logits:
+        if choices.models or (choices.mtp and choices.mtp.model) or needs_logits:
             raise OptionError(f"draft {draft!r} needs a running model, and a replay has none; use suffix or ngram")
 
 
@@ -38,20 +38,20 @@ def drafter_factory(drafts: Sequence[str], tokenizer: Tokenizer) -> Callable[[],
 
 
 class _Joined(Drafter):
-    def __init__(self, hybrid: Ensemble) -> None:
-        self._hybrid = hybrid
+    def __init__(self, ensemble: Ensemble) -> None:
+        self._ensemble = ensemble
 
     def attach(self, host: DraftHost) -> None:
-        self._hybrid.tell(lambda drafter: drafter.attach(host))
+        self._ensemble.tell(lambda drafter: drafter.attach(host))
 
     def draft(self, contexts: Sequence[DraftContext]) -> list[DraftTree]:
-        return self._hybrid.draft(contexts)
+        return self._ensemble.draft(contexts)
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
-        self._hybrid.observe(outcomes, logits, step_seconds=0.0)
+        self._ensemble.observe(outcomes, logits, step_seconds=0.0)
 
     def release(self, context: DraftContext) -> None:
-        self._hybrid.release(context)
+        self._ensemble.release(context)
 
     def close(self) -> None:
-        self._hybrid.tell(lambda drafter: drafter.close())
+        self._ensemble.tell(lambda drafter: drafter.close())

@@ -1,9 +1,17 @@
 """Gives each text the pages that it needs, from the prefix cache where it can."""
 
+import bisect
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from sooner.cache.pages import PAGE_TOKENS, PagePool, PrefixDigests, pages_for
+
+if TYPE_CHECKING:
+    from sooner.cache.states import StateUse
+
+TURN_TOKENS = 8
+"""The next turn of a conversation may differ from this prompt in so many of its last tokens."""
 
 
 class PagedText:
@@ -16,6 +24,8 @@ class PagedText:
         """Those of the layers with a window, if they have their own."""
         self.computed = 0
         """Tokens whose keys and values are in the pages."""
+        self.marks: set[int] = set()
+        """Page counts after which another text is likely to go its own way. Windows and states are kept there."""
         self._salt, self._short_length = salt, short_length
         self.choose_regime()
 
@@ -23,6 +33,13 @@ class PagedText:
     def regime_room(self) -> int:
         """How many more tokens it can get before its keys no longer hold. Below 0, they do not."""
         return sys.maxsize if self.is_long else self._short_length - len(self.tokens)
+
+    def mark_end(self) -> None:
+        self.marks |= {(len(self.tokens) - back) // PAGE_TOKENS for back in (1, TURN_TOKENS)}
+
+    def mark_parting(self, other: "PagedText") -> None:
+        pages = range((min(len(self.tokens), len(other.tokens) - 1)) // PAGE_TOKENS)
+        self.marks.add(bisect.bisect(pages, False, key=lambda page: self.digests[page] != other.digests[page]))
 
     def choose_regime(self) -> None:
         """A long text has other keys than a short one from its first token on, so the two share no page."""
@@ -32,6 +49,9 @@ class PagedText:
 
 class Paging:
     """For models whose layers all keep the whole text."""
+
+    most_guesses = sys.maxsize
+    """In one step, over all texts."""
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
@@ -64,11 +84,15 @@ class Paging:
         text.computed = len(found) * PAGE_TOKENS
         return self.grow(text, len(text.tokens))
 
+    def use_state(self, text: PagedText, start: int, end: int) -> "StateUse | None":
+        """For a recurrent model to work through these tokens."""
+        return None
+
     def publish(self, text: PagedText, page: int) -> None:
         self.pool.publish(text.pages[page], text.digests[page])
 
     def slide(self, texts: Sequence[PagedText]) -> None:
-        """Between steps, take back the pages that no token will read again."""
+        """Between steps, take back what no token will read again."""
 
     def reset(self) -> None:
         self.pool.reset()

@@ -9,8 +9,6 @@ from sooner.cache.paging import PagedText, Paging
 
 _PASSED = 0
 """Stands in a table for a page that was given back. Nothing reads or writes it."""
-_TURN_PAGES = 2
-"""The next turn of a conversation may differ from this prompt in its last few tokens."""
 _RECENT_SPANS = 2
 
 
@@ -23,8 +21,6 @@ def window_span(window: int, ahead: int) -> int:
 class _Holding:
     first: int
     """The index of the first page that the text still holds."""
-    marks: Sequence[int]
-    """Page counts at which another text is likely to go on."""
     recent: deque[bytes] = field(default_factory=deque)
     """The digests of unmarked pages that it has passed, and which are still kept."""
 
@@ -77,8 +73,9 @@ class WindowPaging(Paging):
             return False
         text.pages += self.pool.share(known[:count])
         text.window_pages += [*[_PASSED] * first, *self.window_pool.share(found)]
-        text.computed, end = count * PAGE_TOKENS, (len(text.tokens) - 1) // PAGE_TOKENS
-        self._holdings[text] = _Holding(first, (count, len(known), end - _TURN_PAGES, end))
+        text.computed, self._holdings[text] = count * PAGE_TOKENS, _Holding(first)
+        text.marks |= {count, len(known)}
+        text.mark_end()
         return self.grow(text, len(text.tokens))
 
     def publish(self, text: PagedText, page: int) -> None:
@@ -105,7 +102,7 @@ class WindowPaging(Paging):
     def _give_back(self, text: PagedText, index: int, holding: _Holding) -> None:
         self.window_pool.release(text.window_pages[index])
         text.window_pages[index] = _PASSED
-        if not any(self._first_needed(mark) <= index < mark for mark in holding.marks):
+        if not any(self._first_needed(mark) <= index < mark for mark in text.marks):
             holding.recent.append(text.digests[index])
         if len(holding.recent) > _RECENT_SPANS * self._span:
             self.window_pool.forget(holding.recent.popleft())

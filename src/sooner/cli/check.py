@@ -133,9 +133,11 @@ def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
 
 def _learned_drafters(engine: "Engine", flags: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig"]]:
     from sooner.drafters.neural.learned_drafter import LearnedDrafter
+    from sooner.models.learned.network import Network
     from sooner.speculation.draft_choices import read_draft_option
     from sooner.speculation.learned_setup import is_learned
 
-    drafters = [drafter for drafter in engine.speculator.ensemble.drafters if isinstance(drafter, LearnedDrafter)]
+    learned = [drafter for drafter in engine.speculator.ensemble.drafters if isinstance(drafter, LearnedDrafter)]
+    configs = [(one.name, one.network.config) for one in learned if isinstance(one.network, Network)]
     choices = [choice for choice in read_draft_option(flags.get("draft", "auto")).models if is_learned(choice, False)]
-    return [(drafter.name, choice, drafter.config) for drafter, choice in zip(drafters, choices, strict=True)]
+    return [(name, choice, config) for (name, config), choice in zip(configs, choices, strict=True)]

@@ -11,7 +11,7 @@ from sooner.options import MAX_DRAFT_TOKENS
 logger = logging.getLogger("sooner")
 
 _WITH_WEIGHTS = ("draft_model", "eagle3", "dflash", "dspark")
-_METHODS = ("ngram", "ngram_gpu", "suffix", *_WITH_WEIGHTS)
+_METHODS = ("ngram", "ngram_gpu", "suffix", "mtp", *_WITH_WEIGHTS)
 _KNOWN = (
     *("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"),
     *("suffix_decoding_max_cached_requests", "suffix_decoding_corpus_tokens", "draft_sample_method"),
@@ -59,6 +59,8 @@ def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> Non
 def _drafter(config: dict[str, Any]) -> str:
     model = config.get("model")
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model" if model else None)
+    if method in ("mtp", "qwen3_5_mtp", "qwen3_next_mtp"):
+        return "mtp"
     if method not in _METHODS:
         raise OptionError(
             f"--speculative-config's method {method!r} is not available; choose from {', '.join(_METHODS)}"

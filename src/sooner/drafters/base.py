@@ -54,6 +54,8 @@ class DraftContext:
     """False if the model can verify only a chain; the likeliest is kept."""
     policy: Policy | None = None
     """The request's sampling rules. None where no model runs."""
+    marks: set[int] = field(default_factory=set)
+    """The numbers of pages after which other requests are likely to part from this one."""
 
     def sample_children(self, tree: DraftTree, parent: int, probs: Row, count: int = 1) -> list[int]:
         """Add `count` children, drawn from `probs` with the request's draft noise, and return their nodes.
@@ -105,6 +107,8 @@ class DraftHost:
     """The one that works where the logits are."""
     takes_device_proposals: bool = False
     features: FeatureStore | None = None
+    state_slots: int = 0
+    """How many states a recurrent drafter may keep."""
 
 
 class Drafter(ABC):
@@ -115,6 +119,9 @@ class Drafter(ABC):
 
     page_bytes: int = 0
     """Memory that the drafter keeps beside each KV page; it counts against the engine's budget."""
+    state_bytes: int = 0
+    guess_bytes: int = 0
+    """The same for each of `DraftHost.state_slots`, and for each guess, if it is recurrent."""
     feature_layers: Sequence[int] = ()
     """The target's `hidden_states` that it reads from `DraftHost.features`."""
     samples: bool = False

@@ -109,7 +109,7 @@ class Engine:
         openings = grant_openings(chunks, self.scheduler, self.speculator.slots)
         guesses = self.speculator.propose(measure(chunks), openings, self.scheduler.coming_batch)
         trees = [guesses.get(request.context, _NO_GUESSES) for request, _ in chunks]
-        logits = self.model.forward([_segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
+        logits = self.model.forward([self._segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
 
         requests, claims, row = [], [], 0
         for chunk, tree in zip(chunks, trees, strict=True):
@@ -132,6 +132,14 @@ class Engine:
                 self._release(request)
         return outcomes
 
+    def _segment(self, chunk: Chunk, tree: DraftTree) -> Segment:
+        (request, count), outputs = chunk, chunk.outputs + len(tree)
+        start, end = request.computed, request.computed + count
+        tokens = request.tokens[start:end] + tree.tokens
+        parents = [*range(-1, count - 1), *[parent + count for parent in tree.parents]]
+        state = self.scheduler.paging.use_state(request, start, end)
+        return Segment(request.pages, start, tokens, parents, outputs, request.window_pages, request.is_long, state)
+
     def _commit(
         self, requests: list[Request], claims: list[Claim], verdicts: list[Verdict], logits: torch.Tensor
     ) -> list[Outcome]:
@@ -144,7 +152,8 @@ class Engine:
             if new_tokens := request.tokens[claim.position :]:
                 outcomes.append(Outcome(request.context, new_tokens, claim.tree, claim.first_row))
                 kept = verdict.path[: len(new_tokens) - 1]
-                paths.append(KeptPath(request.pages, claim.position, kept, request.window_pages))
+                state = self.scheduler.paging.use_state(request, claim.position, claim.position + len(kept))
+                paths.append(KeptPath(request.pages, claim.position, kept, request.window_pages, state))
                 self.scheduler.advance(request, len(request.tokens) - 1)
         self.model.keep(paths)
         return outcomes
@@ -177,11 +186,3 @@ def _preempt(model: Model, speculator: Speculator, request: Request) -> None:
     """No method, since a cycle through the scheduler would keep a closed engine's memory until a collection."""
     model.free(request.pages)
     speculator.preempt(request.context)
-
-
-def _segment(chunk: Chunk, tree: DraftTree) -> Segment:
-    request, count = chunk
-    tokens = request.tokens[request.computed : request.computed + count] + tree.tokens
-    parents = [*range(-1, count - 1), *[parent + count for parent in tree.parents]]
-    outputs = chunk.outputs + len(tree)
-    return Segment(request.pages, request.computed, tokens, parents, outputs, request.window_pages, request.is_long)

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Collection, Sequence, Set
 
+from sooner.cache.pages import PAGE_TOKENS
 from sooner.engine.request import Request
 from sooner.errors import PromptTooLongError, RequestError
 from sooner.models.base import Model
@@ -63,7 +64,7 @@ class Intake:
         arrival = next(self._arrivals)
         seed = noise_key(self._seed, Stream.SEED, arrival) >> 11 if params.seed is None else params.seed  # fits JSON
         policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar, self._rules)
-        return Request(
+        request = Request(
             arrival,
             tokens,
             params,
@@ -75,6 +76,9 @@ class Intake:
             short_length=self._short_length,
             stream=stream,
         )
+        if turn_ends := self._eos_token_ids.intersection(tokens):  # Other chats will share the first turn.
+            request.marks.add(min(map(tokens.index, turn_ends)) // PAGE_TOKENS)
+        return request
 
     def close(self) -> None:
         self._grammars.close()

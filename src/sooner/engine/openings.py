@@ -23,7 +23,7 @@ def measure(chunks: Sequence[Chunk]) -> Step:
 
 def grant_openings(chunks: Sequence[Chunk], scheduler: Scheduler, slots: int) -> list[Opening]:
     """Up to `slots` for each request that can use guesses."""
-    openings = []
+    openings, slots = [], min(slots, scheduler.paging.most_guesses // len(chunks))
     for request, _ in chunks if slots else ():
         # The last token needs no guess: it comes with the one before it.
         depth = min(request.max_length - len(request.tokens) - 1, request.regime_room)

@@ -35,7 +35,7 @@ class Request(PagedText):
         super().__init__(tokens, params.cache_salt, short_length)
         self.params, self.policy, self.prompt_length = params, policy, len(tokens)
         self.context = DraftContext(
-            number, tokens, len(tokens), params, policy.seed, prediction, self.pages, policy=policy
+            number, tokens, len(tokens), params, policy.seed, prediction, self.pages, policy=policy, marks=self.marks
         )
         """The drafters' view of it."""
         self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))

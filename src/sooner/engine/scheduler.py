@@ -148,6 +148,7 @@ class Scheduler:
             page = other.computed // PAGE_TOKENS + WORTH_WAITING_PAGES - 1
             is_in_both = page < min(len(request.tokens) - 1, len(other.tokens)) // PAGE_TOKENS
             if is_in_both and other.digests[page] == request.digests[page]:
+                other.mark_parting(request)
                 return True
         return False
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from sooner.backends.base import AttentionSpec, Norm, Reach, Rope, Value
-from sooner.layers.builder import Builder
+from sooner.backends.base import SIGMOID, AttentionSpec, Norm, Reach, Rope, Value
+from sooner.layers.builder import Builder, head_rows, shifted
 from sooner.layers.forward import Forward
 from sooner.layers.residual import AddingBranch
 
@@ -33,27 +33,38 @@ class Attention(AddingBranch):
         scale: float | Sequence[float] | None = None,
         scale_period: int = 1,
         sinks: bool = False,
+        gated: bool = False,
         keys_as_values: bool = False,
         reads: "Attention | None" = None,
         inputs: int | None = None,
     ) -> None:
         """`output_bias` is as `bias` unless given, and `scale` is the usual one; `AttentionSpec` tells of several.
 
-        With `reads`, it has queries alone, and attends to that layer's keys and values.
+        With `reads`, it has queries alone, and attends to that layer's keys and values. If it is `gated`, each head's
+        query is followed by as many scores, whose sigmoids scale its result.
         """
         own_queries, own_keys = b.shard.heads(heads.queries), b.shard.heads(heads.keys)
         queries, keys = _rows(heads.queries, own_queries, heads.size), _rows(heads.keys, own_keys, heads.size)
         projections: Literal["keys_and_values", "keys_as_values", "none"]
         projections = "none" if reads else "keys_as_values" if keys_as_values else "keys_and_values"
         self.kv_parts = dict.fromkeys(() if reads else ("k_proj",) if keys_as_values else ("k_proj", "v_proj"), keys)
-        self.qkv = b.matrix({"q_proj": queries, **self.kv_parts}, inputs, fused="qkv_proj", has_bias=bias)
+        stored_queries: tuple[int, *tuple[range, ...]] = queries
+        self.gates = None
+        if gated:
+            total, rows = 2 * queries[0], [shifted(range(heads.size), 2 * head * heads.size) for head in own_queries]
+            stored_queries = (total, *rows)
+        self.qkv = b.matrix({"q_proj": stored_queries, **self.kv_parts}, inputs, fused="qkv_proj", has_bias=bias)
+        if gated:
+            self.gates = b.matrix(
+                {"q_proj": (total, *(shifted(one, heads.size) for one in rows))}, inputs, has_bias=bias
+            )
         self.output = b.matrix(
             {"o_proj": b.hidden_size}, queries, has_bias=bias if output_bias is None else output_bias
         )
         if reads:  # Some checkpoints keep the projections that sharing has made useless.
             b.ignore("k_proj", "v_proj", "k_norm")
 
-        reach = window if isinstance(window, Reach) else Reach(window)
+        reach = window if isinstance(window, Reach) else Reach(window, b.first_position)
         if scale is None:  # In float32, as the kernels round it.
             scale = float(1 / np.sqrt(np.float32(heads.size)))
         b.ropes.update([rope] if rope else [])
@@ -73,8 +84,10 @@ class Attention(AddingBranch):
     def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
         rotations = forward.rotations(self.rope)
         attended = forward.ops.attention(forward.ops.linear(x, self.qkv, norm), rotations, self.spec)
+        if self.gates is not None:
+            attended = forward.ops.multiply(forward.ops.linear(x, self.gates, norm), attended, SIGMOID)
         return forward.project(attended, self.output, residual)
 
 
 def _rows(count: int, kept: range, size: int) -> tuple[int, range]:
-    return count * size, range(kept.start * size, kept.stop * size)
+    return count * size, head_rows(kept, size)

@@ -1,12 +1,12 @@
 """What a layer declares its weights and caches to. One run of it takes stock of a model, and another loads it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from sooner.backends.base import KvSpec, Matrix, Norm, Rope
+from sooner.backends.base import KvSpec, Matrix, Norm, Rope, StateShape
 from sooner.backends.quantise import GROUP
 from sooner.weights.wanted import Part, Supplier, WantedMatrix
 
@@ -48,6 +48,9 @@ class Builder:
     shard: Shard = WHOLE
     norm_offset: float = 0.0
     """Added to the stored weights of every norm."""
+    first_position: int = 0
+    """Attention passes over those before it."""
+    states: list[StateShape] = field(default_factory=list)
     caches: list[KvSpec] = field(default_factory=list)
     ropes: set[Rope] = field(default_factory=set)
     ignored: list[str] = field(default_factory=list)
@@ -58,7 +61,7 @@ class Builder:
 
     def matrix(
         self,
-        parts: Mapping[str, int | tuple[int, range]],
+        parts: Mapping[str, int | tuple[int, *tuple[range, ...]]],
         inputs: int | tuple[int, range] | None = None,
         *,
         fused: str | None = None,
@@ -66,10 +69,11 @@ class Builder:
     ) -> Matrix:
         """The linear layers named in `parts`, with their outputs. `inputs` is the hidden size unless given.
 
-        A size that ranks share comes with the range that this one keeps. `details` are those of `WantedMatrix`.
+        A size that ranks share comes with the ranges that this one keeps. `details` are those of `WantedMatrix`.
         """
-        count, kept = _with_kept(inputs or self.hidden_size)
-        named = tuple(Part(self.prefix + name, *_with_kept(outputs)) for name, outputs in parts.items())
+        count, [kept] = _with_kept(inputs or self.hidden_size)
+        sizes = {self.prefix + name: _with_kept(outputs) for name, outputs in parts.items()}
+        named = tuple(Part(name, outputs, rows) for name, (outputs, ranges) in sizes.items() for rows in ranges)
         fused = fused and self.prefix + fused
         return self.supplier.matrix(WantedMatrix(parts=named, inputs=count, kept_inputs=kept, fused=fused, **details))
 
@@ -89,6 +93,19 @@ class Builder:
         self.caches.append(KvSpec(heads, kv_heads, head_dim, torch.float32, window))
         return len(self.caches) - 1
 
+    def state(self, shape: StateShape) -> int:
+        """Its number."""
+        self.states.append(shape)
+        return len(self.states) - 1
 
-def _with_kept(size: int | tuple[int, range]) -> tuple[int, range]:
-    return (size, range(size)) if isinstance(size, int) else size
+
+def shifted(kept: range, by: int) -> range:
+    return range(kept.start + by, kept.stop + by)
+
+
+def head_rows(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)
+
+
+def _with_kept(size: int | tuple[int, *tuple[range, ...]]) -> tuple[int, Sequence[range]]:
+    return (size, [range(size)]) if isinstance(size, int) else (size[0], size[1:])

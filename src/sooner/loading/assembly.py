@@ -10,6 +10,7 @@ from typing import Any
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.cache.paging import Paging
+from sooner.cache.states import StatePaging
 from sooner.cache.windows import WindowPaging, window_span
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.drafters.neural.learned_drafter import LearnedDrafter
@@ -28,7 +29,7 @@ from sooner.models.sources import check_tokenizers, inspect_model, read_rules
 from sooner.options import ALL_SETTINGS, CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.parallel import ranks, torchrun
 from sooner.sampling.params import SamplingParams
-from sooner.speculation.draft_choices import read_draft_option
+from sooner.speculation.draft_choices import MTP, read_draft_option
 from sooner.speculation.learned_setup import is_learned
 from sooner.speculation.setup import check_shape, make_model_drafter, make_speculator, read_verifier_option
 from sooner.system import hardware
@@ -72,7 +73,9 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
     template = None if options.chat_template is None else read_template_option(options.chat_template)
     learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
-    reads_features = bool(learned) or any(drafter.feature_layers for drafter in choices.drafters)
+    reads_features = bool(learned or (choices.mtp and choices.mtp.model)) or any(
+        drafter.feature_layers for drafter in choices.drafters
+    )
     target = inspect_model(model, options.weights, options, options.tokenizer, needs_native=reads_features)
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)
     rules = read_rules(target)
@@ -85,7 +88,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     drafts = [inspect_model(choice.model, choice.weights, draft_options, fallback) for choice in small]
     for draft in drafts:
         check_tokenizers(target, draft)
-    for choice in choices.models:
+    for choice in filter(None, [*choices.models, choices.mtp]):
         check_shape(choice, verifier)
     device = choose_device(options, [one.architecture for one in (target, *drafts) if one.architecture])
     if options.tensor_parallel > 1:
@@ -96,14 +99,15 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     store = DraftStore(options.draft_store, tokenizer.fingerprint) if options.draft_store is not None else None
 
     with explaining_memory():
-        runner, (decoder, *draft_decoders), networks, sampler, free = load_models(
-            [target, *drafts], learned, device, threads, options, sharing, undo
+        runner, (decoder, *draft_decoders), networks, mtp, sampler, free = load_models(
+            [target, *drafts], learned, choices.mtp, device, threads, options, sharing, undo
         )
         budget.check_context(decoder.max_positions, options)
         drafters = choices.drafters + [
             make_model_drafter(*pair, verifier) for pair in zip(draft_decoders, small, strict=True)
         ]
         drafters += [make_model_drafter(*pair, verifier) for pair in zip(networks, learned, strict=True)]
+        drafters += [make_model_drafter(mtp, choices.mtp, verifier)] if mtp and choices.mtp else []
         if drafters and not decoder.can_roll_back:
             logger.warning("%s cannot take back a wrong guess, so it decodes plainly, without drafters", target.name)
             drafters, corpora = [], []
@@ -113,21 +117,23 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
         chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
         available = free - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
-        ahead = max(chunk_size, speculator.slots + 1)
-        page_bytes = decoder.page_bytes + sum(drafter.page_bytes for drafter in drafters)
-        cost = budget.PageCost(page_bytes, decoder.window_page_bytes, window_span(decoder.window, ahead))
+        ahead, most_guesses = max(chunk_size, speculator.slots + 1), 2 * max(speculator.slots, options.max_batch)
+        cost = _page_cost(decoder, drafters, ahead, most_guesses if drafters else 0)
         pools = budget.size_pools(cost, decoder.max_positions, available, options, share)
-        paging = allocate(decoder, pools.pages, pools.window_pages, ahead)
+        paging = allocate(decoder, pools, ahead, most_guesses)
+        # Some slots stay for snapshots, and turns are taken by places in the batch.
+        max_batch = min(options.max_batch, pools.state_slots * 3 // 4) if decoder.state_bytes else options.max_batch
         host = DraftHost(
             decoder.vocab_size,
             paging.pool,
             has_spare_core=has_spare_core and verifier.keeps_text,
             threads=threads,
             shares_noise=verifier.keeps_text,
-            max_batch=options.max_batch,
+            max_batch=max_batch,
             max_nodes=speculator.max_nodes,
             sampler=sampler,
             features=features,
+            state_slots=pools.state_slots,
             takes_device_proposals=type(verifier) is RejectionVerifier,
         )
         _attach(drafters, host)
@@ -139,10 +145,11 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
 
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, pools.max_model_len, seed, rules)
-    engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=options.max_batch, chunk_size=chunk_size)
+    engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=max_batch, chunk_size=chunk_size)
+    states = f" and {pools.state_slots} states" * bool(pools.state_slots)
     settings = (
         f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
-        f"KV pool {pools.pages * PAGE_TOKENS:,} tokens ({pools.bytes / room.GB:.2g} GB); "
+        f"KV pool {pools.pages * PAGE_TOKENS:,} tokens{states} ({pools.bytes / room.GB:.2g} GB); "
         f"drafters: {', '.join(map(_describe, speculator.ensemble.names, drafters)) or 'none'}"
     )
     if store:
@@ -150,20 +157,36 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     return Assembly(engine, SamplingParams(**target.defaults.sampling), settings, store)
 
 
-def allocate(model: Model, pages: int, window_pages: int, ahead: int) -> Paging:
+def allocate(model: Model, pools: budget.Pools, ahead: int, most_guesses: int) -> Paging:
     """A step adds up to `ahead` tokens and guesses to a text."""
-    model.allocate(pages, window_pages)
-    if not window_pages:
-        return Paging(PagePool(pages))
-    return WindowPaging(PagePool(pages), PagePool(window_pages), model.window, ahead)
+    model.allocate(pools.pages, pools.window_pages)
+    if model.state_bytes:
+        model.allocate_states(pools.state_slots)
+        paging: Paging = StatePaging(PagePool(pools.pages), pools.state_slots)
+    elif pools.window_pages:
+        paging = WindowPaging(PagePool(pools.pages), PagePool(pools.window_pages), model.window, ahead)
+    else:
+        paging = Paging(PagePool(pools.pages))
+    if pools.state_slots:
+        paging.most_guesses = most_guesses
+    return paging
+
+
+def _page_cost(model: Model, drafters: Sequence[Drafter], ahead: int, most_guesses: int) -> budget.PageCost:
+    users: list[Model | Drafter] = [model, *drafters]
+    return budget.PageCost(
+        bytes=sum(user.page_bytes for user in users),
+        window_bytes=0 if model.state_bytes else model.window_page_bytes,
+        span=window_span(model.window, ahead),
+        state_bytes=sum(user.state_bytes for user in users),
+        trail_bytes=most_guesses * sum(user.guess_bytes for user in users),
+    )
 
 
 def _describe(name: str, drafter: Drafter) -> str:
-    if not isinstance(drafter, LearnedDrafter):
+    if not isinstance(drafter, LearnedDrafter) or name == MTP:
         return name
-    return (
-        f"{name} ({drafter.config.kind} on hidden states {list(drafter.config.feature_layers)}, {drafter.depth} deep)"
-    )
+    return f"{name} ({drafter.network.kind} on hidden states {list(drafter.hidden_states)}, {drafter.depth} deep)"
 
 
 def _attach(drafters: Sequence[Drafter], host: DraftHost) -> None:

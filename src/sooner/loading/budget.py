@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, pages_for
+from sooner.cache.states import FEWEST_SLOTS
 from sooner.errors import OptionError
 from sooner.options import MAX_DRAFT_TOKENS, Options
 from sooner.weights.room import GB, WORKING_BYTES
@@ -12,6 +13,8 @@ KV_SHARE = 0.5
 GPU_KV_SHARE = 0.85
 """The rest is for long chunks and the sampler."""
 MAX_PAGES = 2**20
+SLOTS_PER_REQUEST = 4
+"""Its own state, and snapshots at its first turn and at the ends of its prompt and of its answer."""
 
 
 def check_context(max_positions: int, options: Options) -> None:
@@ -26,10 +29,15 @@ class PageCost(NamedTuple):
     """The part of that in layers with a window."""
     span: int = 0
     """The most pages that one request holds in those."""
+    state_bytes: int = 0
+    """Of one text's state in every recurrent layer."""
+    trail_bytes: int = 0
+    """What those layers keep of a step's guesses."""
 
     def of_context(self, tokens: int) -> int:
         pages = pages_for(tokens)
-        return pages * (self.bytes - self.window_bytes) + min(pages, self.span) * self.window_bytes
+        states = FEWEST_SLOTS * self.state_bytes + self.trail_bytes
+        return states + pages * (self.bytes - self.window_bytes) + min(pages, self.span) * self.window_bytes
 
 
 class Pools(NamedTuple):
@@ -39,6 +47,7 @@ class Pools(NamedTuple):
     max_model_len: int
     """The longest request: one that fits the pools alone."""
     bytes: int
+    state_slots: int = 0
 
 
 def size_pools(cost: PageCost, max_positions: int, available: int, options: Options, share: float = KV_SHARE) -> Pools:
@@ -56,11 +65,23 @@ def size_pools(cost: PageCost, max_positions: int, available: int, options: Opti
             f"and there is {budget / GB:.3g} GB; {' or '.join(remedies)}"
         )
     useful = MAX_PAGES if options.kv_cache_gb else options.max_batch * pages_for(wanted + MAX_DRAFT_TOKENS)
+    slots = _state_slots(cost, budget, wanted, options)
+    budget -= (state_bytes := slots * cost.state_bytes + cost.trail_bytes)
     window_pages = _window_pages(cost, budget, wanted, options)
     page_bytes = cost.bytes - cost.window_bytes if window_pages else cost.bytes
     window_bytes = window_pages * cost.window_bytes
     pages = min((budget - window_bytes) // page_bytes if page_bytes else useful, useful, MAX_PAGES)
-    return Pools(pages, window_pages, min(wanted, pages * PAGE_TOKENS), pages * page_bytes + window_bytes)
+    return Pools(
+        pages, window_pages, min(wanted, pages * PAGE_TOKENS), pages * page_bytes + window_bytes + state_bytes, slots
+    )
+
+
+def _state_slots(cost: PageCost, budget: int, context: int, options: Options) -> int:
+    """They get up to half, and nothing that the context which was asked for needs."""
+    if not cost.state_bytes:
+        return 0
+    spare = max(budget - cost.of_context(context), 0 if options.max_model_len else (budget - cost.of_context(1)) // 2)
+    return min(FEWEST_SLOTS + min(spare, budget // 2) // cost.state_bytes, SLOTS_PER_REQUEST * options.max_batch + 16)
 
 
 def _window_pages(cost: PageCost, budget: int, context: int, options: Options) -> int:

@@ -19,13 +19,14 @@ from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.models.devices import CPU, free_memory, make_backend
 from sooner.models.layout import DecoderLayout
+from sooner.models.learned.mtp import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
 from sooner.options import Options
 from sooner.parallel.ranks import Ranks, neighbours
 from sooner.sampling.sampler import Sampler
 from sooner.speculation.draft_choices import ModelChoice
-from sooner.speculation.learned_setup import load_network, open_layout
+from sooner.speculation.learned_setup import load_network, open_layout, open_mtp
 from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import weight_files
@@ -41,6 +42,7 @@ class Loaded(NamedTuple):
     models: list[Model]
     networks: list[Network]
     """Of the first model's learned drafters."""
+    mtp: MtpNetwork | None
     sampler: Sampler
     free_memory: int
     """Beside the weights, on the rank that has the least."""
@@ -49,6 +51,7 @@ class Loaded(NamedTuple):
 def load_models(
     sources: Sequence[Source],
     learned: Sequence[ModelChoice],
+    mtp: ModelChoice | None,
     device: torch.device,
     threads: int,
     options: Options,
@@ -68,13 +71,14 @@ def load_models(
         whole, count = layouts[0], options.tensor_parallel
         if whole:  # Only the target: a draft model that is cut short cannot change the text.
             whole.refuse_unused()
+        mtp_layout = open_mtp(mtp, whole, sources[0].name)
         if whole and count > 1:
             layouts[0] = whole.for_rank(Shard(0, count))
         sizes = [
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]
         names = " with ".join(source.name for source in sources)
-        needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
+        needed = sum(sizes) + sum(one.bytes for one in [*learned_layouts, mtp_layout] if one)
         needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
         left = sharing.allotment.left_beside(names, needed, options) if sharing.allotment else None
         room.check_weights_fit(names, needed, free_memory(device) + sharing.bytes, options)
@@ -94,9 +98,10 @@ def load_models(
                 loaded.append(_adapt(source, folder, str(device), options.threads, sharing, is_draft=bool(loaded)))
                 bar.advance(task, size)
         target, dtype, runner = loaded[0]
-        networks = []
+        networks, head = [], None
         if isinstance(target, Decoder) and whole:
             networks = [load_network(one, target, whole, backend) for one in learned_layouts]
+            head = MtpNetwork(mtp_layout, target, backend) if mtp_layout else None
     if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
     runner = f"{str(dtype).removeprefix('torch.')} on {runner}" + f", {count} ranks" * (count > 1)
@@ -104,7 +109,7 @@ def load_models(
     free = ranks.least_free_memory() if ranks else free_memory(device)
     if left is not None:  # What is free just now depends on how far the other replicas have loaded.
         free = left // neighbours(count)
-    return Loaded(runner, [model for model, _, _ in loaded], networks, sampler or Sampler(threads), free)
+    return Loaded(runner, [model for model, _, _ in loaded], networks, head, sampler or Sampler(threads), free)
 
 
 def _device_sampler(guesses: torch.Tensor, threads: int) -> Sampler:

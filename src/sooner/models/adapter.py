@@ -77,7 +77,7 @@ class TransformersModel(Model):
         return torch.cat(wanted).to("cpu", torch.float32) if wanted else torch.empty(0, self.vocab_size)
 
     def keep(self, paths: Sequence[KeptPath]) -> None:
-        for pages, start, nodes, _ in paths:
+        for pages, start, nodes, *_ in paths:
             if nodes and nodes[-1] != len(nodes) - 1:
                 sources = [start + node for node in nodes]
                 with torch.no_grad():

@@ -15,7 +15,6 @@ from sooner.weights.folder import model_name, read_json
 from sooner.weights.wanted import Inventory, Supplier
 
 _WRAPPER_RENAMES = {"model.language_model.": "model.", "language_model.": ""}
-_ROPE_KEYS = ("rope_parameters", "rope_theta")
 
 
 class UnsupportedArchitectureError(ModelError):
@@ -45,14 +44,14 @@ class Architecture:
         stored = read_json(path)
         family, build, text = _find_family(folder, stored)
         refuse_quantised(folder, stored)
-        settings = {**family.defaults, **{key: one for key, one in text.items() if one or key not in _ROPE_KEYS}}
-        renames = dict(family.renames)
+        settings, renames = family.complete(text), dict(family.renames)
         if text is not stored:
             settings["tie_word_embeddings"] = stored.get("tie_word_embeddings", True) or text.get("tie_word_embeddings")
             renames = _WRAPPER_RENAMES | renames
         try:
             architecture = cls(family, Config(settings), renames, build)
-            architecture.outline()
+            if not architecture.outline().builder.caches:
+                raise UnsupportedSettingError("no layer of attention")
         except UnsupportedSettingError as error:
             raise UnsupportedArchitectureError(
                 f"{model_name(folder)} has {error}; the native decoder lacks that, so use backend=transformers"
@@ -83,7 +82,10 @@ def _find_family(folder: Path, stored: Mapping[str, Any]) -> tuple[Family, Build
     text = text if is_wrapper and text is not None else stored
     # Classifiers and drafter heads share their model_type with the language model.
     stem = str(kind).removesuffix("_text").replace("_", "")
-    generates = not name or str(name).lower() in (f"{stem}forcausallm", f"{stem}forconditionalgeneration")
+    generates = not name or str(name).lower().replace("_", "") in (
+        f"{stem}forcausallm",
+        f"{stem}forconditionalgeneration",
+    )
     family, build = families().get(str(text.get("model_type", f"{kind}_text")), (None, None))
     if family and build and generates and (not is_wrapper or kind in family.wrappers):
         return family, build, text

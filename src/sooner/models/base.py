@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from sooner.backends.base import Segment
+from sooner.cache.states import StateUse
 
 
 class KeptPath(NamedTuple):
@@ -17,6 +18,8 @@ class KeptPath(NamedTuple):
     start: int
     nodes: Sequence[int]
     window_pages: Sequence[int] = ()
+    state: StateUse | None = None
+    """Its snapshots count along the nodes."""
 
 
 class ExpertShare(NamedTuple):
@@ -36,6 +39,10 @@ class Model(ABC):
     """The widest window of the layers whose pages can be given back. 0 if there are none."""
     window_page_bytes = 0
     """Their part of `page_bytes`."""
+    state_bytes = 0
+    """Of one text's state, if it has recurrent layers."""
+    guess_bytes = 0
+    """What those keep of each guess, until the step ends."""
     short_length = sys.maxsize
     """A text that grows past this length has to be computed again from its start, as a long one."""
     expert_share: ExpertShare | None = None
@@ -56,6 +63,9 @@ class Model(ABC):
 
         With `window_pages`, the layers with a window get so many of their own, which every segment must then name.
         """
+
+    def allocate_states(self, slots: int) -> None:  # noqa: B027
+        """If it has `state_bytes`. Every segment and path must then name its state."""
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sooner.backends.base import GELU, SILU, Gate, Rope
+from sooner.backends.base import GELU, SILU, DeltaShape, Gate, Rope
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
 from sooner.layers.attention import Heads
@@ -16,7 +16,7 @@ from sooner.weights.folder import model_name
 SLIDING, FULL = "sliding_attention", "full_attention"
 _MAX_LAYERS = 10_000
 _MAX_HEADS = _MAX_HEAD_DIM = 4096
-_MAX_SIZE = 2**24
+_MAX_SIZE, _MAX_DELTA_SIZE, _MAX_TAPS = 2**24, 1024, 64
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "gelu_new": GELU}
 
 
@@ -61,10 +61,10 @@ class Config:
         """With what `per_layer_config` changes for that layer."""
         return self.replace(**self._layer_changes[index]) if index in self._layer_changes else self
 
-    def layer_type(self, index: int, *, slides: bool) -> str:
-        """`slides` decides where there are no `layer_types`."""
-        kind: str = self.for_layer("layer_types", index) or (SLIDING if slides else FULL)
-        if kind not in (SLIDING, FULL):
+    def layer_type(self, index: int, *, is_other: bool, other: str = SLIDING) -> str:
+        """Full attention or the `other` type. `is_other` decides where there are no `layer_types`."""
+        kind: str = self.for_layer("layer_types", index) or (other if is_other else FULL)
+        if kind not in (other, FULL):
             raise UnsupportedSettingError(f"layer type {kind!r}")
         return kind
 
@@ -88,6 +88,16 @@ class Config:
                 raise OptionError(f"the RoPE parameters lack those of {layer_type}")
             settings = {**settings, "rope_scaling": None, "rope_parameters": own}
         return read_rope(settings, self.heads.size, self.size("max_position_embeddings"), may_be_partial=may_be_partial)
+
+    def delta_shape(self) -> DeltaShape:
+        names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+        shape = DeltaShape(*(self.size(f"linear_{name}", at_most=_MAX_DELTA_SIZE) for name in names))
+        if shape.value_heads % shape.key_heads or shape.key_dim % 2:
+            raise OptionError("linear_num_key_heads must divide the value heads, and linear_key_head_dim be even")
+        return shape
+
+    def taps(self, name: str) -> int:
+        return check_integer(name, self.get(name), 2, _MAX_TAPS)
 
     def mixture(self, experts: str, chosen: str, units: str) -> Mixture:
         count = self.size(experts, at_most=MAX_EXPERTS)

@@ -7,10 +7,12 @@ import torch
 
 from sooner.backends.base import Backend, Matrix, Ops, Segment
 from sooner.cache.pages import physical_slots
+from sooner.cache.states import StateUse
 from sooner.layers.forward import Forward
 from sooner.models.base import KeptPath, Model
 from sooner.models.features import FeatureStore
 from sooner.models.layout import DecoderLayout
+from sooner.models.trails import Trails
 from sooner.weights.reader import Loader
 
 
@@ -28,7 +30,11 @@ class Decoder(Model):
         network = layout.architecture.build(Loader(layout.reader, backend, on_loaded), layout.shard)
         self.embedding: Matrix | None = network.embedding.table if layout.shard.size == 1 else None
         """None if it has only a part of the table."""
-        self._kv = backend.kv_store(layout.caches)
+        self.head: Matrix | None = network.head if layout.shard.size == 1 else None
+        self._kv = backend.kv_store(layout.caches, layout.states)
+        self._trails = Trails(states) if (states := self._kv.states) else None
+        if states:
+            self.state_bytes, self.guess_bytes = states.slot_bytes, states.trail_row_bytes
         self.page_bytes, self.window_page_bytes = self._kv.page_bytes, self._kv.window_page_bytes
         self.window = max(cache.window for cache in layout.caches) if self.window_page_bytes else 0
         self.short_length, self.expert_share = layout.short_length, layout.expert_share
@@ -52,18 +58,26 @@ class Decoder(Model):
         self._kv.allocate(pages, window_pages)
         self._features.allocate(pages)
 
+    def allocate_states(self, slots: int) -> None:
+        if self._kv.states:
+            self._kv.states.allocate(slots)
+
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        if self._trails:
+            segments = [*map(self._trails.prepare, segments)]
         logits, *features = self._forward(segments)
         if features:
             self._features.write(segments, features)
         return logits
 
     def keep(self, paths: Sequence[KeptPath]) -> None:
+        if self._trails:
+            self._fold([(path.state, path.nodes) for path in paths if path.state and path.nodes])
         scattered = [path for path in paths if path.nodes and path.nodes[-1] != len(path.nodes) - 1]
         for windowed in (False, True)[: 1 + bool(self.window)] if scattered else ():
             sources: list[int] = []
             targets: list[int] = []
-            for pages, start, nodes, window_pages in scattered:
+            for pages, start, nodes, window_pages, _ in scattered:
                 table = window_pages if windowed and window_pages else pages
                 moved = [depth for depth, node in enumerate(nodes) if node != depth]
                 sources += physical_slots(table, [start + nodes[depth] for depth in moved])
@@ -72,6 +86,10 @@ class Decoder(Model):
 
     def wait(self) -> None:
         self._kv.wait()
+
+    def _fold(self, paths: Sequence[tuple[StateUse, Sequence[int]]]) -> None:
+        assert self._trails
+        self._trails.fold(paths)
 
     def _move(self, sources: Sequence[int], targets: Sequence[int], windowed: bool) -> None:
         self._kv.move(sources, targets, windowed=windowed)

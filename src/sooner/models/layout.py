@@ -9,7 +9,7 @@ from sooner.backends.base import Backend, Matrix
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
 from sooner.models.base import ExpertShare
-from sooner.models.transformer import EMBEDDING, HEAD
+from sooner.models.transformer import EMBEDDING, HEAD, Transformer
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import refuse_unused
@@ -35,6 +35,7 @@ class DecoderLayout:
         body = next(wanted for wanted in matrices if wanted.role == "body")
         self.dtype = self.reader.spec(body).dtype
         self.caches = [replace(cache, dtype=self.reader.kv_type(body)) for cache in self._outline.builder.caches]
+        self.states = self._outline.builder.states
         lengths = [rope.short_length for rope in self._outline.builder.ropes if rope.short_length]
         self.short_length = min(lengths, default=sys.maxsize)
 
@@ -52,6 +53,11 @@ class DecoderLayout:
         if not (mixed := [wanted for wanted in self._sizes if wanted.experts]):
             return None
         return ExpertShare(sum(map(self._read_bytes, mixed)) / self.step_bytes, mixed[0].experts, mixed[0].chosen)
+
+    @property
+    def network(self) -> Transformer:
+        """Without its weights."""
+        return self._outline.network
 
     def for_rank(self, shard: Shard) -> "DecoderLayout":
         return DecoderLayout(self.architecture, self.checkpoint, self._weights, shard)

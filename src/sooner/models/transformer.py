@@ -7,6 +7,7 @@ from sooner.backends.base import Value
 from sooner.layers.builder import Builder
 from sooner.layers.embedding import Embedding
 from sooner.layers.forward import Forward
+from sooner.layers.mtp import MtpHead
 from sooner.layers.residual import Scale, Step
 from sooner.models.config import Config
 
@@ -27,7 +28,10 @@ class Transformer:
         after_embedding: Callable[[Forward[Any], Any], None] | None = None,
         logit_factor: float = 1.0,
         logit_cap: float | None = None,
+        mtp: Callable[[Builder], MtpHead] | None = None,
     ) -> None:
+        """`mtp` builds the head that the family's checkpoints may hold for drafting."""
+        self.mtp = mtp
         is_tied = c.flag("tie_word_embeddings")
         role: Literal["head", "table"] = "head" if is_tied else "table"
         self.embedding = Embedding(b, EMBEDDING, c.vocab_size, factor=embedding_factor, role=role)

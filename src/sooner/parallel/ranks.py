@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from sooner.backends.base import Backend
+from sooner.backends.base import Backend, DeltaShape
 from sooner.errors import ModelError, OptionError, SoonerError, one_line
 from sooner.layers.builder import Shard
 from sooner.models.architecture import Architecture
@@ -64,17 +64,23 @@ def check(target: Source, device: torch.device, size: int) -> None:
 
 
 def _check_heads(name: str, architecture: Architecture, size: int) -> None:
-    shapes = sorted({(cache.heads, cache.kv_heads) for cache in architecture.outline().builder.caches})
+    builder = architecture.outline().builder
+    shapes = {(cache.heads, cache.kv_heads) for cache in builder.caches}
+    shapes |= {(one.value_heads, one.key_heads) for one in builder.states if isinstance(one, DeltaShape)}
 
     def fits(count: int) -> bool:
-        return all(heads % count == 0 and (keys % count == 0 or count % keys == 0) for heads, keys in shapes)
+        return all(_shares_evenly(*shape, count) for shape in shapes)
 
     if not fits(size):
-        heads, kv_heads = shapes[-1]
+        heads, kv_heads = max(shape for shape in shapes if not _shares_evenly(*shape, size))
         raise OptionError(
             f"{name} has {heads} attention heads and {kv_heads} KV heads, which {size} ranks cannot share evenly; "
             f"set tensor_parallel to one of {', '.join(map(str, filter(fits, range(1, heads + 1))))}"
         )
+
+
+def _shares_evenly(heads: int, key_heads: int, ranks: int) -> bool:
+    return heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0)
 
 
 class Ranks:

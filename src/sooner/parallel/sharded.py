@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sooner.backends.base import Backend, Segment
+from sooner.cache.states import StateUse
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
 from sooner.parallel.group import Group
 from sooner.parallel.leader import STOP, Leader
 from sooner.system import signals
 
-_ALLOCATE, _FORWARD = "allocate", "forward"
+_ALLOCATE, _ALLOCATE_STATES, _FORWARD = "allocate", "allocate_states", "forward"
 
 
 class DecoderShard(Decoder):
@@ -42,14 +43,16 @@ class DecoderShard(Decoder):
             command, *arguments = self._group.listen()
             if command == STOP:
                 return
-            if command == _ALLOCATE:
-                self.allocate(*arguments)
+            if command != _FORWARD:
+                (self.allocate if command == _ALLOCATE else self.allocate_states)(*arguments)
                 self._group.collect(None)
             else:
-                moves, segments = arguments
+                moves, folds, segments = arguments
                 for move in moves:
                     self._move(*move)
-                self.forward([Segment(*fields) for fields in segments])
+                for paths in folds:
+                    self._fold([(StateUse(*use), nodes) for use, nodes in paths])
+                self.forward([Segment(*fields)._replace(state=use and StateUse(*use)) for *fields, use in segments])
 
 
 class LeadingDecoder(DecoderShard):
@@ -59,6 +62,7 @@ class LeadingDecoder(DecoderShard):
         super().__init__(layout, backend, leader.group, on_loaded)
         self._leader = leader
         self._moves: list[tuple[Sequence[int], Sequence[int], bool]] = []
+        self._folds: list[Sequence[tuple[StateUse, Sequence[int]]]] = []
         """Not yet sent: they matter to the next pass alone, and travel with it."""
 
     @property
@@ -71,10 +75,16 @@ class LeadingDecoder(DecoderShard):
             super().allocate(pages, window_pages)
             self._group.collect(None)
 
+    def allocate_states(self, slots: int) -> None:
+        with self._leader.in_step():
+            self._group.tell([_ALLOCATE_STATES, slots])
+            super().allocate_states(slots)
+            self._group.collect(None)
+
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         with signals.postponed(), self._leader.in_step():
-            self._group.tell([_FORWARD, self._moves, segments])
-            self._moves = []
+            self._group.tell([_FORWARD, self._moves, self._folds, segments])
+            self._moves, self._folds = [], []
             return super().forward(segments)
 
     def wait(self) -> None:
@@ -83,6 +93,10 @@ class LeadingDecoder(DecoderShard):
 
     def close(self) -> None:
         self._leader.close()
+
+    def _fold(self, paths: Sequence[tuple[StateUse, Sequence[int]]]) -> None:
+        self._folds.append(paths)
+        super()._fold(paths)
 
     def _move(self, sources: Sequence[int], targets: Sequence[int], windowed: bool) -> None:
         self._moves.append((sources, targets, windowed))

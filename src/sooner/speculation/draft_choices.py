@@ -23,6 +23,7 @@ WEIGHTLESS: dict[str, Callable[..., Drafter]] = {
     "recycle": RecycleDrafter,
     "prediction": PredictionDrafter,
 }
+MTP = "mtp"
 AUTO = ("prediction", "suffix", "recycle")
 
 
@@ -46,12 +47,14 @@ class ModelChoice:
 class DraftChoices:
     drafters: list[Drafter] = field(default_factory=list)
     models: list[ModelChoice] = field(default_factory=list)
+    mtp: ModelChoice | None = None
+    """The target's own head. Its model is None if `auto` asks for it, and the target need not have one."""
     corpora: list[tuple[SuffixDrafter, str]] = field(default_factory=list)
     """Files to preload."""
 
 
 def read_draft_option(option: Any, *, takes_samples: bool = False) -> DraftChoices:
-    """A draft model is added to `auto`; naming anything else replaces it, unless `auto` is named too.
+    """A draft model or `mtp` is added to `auto`; naming anything else replaces it, unless `auto` is named too.
 
     If the verifier `takes_samples`, a drafter that samples runs alone.
     """
@@ -70,6 +73,7 @@ def read_draft_option(option: Any, *, takes_samples: bool = False) -> DraftChoic
         else:
             _add_named(choices, choice)
     samples = [drafter.samples for drafter in choices.drafters] + [model.samples(True) for model in choices.models]
+    samples += [choices.mtp.samples(True)] if choices.mtp else []
     runs_alone = takes_samples and any(samples)
     if runs_alone and (len(samples) > 1 or "auto" in keywords):
         raise OptionError(
@@ -79,6 +83,7 @@ def read_draft_option(option: Any, *, takes_samples: bool = False) -> DraftChoic
     if "auto" in keywords or not (keywords or choices.drafters or runs_alone):
         named = {drafter.name for drafter in choices.drafters}
         choices.drafters += [WEIGHTLESS[name]() for name in AUTO if name not in named]
+        choices.mtp = choices.mtp or ModelChoice(None, sample=False, tree=True)
     return choices
 
 
@@ -94,8 +99,10 @@ def _add_named(choices: DraftChoices, text: str) -> None:
         choices.drafters.append(drafter)
     elif (known := name.rpartition(":")[0]) in WEIGHTLESS:
         raise OptionError(f"draft {text!r} has a setting without a value; write {known}:name=value")
-    elif "/" in name or os.path.isdir(name):
-        check_settings("a draft model", settings, ["weights", "sample", "tree", "layers", "rope_theta"])
+    elif name == MTP or "/" in name or os.path.isdir(name):
+        check_settings(
+            "a draft model", settings, ["weights", "sample", "tree", *["layers", "rope_theta"] * (name != MTP)]
+        )
         check_choice("a draft model's weights", settings.get("weights", "auto"), WEIGHTS)
         for switch in ("sample", "tree"):
             check_switch(f"a draft model's {switch}", settings.get(switch, True))
@@ -103,7 +110,10 @@ def _add_named(choices: DraftChoices, text: str) -> None:
             listed = settings["layers"] if isinstance(settings["layers"], list) else [settings["layers"]]
             settings["layers"] = [check_integer("each of a drafter's layers", layer, 0) for layer in listed]
         check_number("a drafter's rope_theta", settings.get("rope_theta", 10_000), 1, above=True)
-        choices.models.append(ModelChoice(name, **settings))
+        if name == MTP:
+            choices.mtp = ModelChoice(name, **settings)
+        else:
+            choices.models.append(ModelChoice(name, **settings))
     else:
-        remedy = suggest(name, ["auto", "none", *WEIGHTLESS])
+        remedy = suggest(name, ["auto", "none", MTP, *WEIGHTLESS])
         raise OptionError(f"draft {name!r} is no drafter, folder or Hub name (owner/model); {remedy}")

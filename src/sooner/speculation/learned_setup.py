@@ -17,6 +17,7 @@ from sooner.models.learned.checkpoints import is_learned_drafter, open_checkpoin
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.eagle_network import EagleNetwork
 from sooner.models.learned.layout import LearnedLayout
+from sooner.models.learned.mtp import MtpLayout, MtpNetwork, has_mtp
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
 from sooner.speculation.draft_choices import ModelChoice
@@ -52,12 +53,20 @@ def open_layout(choice: ModelChoice, target: Source, stack: ExitStack, progress:
     return layout
 
 
+def open_mtp(choice: ModelChoice | None, target: DecoderLayout | None, name: str) -> MtpLayout | None:
+    if choice and target and has_mtp(target):
+        return MtpLayout(target, choice.weights or "int8")
+    if choice and choice.model:
+        raise ModelError(f"{name} holds no MTP head that the native decoder runs; drop draft=mtp")
+    return None
+
+
 def load_network(layout: LearnedLayout, target: Decoder, target_layout: DecoderLayout, backend: Backend) -> Network:
     return (EagleNetwork if layout.config.kind == "EAGLE-3" else BlockNetwork)(layout, target, target_layout, backend)
 
 
-def make_drafter(network: Network, name: str, *, branches: bool, samples: bool) -> LearnedDrafter:
-    if isinstance(network, EagleNetwork):
+def make_drafter(network: Network | MtpNetwork, name: str, *, branches: bool, samples: bool) -> LearnedDrafter:
+    if isinstance(network, EagleNetwork | MtpNetwork):
         return EagleDrafter(network, name, branches=branches, samples=samples)
     assert isinstance(network, BlockNetwork)
     return BlockDrafter(network, name, branches=branches, samples=samples)

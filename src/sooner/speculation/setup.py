@@ -7,10 +7,12 @@ from typing import Any
 
 from sooner.drafters.base import Drafter
 from sooner.drafters.neural.draft_model import DraftModel
+from sooner.drafters.neural.recurrent_draft_model import RecurrentDraftModel
 from sooner.errors import ModelError, OptionError, suggest
 from sooner.models.base import Model
+from sooner.models.learned.mtp import MtpNetwork
 from sooner.models.learned.network import Network
-from sooner.speculation.draft_choices import ModelChoice
+from sooner.speculation.draft_choices import MTP, ModelChoice
 from sooner.speculation.learned_setup import make_drafter
 from sooner.speculation.plugins import construct, construct_from_file, split_settings
 from sooner.speculation.speculator import Speculator
@@ -46,16 +48,19 @@ def check_shape(choice: ModelChoice, verifier: Verifier) -> None:
         )
 
 
-def make_model_drafter(model: Model | Network, choice: ModelChoice, verifier: Verifier) -> Drafter:
+def make_model_drafter(model: Model | Network | MtpNetwork, choice: ModelChoice, verifier: Verifier) -> Drafter:
+    samples = choice.samples(verifier.takes_samples)
+    branches = verifier.takes_sampled_trees if choice.tree is None else choice.tree
+    if isinstance(model, MtpNetwork):
+        return make_drafter(model, MTP, branches=branches, samples=samples)
     is_loaded = not isinstance(choice.model, str | os.PathLike)
     given = (choice.model.name_or_path or type(choice.model).__name__) if is_loaded else choice.model
-    name, samples = Path(given).resolve().name, choice.samples(verifier.takes_samples)
-    branches = verifier.takes_sampled_trees if choice.tree is None else choice.tree
+    name = Path(given).resolve().name
     if isinstance(model, Network):
         return make_drafter(model, name, branches=branches, samples=samples)
     if not model.can_roll_back:
         raise ModelError(f"{name} cannot take back a wrong guess, so it cannot draft; use another draft model, or none")
-    return DraftModel(model, name, branches=branches, samples=samples)
+    return (RecurrentDraftModel if model.state_bytes else DraftModel)(model, name, branches=branches, samples=samples)
 
 
 def make_speculator(

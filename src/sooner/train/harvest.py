@@ -143,7 +143,8 @@ class Harvest:
                 end = min(start + scheduler.chunk_size, len(tokens) - 1)
                 outputs = max(end - max(start, len(prompt) - 1), 0)
                 segment = Segment.chain(text.pages, start, tokens[start:end], outputs)
-                logits = model.forward([segment._replace(window_pages=text.window_pages, is_long=text.is_long)])
+                segment = segment._replace(window_pages=text.window_pages, is_long=text.is_long)
+                logits = model.forward([segment._replace(state=paging.use_state(text, start, end))])
                 labels += self._recorder.label(logits, range(outputs))
                 text.computed = end
                 paging.slide([text])

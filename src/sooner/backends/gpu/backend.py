@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops
+from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops, StateShape
 from sooner.backends.gpu import product
 from sooner.backends.gpu.launch import running_on
 from sooner.backends.gpu.playback import BUCKETS, Replay
@@ -39,7 +39,8 @@ class TritonBackend(Backend):
         with running_on(self.device):
             return product.pack(spec, parts, bias, self.device)
 
-    def kv_store(self, caches: Sequence[KvSpec]) -> KvStore:
+    def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
+        assert not states  # coverage.py tells what it lacks.
         return GpuKvStore(caches, self.device)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:

@@ -12,6 +12,9 @@ _LACKING = {
     "multiply": "separate gates",
     "columns": "inputs for each layer",
     "experts": "experts",
+    "weigh": "gated shared experts",
+    "convolve": "convolutions",
+    "delta_rule": "the delta rule",
 }
 
 

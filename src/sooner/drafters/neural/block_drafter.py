@@ -35,7 +35,7 @@ class BlockDrafter(LearnedDrafter):
         self.reads_placeholders = network.is_conditional or samples  # A DDTree takes one pass, and waits once anyway.
 
     def _guess_slots(self, max_nodes: int) -> int:
-        return self.config.block_size
+        return self._network.config.block_size
 
     def _begin(self, context: DraftContext, place: int) -> TreeBuilder:
         pages, slots = self._pages(context, place), 2 * context.max_nodes
@@ -43,7 +43,7 @@ class BlockDrafter(LearnedDrafter):
 
     def _absorb(self, ranges: Sequence[tuple[DraftContext, int, int]]) -> None:
         if segments := [chain(context, start, end) for context, start, end in ranges if start < end]:
-            self._network.cache_context(segments, *self._features.read(self.config.feature_layers, segments, shift=0))
+            self._network.cache_context(segments, *self._features.read(self.hidden_states, segments, shift=0))
 
     def _guess_blocks(self, builders: Sequence[TreeBuilder]) -> None:
         self._absorb([(one.context, self._progress.first_missing(one.context), one.start - 1) for one in builders])

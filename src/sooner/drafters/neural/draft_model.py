@@ -41,7 +41,7 @@ class DraftModel(NeuralDrafter):
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
         paths = {
-            context: KeptPath(context.pages, builder.start, builder.fed.follow(outcome.new_tokens[:-1]))
+            context: self._path(builder, builder.fed.follow(outcome.new_tokens[:-1]))
             for outcome in outcomes
             if (builder := self._builders.get(context := outcome.context))
         }
@@ -70,6 +70,9 @@ class DraftModel(NeuralDrafter):
 
     def _logits_below(self, level: Level) -> torch.Tensor:
         return self._forward([builder.feed(nodes) for builder, nodes in level.items()])
+
+    def _path(self, builder: TreeBuilder, nodes: list[int]) -> KeptPath:
+        return KeptPath(builder.context.pages, builder.start, nodes)
 
     def _forward(self, segments: list[Segment]) -> torch.Tensor:
         logits = self._model.forward(segments)

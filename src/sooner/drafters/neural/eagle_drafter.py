@@ -1,4 +1,4 @@
-"""EAGLE-3, with the dynamic tree of EAGLE-2."""
+"""EAGLE-3 and MTP heads, with the dynamic tree of EAGLE-2."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from sooner.drafters.neural.learned_drafter import LearnedDrafter, chain
 from sooner.drafters.neural.neural_drafter import Level
 from sooner.drafters.neural.tree_builder import TreeBuilder
 from sooner.models.learned.eagle_network import EagleNetwork
+from sooner.models.learned.mtp import MtpNetwork
 from sooner.tree import ROOT
 
 
@@ -18,7 +19,9 @@ class EagleDrafter(LearnedDrafter):
     width = 10
     depth = 8  # Training unrolls seven steps at most.
 
-    def __init__(self, network: EagleNetwork, name: str, *, branches: bool = True, samples: bool = False) -> None:
+    def __init__(
+        self, network: EagleNetwork | MtpNetwork, name: str, *, branches: bool = True, samples: bool = False
+    ) -> None:
         super().__init__(network, name, branches=branches, samples=samples)
         self._network = network
 
@@ -32,9 +35,7 @@ class EagleDrafter(LearnedDrafter):
     def _absorb(self, ranges: Sequence[tuple[DraftContext, int, int]], outputs: int = 0) -> Sequence[torch.Tensor]:
         # No state comes before the first token.
         segments = [chain(context, max(start, 1), end, outputs) for context, start, end in ranges if end > 1]
-        return self._network.from_features(
-            segments, *self._features.read(self.config.feature_layers, segments, shift=1)
-        )
+        return self._network.from_features(segments, *self._features.read(self.hidden_states, segments, shift=1))
 
     def _root_logits(self, builders: Sequence[TreeBuilder]) -> torch.Tensor:
         ranges = [

@@ -10,6 +10,7 @@ from sooner.cache.pages import pages_for
 from sooner.drafters.base import DraftContext, DraftHost, Outcome
 from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from sooner.drafters.neural.progress import Progress
+from sooner.models.learned.mtp import MtpNetwork
 from sooner.models.learned.network import Network
 
 
@@ -19,9 +20,9 @@ class LearnedDrafter(NeuralDrafter):
     depth: int
     """The longest path that it guesses."""
 
-    def __init__(self, network: Network, name: str, *, branches: bool, samples: bool) -> None:
+    def __init__(self, network: Network | MtpNetwork, name: str, *, branches: bool, samples: bool) -> None:
         super().__init__(name, branches=branches, samples=samples)
-        self.config = network.config
+        self.network, self.hidden_states = network, network.feature_layers
         self.page_bytes = network.kv.page_bytes
         self._kv = network.kv
         self._features = network.features

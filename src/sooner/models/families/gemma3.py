@@ -50,7 +50,7 @@ def build(c: Config, b: Builder) -> Transformer:
 
 
 def layer(c: Config, b: Builder, index: int) -> list[Step]:
-    kind = c.layer_type(index, slides=(index + 1) % c.size("sliding_window_pattern") > 0)
+    kind = c.layer_type(index, is_other=(index + 1) % c.size("sliding_window_pattern") > 0)
     if kind == SLIDING:  # Older files give one scaling, which is for the full layers alone.
         c = c.replace(rope_scaling=None, rope_theta=c.get("rope_local_base_freq"))
     attention = Attention(

@@ -58,7 +58,7 @@ def build(c: Config, b: Builder) -> Transformer:
     writers: dict[str, Attention] = {}
 
     def layer(c: Config, b: Builder, index: int) -> list[Step]:
-        kind = FULL if index == last else c.layer_type(index, slides=(index + 1) % 6 > 0)
+        kind = FULL if index == last else c.layer_type(index, is_other=(index + 1) % 6 > 0)
         is_shared, keys_as_values = index >= first_shared, kind == FULL and c.flag("attention_k_eq_v")
         if is_shared and kind not in writers:
             raise OptionError(f"num_kv_shared_layers leaves no {kind} layer to share")

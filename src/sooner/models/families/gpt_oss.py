@@ -42,7 +42,7 @@ def build(c: Config, b: Builder) -> Transformer:
 
 
 def layer(c: Config, b: Builder, index: int) -> list[Step]:
-    window = c.window(c.layer_type(index, slides=index % 2 == 0))
+    window = c.window(c.layer_type(index, is_other=index % 2 == 0))
     attention = Attention(b / "self_attn", c.heads, c.rope(), window, bias=c.flag("attention_bias"), sinks=True)
     mixture = c.mixture("num_local_experts", "num_experts_per_tok", "intermediate_size")
     gate = Gate("clamped_silu", c.number("swiglu_alpha"), c.number("swiglu_limit"))

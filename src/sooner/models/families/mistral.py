@@ -29,5 +29,5 @@ def build(c: Config, b: Builder) -> Transformer:
 
 
 def layer(c: Config, b: Builder, index: int) -> list[Step]:
-    attention = Attention(b / "self_attn", c.heads, c.rope(), c.window(c.layer_type(index, slides=True)))
+    attention = Attention(b / "self_attn", c.heads, c.rope(), c.window(c.layer_type(index, is_other=True)))
     return pre_norm(b, attention, Mlp(b / "mlp", c.intermediate_size, c.gate()))

@@ -38,6 +38,6 @@ def build_qwen3(c: Config, b: Builder) -> Transformer:
 
 
 def layer(c: Config, b: Builder, index: int, **features: Any) -> list[Step]:
-    kind = c.layer_type(index, slides=index >= c.count("max_window_layers")) if c.flag("use_sliding_window") else FULL
+    kind = c.layer_type(index, is_other=index >= c.count("max_window_layers")) if c.flag("use_sliding_window") else FULL
     attention = Attention(b / "self_attn", c.heads, c.rope(), c.window(kind), **features)
     return pre_norm(b, attention, Mlp(b / "mlp", c.intermediate_size, c.gate()))

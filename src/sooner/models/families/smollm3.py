@@ -34,7 +34,7 @@ def layer(c: Config, b: Builder, index: int) -> list[Step]:
     has_rope = c.for_layer("no_rope_layers", index)  # Despite its name, it holds 1 for the layers with RoPE.
     if has_rope is None:
         has_rope = (index + 1) % c.size("no_rope_layer_interval") > 0
-    window = c.window(c.layer_type(index, slides=c.flag("use_sliding_window") and not has_rope))
+    window = c.window(c.layer_type(index, is_other=c.flag("use_sliding_window") and not has_rope))
     rope = c.rope() if has_rope else None
     attention = Attention(b / "self_attn", c.heads, rope, window, bias=c.flag("attention_bias"))
     return pre_norm(b, attention, Mlp(b / "mlp", c.intermediate_size, c.gate(), bias=c.flag("mlp_bias")))

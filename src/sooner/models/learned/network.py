@@ -15,6 +15,7 @@ from sooner.weights.reader import Loader
 class Network(ABC):
     def __init__(self, layout: LearnedLayout, target: Decoder, target_layout: DecoderLayout, backend: Backend) -> None:
         self.config = config = layout.config
+        self.kind, self.feature_layers = config.kind, config.feature_layers
         self.vocab_size = target.vocab_size
         self.kv = backend.kv_store(layout.caches)
         self.features = target.share_features(config.feature_layers)
