@@ -2,12 +2,15 @@
 
 Each case starts two servers, one for either neighbour, and they take turns in each round. Chats follow one another
 for as long as the neighbour lasts. Memory is the peak of a server and its children, above that after a first chat.
-It fails if the chats take over twice as long, or if the costly request needs 200 MB more than the ordinary one.
+The KV pool is counted apart: it is reserved at the start, and any traffic fills it in time. The benchmark fails if the
+chats take over twice as long, or if the other memory grows by 200 MB.
 """
 
 import argparse
+import itertools
 import json
 import os
+import re
 import secrets
 import selectors
 import socket
@@ -29,6 +32,8 @@ Body = dict[str, Any]
 
 ALLOWED_RATIO, ALLOWED_MB = 2.0, 200
 HEAD_START_SECONDS = 0.3
+KV_CACHE_GB = 8
+"""Far more than any other mapping, by which the pool is recognised."""
 CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 16, "ignore_eos": True}
 
 
@@ -74,13 +79,17 @@ def family(pid: int) -> set[int]:
     return found
 
 
-def resident_mb(pid: int) -> float:
-    """Without mapped files, such as libraries, which each child would count again."""
+def resident_mb(pid: int) -> tuple[float, float]:
+    """Outside the KV pool, and in it. Mapped files, such as libraries, are left out: each child would count them."""
     kilobytes = 0
     for member in family(pid):
         with suppress(OSError, IndexError):
             kilobytes += int(Path(f"/proc/{member}/status").read_text().partition("RssAnon:")[2].split()[0])
-    return kilobytes * 1024 / 1e6
+    mappings = re.findall(r"^Size: +(\d+).*?^Anonymous: +(\d+)", Path(f"/proc/{pid}/smaps").read_text(), re.S | re.M)
+    pool = sum(
+        int(held) for size, held in mappings if 0 <= int(size) * 1024 - KV_CACHE_GB * 0.99e9 < 0.02e9 * KV_CACHE_GB
+    )
+    return (kilobytes - pool) * 1024 / 1e6, pool * 1024 / 1e6
 
 
 class Configuration:
@@ -94,8 +103,8 @@ class Configuration:
         self.statuses: set[str] = set()
 
     @property
-    def growth_mb(self) -> float:
-        return self._peak_mb - self._idle_mb
+    def growth_mb(self) -> list[float]:
+        return [peak - idle for peak, idle in zip(self._peak_mb, self._idle_mb, strict=True)]
 
     def run_round(self, seconds: float) -> None:
         with self._neighbour() as neighbour:
@@ -130,8 +139,10 @@ class Configuration:
                 thread.join()
 
     def _watch(self, selector: selectors.BaseSelector, stop: threading.Event) -> None:
+        looks = itertools.count()
         while selector.get_map() and not stop.wait(0.05):
-            self._peak_mb = max(self._peak_mb, resident_mb(self._pid))
+            if next(looks) % 5 == 0:  # Reading the mappings takes a core for a while.
+                self._peak_mb = tuple(map(max, self._peak_mb, resident_mb(self._pid)))
             for key, _ in selector.select(0):
                 if not (data := key.fileobj.recv(2**22)):
                     selector.unregister(key.fileobj)
@@ -157,6 +168,7 @@ class Configuration:
 def compare(case: Case, arguments: argparse.Namespace) -> list[Configuration]:
     """The ordinary configuration, then the costly one."""
     flags = ["--weights", arguments.weights, *["--api-key", "chat", "--api-key", "neighbour"] * case.has_keys]
+    flags += ["--kv-cache-gb", str(KV_CACHE_GB)]
     flags += ["--threads", arguments.threads] if arguments.threads else []
     with ExitStack() as servers:
         configurations = []
@@ -185,10 +197,10 @@ def main() -> None:
     missed = []
 
     def row(name: str) -> list[str]:
-        ordinary, costly = configurations = compare(cases(arguments.prompt_tokens)[name], arguments)
+        _, costly = configurations = compare(cases(arguments.prompt_tokens)[name], arguments)
         means = [[statistics.mean(times) for times in configuration.rounds] for configuration in configurations]
         ratios = [beside_costly / beside_ordinary for beside_ordinary, beside_costly in zip(*means, strict=True)]
-        if statistics.median(ratios) > ALLOWED_RATIO or costly.growth_mb - ordinary.growth_mb > ALLOWED_MB:
+        if statistics.median(ratios) > ALLOWED_RATIO or costly.growth_mb[0] > ALLOWED_MB:
             missed.append(name)
         return [
             name,
@@ -196,11 +208,11 @@ def main() -> None:
             " / ".join(f"{statistics.median(seconds):.2f}" for seconds in means),
             harness.median_with_interval(ratios),
             " / ".join(f"{max(map(max, configuration.rounds)):.2f}" for configuration in configurations),
-            " / ".join(f"{configuration.growth_mb:.0f}" for configuration in configurations),
+            *(" / ".join(f"{one.growth_mb[part]:.0f}" for one in configurations) for part in range(2)),
         ]
 
     print("Pairs are: beside the ordinary request / beside the costly one.")
-    headings = ["Case", "Its status", "A chat, s", "Ratio", "Slowest chat, s", "Memory up, MB"]
+    headings = ["Case", "Its status", "A chat, s", "Ratio", "Slowest chat, s", "Memory up, MB", "KV pool in use, MB"]
     harness.print_table(headings, map(row, arguments.cases))
     if missed:
         raise SystemExit(f"beyond the goal: {', '.join(missed)}")

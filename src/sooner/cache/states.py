@@ -60,7 +60,7 @@ class StateSlots:
         if not self.pool.has_room(found, len(found) + 1):
             return False
         self.pool.share(found)
-        self._holdings[text] = _Holding(self._take(), *found)
+        self._holdings[text] = _Holding(self._take(), found[0] if found else -1)
         text.marks.add(known)
         text.mark_end()
         return True

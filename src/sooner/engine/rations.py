@@ -10,7 +10,7 @@ from sooner.engine.request import Request
 from sooner.engine.turns import call_of, grouped, tenant_of
 from sooner.speculation.step_cost import StepCost
 
-STRETCH = 1.5
+STRETCH = 1.3
 """How much longer a step may take for the requests that one party has beyond another's."""
 SCORED_TOKEN_WEIGHT = 2
 """A prompt token that needs logits counts as this many, while an answer waits for the step."""
