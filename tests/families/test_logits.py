@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import transformers
 
 from sooner import LLM, SamplingParams
 from sooner.backends.reference import ReferenceBackend
@@ -68,3 +69,13 @@ def test_a_multimodal_wrapper_runs_on_text(tmp_path, wrapper, kind):
     assert relative_error(chain_logits(load_decoder(tmp_path), TOKENS), expected_logits(module)) < 2e-4
     with LLM(tmp_path, threads=1, kv_cache_gb=0.01) as llm:
         assert "transformers" not in llm.settings
+
+
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe"])
+def test_a_language_model_that_was_saved_without_its_wrapper(tmp_path, wrapper):
+    """As a fine-tune on text is. Its config.json is the language model's, but its tensors keep the wrapper's names."""
+    [settings] = families()[f"{wrapper}_text"][0].samples.values()
+    save_tiny_wrapper(tmp_path / "whole", wrapper, f"{wrapper}_text", **settings)
+    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    module.save_pretrained(tmp_path / "text")
+    assert relative_error(chain_logits(load_decoder(tmp_path / "text"), TOKENS), expected_logits(module)) < 2e-4

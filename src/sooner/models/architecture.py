@@ -15,6 +15,7 @@ from sooner.weights.folder import model_name, read_json
 from sooner.weights.wanted import Inventory, Supplier
 
 _WRAPPER_RENAMES = {"model.language_model.": "model.", "language_model.": ""}
+"""A language model that was taken out of its wrapper is saved with these names too."""
 
 
 class UnsupportedArchitectureError(ModelError):
@@ -44,10 +45,9 @@ class Architecture:
         stored = read_json(path)
         family, build, text = _find_family(folder, stored)
         refuse_quantised(folder, stored)
-        settings, renames = family.complete(text), dict(family.renames)
+        settings, renames = family.complete(text), {**_WRAPPER_RENAMES, **family.renames}
         if text is not stored:
             settings["tie_word_embeddings"] = stored.get("tie_word_embeddings", True) or text.get("tie_word_embeddings")
-            renames = _WRAPPER_RENAMES | renames
         try:
             architecture = cls(family, Config(settings), renames, build)
             if not architecture.outline().builder.caches:
