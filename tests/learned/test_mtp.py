@@ -156,3 +156,12 @@ def test_a_model_without_one_is_named(tmp_path):
     assert "mtp" not in LLM(tmp_path, kv_cache_gb=0.1).settings.partition("drafters")[2]
     with pytest.raises(ModelError, match="holds no MTP head"):
         LLM(tmp_path, draft="mtp")
+
+
+def test_a_head_that_does_not_fit_stops_only_those_who_ask_for_it(tmp_path, caplog):
+    both = WithHead(tmp_path, "qwen3_5_text")
+    both.head.mtp_block.mlp.up_proj = torch.nn.Linear(64, 8, bias=False)
+    assert "mtp" not in LLM(both.save(), kv_cache_gb=0.1).settings.partition("drafters")[2]
+    assert "without its MTP head: mtp.layers.0.mlp.up_proj.weight" in caplog.text
+    with pytest.raises(ModelError, match=r"up_proj\.weight .* has shape"):
+        LLM(tmp_path, draft="mtp")

@@ -55,7 +55,13 @@ def open_layout(choice: ModelChoice, target: Source, stack: ExitStack, progress:
 
 def open_mtp(choice: ModelChoice | None, target: DecoderLayout | None, name: str) -> MtpLayout | None:
     if choice and target and has_mtp(target):
-        return MtpLayout(target, choice.weights or "int8")
+        try:
+            return MtpLayout(target, choice.weights or "int8")
+        except ModelError as error:
+            if choice.model:
+                raise
+            # Merges and pruned models carry heads that no longer fit. The model itself is sound.
+            logger.warning("%s runs without its MTP head: %s", name, str(error).partition(";")[0])
     if choice and choice.model:
         raise ModelError(f"{name} holds no MTP head that the native decoder runs; drop draft=mtp")
     return None
