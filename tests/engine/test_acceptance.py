@@ -84,7 +84,8 @@ def test_a_draft_model_recovers_from_preemption(tiny_rig, tiny_folder):
     assert all(reply.stats.accepted_tokens == reply.stats.drafted_tokens > 10 for reply in replies)
 
 
-def test_a_draft_models_shorter_context_does_not_limit_the_target(tiny_rig, tiny_folder):
+def test_a_draft_models_shorter_context_does_not_limit_the_target(tiny_rig, tiny_folder, monkeypatch, caplog):
+    monkeypatch.setattr("sooner.speculation.fault_isolation.TRIAL_STEPS", 8)
     short = load_decoder(tiny_folder)
     short.max_positions = 64
     jobs = [(PROMPT[:length], replace(GREEDY, seed=length)) for length in (50, 100)]
@@ -93,6 +94,8 @@ def test_a_draft_models_shorter_context_does_not_limit_the_target(tiny_rig, tiny
     assert [crossing.token_ids, beyond.token_ids] == [reply.token_ids for reply in tiny_rig().run(jobs)]
     assert crossing.stats.accepted_tokens > 0
     assert beyond.stats.drafted_tokens == rig.faults == 0
+    tiny_rig(DraftModel(short), draft_tokens=4).run(jobs[1:])
+    assert "never guesses right" not in caplog.text
 
 
 @pytest.mark.parametrize("padded_one", ["target", "draft"])

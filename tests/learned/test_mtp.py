@@ -11,8 +11,11 @@ from transformers.modeling_layers import MtpLayer
 from sooner import LLM, ModelError, SamplingParams
 from sooner.cli.main import execute
 from sooner.cli.speculative_config import apply_speculative_config
+from sooner.models.architecture import Architecture
+from sooner.models.layout import DecoderLayout
 from sooner.models.registry import families
 from sooner.replies import tokens_per_step
+from sooner.weights.checkpoint import Checkpoint
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
 from support.learned import learned_of, load
@@ -144,6 +147,15 @@ def test_auto_finds_it_and_other_names_leave_it_out(fitted):
     assert drafters(draft="mtp", verifier="rejection") == "mtp"
     apply_speculative_config({"method": "mtp", "num_speculative_tokens": 2}, flags := {})
     assert flags == {"draft": ["mtp"], "max_draft_tokens": 2}
+
+
+def test_auto_leaves_it_out_where_only_the_model_fits(fitted, monkeypatch):
+    with Checkpoint(fitted) as checkpoint:
+        room = DecoderLayout(Architecture.from_folder(fitted), checkpoint, "auto").bytes
+    monkeypatch.setattr("sooner.weights.room.fits", lambda needed, available: needed <= room)
+    assert LLM(fitted, kv_cache_gb=0.1).settings.endswith("recycle")
+    with pytest.raises(ModelError, match="GB of memory"):
+        LLM(fitted, draft="mtp")
 
 
 def test_the_check_command_covers_it(fitted, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -124,6 +125,8 @@ class Drafter(ABC):
     """The same for each of `DraftHost.state_slots`, and for each guess, if it is recurrent."""
     feature_layers: Sequence[int] = ()
     """The target's `hidden_states` that it reads from `DraftHost.features`."""
+    longest_text: int = sys.maxsize
+    """From this many tokens on, it guesses nothing."""
     samples: bool = False
     """Whether it draws guesses with `DraftContext.sample_children`.
 

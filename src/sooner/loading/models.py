@@ -19,7 +19,7 @@ from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.models.devices import CPU, free_memory, make_backend
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.mtp import MtpNetwork
+from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
 from sooner.options import Options
@@ -78,10 +78,14 @@ def load_models(
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]
         names = " with ".join(source.name for source in sources)
-        needed = sum(sizes) + sum(one.bytes for one in [*learned_layouts, mtp_layout] if one)
+        needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
         needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
+        available = free_memory(device) + sharing.bytes
+        if mtp and mtp_layout and not mtp.model and not room.fits(needed + mtp_layout.bytes, available):
+            mtp_layout = None  # Nobody asked for it.
+        needed += mtp_layout.bytes if mtp_layout else 0
         left = sharing.allotment.left_beside(names, needed, options) if sharing.allotment else None
-        room.check_weights_fit(names, needed, free_memory(device) + sharing.bytes, options)
+        room.check_weights_fit(names, needed, available, options)
 
         ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
         backend = make_backend(device, options, threads, next(filter(None, layouts), None))

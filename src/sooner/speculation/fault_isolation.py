@@ -56,7 +56,10 @@ class FaultIsolation:
             except Exception as error:
                 self._report(error)
         if self._trials_left:
-            self._on_trial = {one: DraftTree() for one, _ in drafted if one.min_prob < _FAIR_PRICE} | dict(sound)
+            owed = [
+                one for one, _ in drafted if one.min_prob < _FAIR_PRICE and len(one.tokens) < self.drafter.longest_text
+            ]
+            self._on_trial = dict.fromkeys(owed, DraftTree()) | dict(sound)
         return sound
 
     def judge(self, outcomes: Sequence[Outcome]) -> None:

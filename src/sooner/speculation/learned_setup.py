@@ -17,7 +17,7 @@ from sooner.models.learned.checkpoints import is_learned_drafter, open_checkpoin
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.eagle_network import EagleNetwork
 from sooner.models.learned.layout import LearnedLayout
-from sooner.models.learned.mtp import MtpLayout, MtpNetwork, has_mtp
+from sooner.models.learned.mtp_network import MtpLayout, MtpNetwork, has_mtp
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
 from sooner.speculation.draft_choices import ModelChoice

@@ -10,7 +10,7 @@ from sooner.drafters.neural.draft_model import DraftModel
 from sooner.drafters.neural.recurrent_draft_model import RecurrentDraftModel
 from sooner.errors import ModelError, OptionError, suggest
 from sooner.models.base import Model
-from sooner.models.learned.mtp import MtpNetwork
+from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.speculation.draft_choices import MTP, ModelChoice
 from sooner.speculation.learned_setup import make_drafter

@@ -28,8 +28,12 @@ class Allotment:
         return self.free // self.replicas - weight_bytes
 
 
+def fits(weight_bytes: int, available: int) -> bool:
+    return weight_bytes + WORKING_BYTES <= available
+
+
 def check_weights_fit(name: str, weight_bytes: int, available: int, options: Options) -> None:
-    if weight_bytes + WORKING_BYTES > available:
+    if not fits(weight_bytes, available):
         raise ModelError(
             f"{name} needs {(weight_bytes + WORKING_BYTES) / GB:.1f} GB of memory, "
             f"and {available / GB:.1f} GB is free; free some, or use {_smaller(options)}"

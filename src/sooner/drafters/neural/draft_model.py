@@ -20,7 +20,7 @@ class DraftModel(NeuralDrafter):
     ) -> None:
         super().__init__(name, branches=branches, samples=samples)
         self.page_bytes, self.reads_placeholders = model.page_bytes, model.reads_placeholders
-        self._model, self._longest = model, min(model.max_positions, model.short_length)
+        self._model, self.longest_text = model, min(model.max_positions, model.short_length)
 
     def attach(self, host: DraftHost) -> None:
         assert host.pages is not None
@@ -61,7 +61,7 @@ class DraftModel(NeuralDrafter):
         if not self._fits(context):
             return None
         branches = self._branches and len(context.tokens) + context.max_depth < self._model.branches_below
-        max_depth = self._longest - len(context.tokens) + 1
+        max_depth = self.longest_text - len(context.tokens) + 1
         return TreeBuilder(context, max_depth, branches=branches, pages=context.pages, slots=context.free_slots)
 
     def _root_logits(self, builders: Sequence[TreeBuilder]) -> torch.Tensor:
@@ -84,4 +84,4 @@ class DraftModel(NeuralDrafter):
         return Segment.chain(context.pages, start, tokens, outputs)
 
     def _fits(self, context: DraftContext) -> bool:
-        return len(context.tokens) < self._longest
+        return len(context.tokens) < self.longest_text

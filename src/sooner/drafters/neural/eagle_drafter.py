@@ -9,7 +9,7 @@ from sooner.drafters.neural.learned_drafter import LearnedDrafter, chain
 from sooner.drafters.neural.neural_drafter import Level
 from sooner.drafters.neural.tree_builder import TreeBuilder
 from sooner.models.learned.eagle_network import EagleNetwork
-from sooner.models.learned.mtp import MtpNetwork
+from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.tree import ROOT
 
 

@@ -10,7 +10,7 @@ from sooner.cache.pages import pages_for
 from sooner.drafters.base import DraftContext, DraftHost, Outcome
 from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from sooner.drafters.neural.progress import Progress
-from sooner.models.learned.mtp import MtpNetwork
+from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 
 
