@@ -21,6 +21,14 @@ void check_shape(const StateLayout& layer) {
 
 std::size_t state_floats(const StateLayout& layer) { return std::size_t(layer.strips()) * layer.strip_floats(); }
 
+// False if it is there already.
+bool insert_new(std::vector<int>& sorted, int value) {
+  const auto place = std::lower_bound(sorted.begin(), sorted.end(), value);
+  if (place != sorted.end() && *place == value) return false;
+  sorted.insert(place, value);
+  return true;
+}
+
 }  // namespace
 
 StateStore::StateStore(std::vector<StateLayout> layers) : layers_(std::move(layers)) {
@@ -63,6 +71,7 @@ void Walks::add_segment(const StateUse& use, const std::vector<std::int32_t>& pa
     require(node < use.committed ? parents[node] == node - 1 : parents[node] >= use.committed - 1,
             "guesses must follow all the text");
   }
+  for (const int row : use.trail) require(insert_new(trail_rows_, row), "two guesses share a row of the trail");
   add_text(use, use.committed, first_row);
   add_guesses(use, parents, nodes - count, first_row);
   walks_.back().count = int(visits_.size()) - walks_.back().first;
@@ -126,9 +135,7 @@ void Walks::add_guesses(const StateUse& use, const std::vector<std::int32_t>& pa
 
 void Walks::claim(int slot) {
   require(slot >= 0 && slot < store_.slot_count(), "a state is outside the store");
-  const auto place = std::lower_bound(written_.begin(), written_.end(), slot);
-  require(place == written_.end() || *place != slot, "two requests write one state");
-  written_.insert(place, slot);
+  require(insert_new(slots_, slot), "two requests write one state");
 }
 
 }  // namespace sooner

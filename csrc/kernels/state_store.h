@@ -57,7 +57,7 @@ class Walks {
   const StateStore& store_;
   std::vector<Walk> walks_;
   std::vector<Visit> visits_;
-  std::vector<int> written_;
+  std::vector<int> slots_, trail_rows_;  // those taken, sorted: threads would race for one that is shared
 };
 
 }  // namespace sooner
