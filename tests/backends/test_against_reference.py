@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sooner.backends.base import GELU, SILU, Gate, KvSpec, MatrixSpec, Segment
+from sooner.backends.base import GELU, PRODUCT, SIGMOID, SILU, Gate, KvSpec, MatrixSpec, Segment
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
 from sooner.models.base import KeptPath
@@ -13,6 +13,7 @@ from support.decoders import chain, load_decoder, path_to, random_parents, rando
 
 # Rounding activations makes a tiny difference flip whole steps, so only float32 is tight through several layers.
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 0.1, "int8": 0.1, "int4": 0.2}
+GATES = [SILU, GELU, Gate("clamped_silu", 1.7, 1.5), SIGMOID, PRODUCT]
 
 
 def speculate(model):
@@ -42,7 +43,7 @@ def test_trees_windows_and_kept_paths(checkpoint, variant):
     assert relative_error(speculate(load_decoder(folder, weights)), expected) < TOLERANCES[name]
 
 
-@pytest.mark.parametrize("gate", [None, SILU, GELU, Gate("clamped_silu", 1.7, 1.5)], ids=lambda gate: gate and gate[0])
+@pytest.mark.parametrize("gate", [None, *GATES], ids=lambda gate: gate and gate[0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4], ids=str)
 def test_one_product_is_tight_in_every_format(variant, dtype, gate):
     generator = torch.Generator().manual_seed(0)

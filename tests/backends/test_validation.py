@@ -9,6 +9,7 @@ from sooner.backends.base import Reach, Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import VARIANT_VARIABLE, choose_variant
 from sooner.cache.pages import PAGE_TOKENS
+from sooner.cache.states import StateUse
 from sooner.errors import OptionError
 from sooner.models.base import KeptPath
 from support.decoders import load_decoder
@@ -134,6 +135,107 @@ def test_window_pages_have_bounds_of_their_own(store):
         program.run([segment], [(program.add_value(24, False), np.zeros(24, np.float32))], 1)
 
 
+CONVOLUTION, DELTA = (5, 3, 0, 0, 0, 0), (0, 0, 1, 2, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([], "number of states"),
+        ([CONVOLUTION] * 16385, "number of states"),
+        *[([DELTA, (5, taps, 0, 0, 0, 0)], "taps") for taps in (-1, 1, 65)],
+        *[([(channels, 3, 0, 0, 0, 0)], "out of range") for channels in (0, 2**24 + 1)],
+        *[([(*DELTA[:at], size, *DELTA[at + 1 :])], "out of range") for at in range(2, 6) for size in (0, 1026)],
+        ([(0, 0, 2, 3, 4, 3)], "divide"),
+        ([(0, 0, 1, 2, 5, 3)], "even"),
+    ],
+)
+def test_bad_shapes_of_states(layers, message):
+    with pytest.raises(ValueError, match=message):
+        _kernels.StateStore(layers)
+
+
+def test_bad_memory_for_states():
+    states = _kernels.StateStore([CONVOLUTION, DELTA])
+    for attach, floats in ((states.attach_states, states.slot_floats), (states.attach_trail, states.trail_floats)):
+        memory = np.zeros(2 * floats, np.float32)
+        with pytest.raises(ValueError, match="too small"):
+            attach(memory[: floats - 1])
+        for bad in (memory[::2], memory.astype(float), memory[None], np.frombuffer(bytes(memory), np.float32), None):
+            with pytest.raises(TypeError):
+                attach(bad)
+    for use, message in ((StateUse(0), "outside the store"), (StateUse(0, trail=[0]), "outside the trail")):
+        with pytest.raises(ValueError, match=message):
+            states.fold(choose_variant(), [use], 1)
+
+
+def attached_states():
+    """With four slots and six rows of the trail, and the memory of both."""
+    states = _kernels.StateStore([CONVOLUTION, DELTA])
+    memory = np.random.default_rng(0).random(4 * states.slot_floats + 6 * states.trail_floats, np.float32)
+    states.attach_states(memory[: 4 * states.slot_floats])
+    states.attach_trail(memory[4 * states.slot_floats :])
+    return states, memory
+
+
+# Each follows a use of slot 0, with a snapshot in slot 1.
+BAD_USES = [
+    *[({"slot": slot}, "outside the store") for slot in (-1, 4)],
+    *[({"slot": slot}, "write one state") for slot in (0, 1)],
+    *[({"snapshots": [(1, slot)]}, "outside the store") for slot in (-1, 4)],
+    *[({"snapshots": [(1, slot)]}, "write one state") for slot in (0, 1, 2)],
+    *[({"snapshots": [(after, 3)]}, "misplaced") for after in (-(2**31), 0, 3)],
+    ({"snapshots": [(1, 3), (1, 3)]}, "misplaced"),
+    *[({"trail": [4, row]}, "outside the trail") for row in (-1, 6)],
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *BAD_USES,
+        *[({"committed": count}, "can be text") for count in (-(2**31), -1, 5)],
+        ({"tokens": [1, 2, 3]}, "can be text"),
+        *[({"trail": rows}, "needs a row") for rows in ([4], [3, 4, 5])],
+        *[({"trail": rows}, "share a row") for rows in ([4, 4], [4, 0])],
+        *[({"parents": parents}, "follow all the text") for parents in ([-1, -1, 1, 1], [-1, 0, 1, 0])],
+        ({"state": None}, "lacks its state"),
+    ],
+    ids=str,
+)
+def test_bad_uses_of_states(store, change, message):
+    states, memory = attached_states()
+    program = _kernels.Program(choose_variant(), store, states)
+    program.convolve(x := program.add_value(5, False), 0, [1.0] * 15, [], False)
+    bindings, before = [(x, np.ones(8 * _kernels.ROW_PADDING, np.float32))], memory.copy()
+    first = Segment([0], 0, [1, 2, 3, 4], [-1, 0, 1, 1], 0, state=StateUse(0, 2, [(1, 1)], trail=[0, 1]))
+    second = first._replace(state=StateUse(2, 2, [(2, 3)], trail=[4, 5]))
+    if change.keys() <= set(StateUse._fields):
+        change = {"state": second.state._replace(**change)}
+    with pytest.raises(ValueError, match=message):
+        program.run([first, second._replace(**change)], bindings, 1)
+    assert np.array_equal(memory, before)
+    program.run([first, second], bindings, 1)
+    assert not np.array_equal(memory, before)
+
+
+@pytest.mark.parametrize(("change", "message"), [*BAD_USES, ({}, "threads")], ids=str)
+def test_bad_folds(change, message):
+    states, memory = attached_states()
+    first, second, before = StateUse(0, 0, [(1, 1)], trail=[0]), StateUse(2, 0, [(2, 3)], trail=[4, 5]), memory.copy()
+    with pytest.raises(ValueError, match=message):
+        states.fold(choose_variant(), [first, second._replace(**change)], 1 if change else 0)
+    assert np.array_equal(memory, before)
+    states.fold(choose_variant(), [first, second], 1)
+    assert not np.array_equal(memory, before)
+
+
+def test_a_program_without_states_has_no_recurrent_layers(store):
+    program = _kernels.Program(choose_variant(), store)
+    with pytest.raises(ValueError, match="no such layer"):
+        program.convolve(program.add_value(5, False), 0, [1.0] * 15, [], False)
+
+
 def empty_matrix(outputs, inputs, gate, experts):
     matrix = _kernels.Matrix(choose_variant(), FLOAT32, outputs, inputs, gate, experts)
     matrix.attach(map_zeros(matrix.bytes), [])
@@ -159,6 +261,18 @@ GOOD_CALLS = {
     "place": {"source": 8, "out": 9, "width": 5, "from": 3, "to": 4, "norm": NO_NORM, "factor": 1.0, "adds": True},
     "multiply": {"x": 8, "partner": 8, "gate": SILU},
     "cap": {"x": 8, "limit": 1.0},
+    "weigh": {"x": 8, "scores": 1},
+    "convolve": {"x": 5, "layer": 0, "weights": [1.0] * 15, "bias": [1.0] * 5, "activates": True},
+    "delta_rule": {
+        "x": 20,
+        "rates": 4,
+        "out": 6,
+        "layer": 1,
+        "decay_rates": [1.0] * 2,
+        "step_biases": [1.0] * 2,
+        "norm": ([1.0] * 3, 0.0),
+        "gate": SILU,
+    },
     "attention": {
         "qkv": 24,
         "rotations": 4,
@@ -219,12 +333,30 @@ BAD_CALLS = [
     ("attention", {"scales": []}, "need a scale"),
     ("attention", {"scale_period": 0}, "need a scale"),
     ("attention", {"sinks": [0.0]}, "a sink"),
+    ("weigh", {"scores": 2}, "wrong width"),
+    ("weigh", {"scores": PER_OUTPUT + 1}, "differ in rows"),
+    *[("weigh", {name: NO_VALUE}, "no such value") for name in ("x", "scores")],
+    *[(name, {"layer": layer}, "no such layer") for name in ("convolve", "delta_rule") for layer in (-1, 3)],
+    ("convolve", {"layer": 1}, "another kind"),
+    ("convolve", {"x": 4}, "wrong width"),
+    ("convolve", {"x": PER_OUTPUT + 5}, "each token"),
+    ("convolve", {"x": NO_VALUE}, "no such value"),
+    *[("convolve", {"weights": [1.0] * count}, "a weight") for count in (0, 14, 16)],
+    *[("convolve", {"bias": [1.0] * count}, "bias") for count in (4, 6)],
+    ("delta_rule", {"layer": 0}, "another kind"),
+    *[("delta_rule", {name: 21}, "wrong width") for name in ("x", "rates", "out")],
+    *[("delta_rule", {name: -1}, "no such value") for name in ("x", "rates", "out")],
+    *[("delta_rule", {name: PER_OUTPUT + at}, "each token") for name, at in (("x", 20), ("rates", 4), ("out", 6))],
+    ("delta_rule", {"layer": 2, "x": 16, "out": 4, "norm": ([1.0] * 2, 0.0)}, "of its own"),
+    *[("delta_rule", {name: [1.0]}, "its rates") for name in ("decay_rates", "step_biases")],
+    *[("delta_rule", {"norm": norm}, "norm") for norm in (NO_NORM, ([1.0] * 6, 0.0))],
+    ("delta_rule", {"gate": NO_GATE}, "activation"),
 ]
 
 
 @pytest.mark.parametrize(("name", "change", "message"), BAD_CALLS, ids=[f"{one[0]}: {one[2]}" for one in BAD_CALLS])
 def test_bad_operations(store, name, change, message):
-    program = _kernels.Program(choose_variant(), store)
+    program = _kernels.Program(choose_variant(), store, _kernels.StateStore([CONVOLUTION, DELTA, (0, 0, 1, 2, 4, 2)]))
     for value in range(2 * PER_OUTPUT):
         program.add_value(value % PER_OUTPUT or 1, value >= PER_OUTPUT)
     getattr(program, name)(*GOOD_CALLS[name].values())

@@ -40,7 +40,11 @@ std::unique_ptr<std::byte, void (*)(void*)> zeros(std::size_t bytes) {
 
 constexpr int kPages = 4;
 constexpr Gate kNoGate{Activation::none, 0, 0};
-constexpr Gate kGates[] = {{Activation::silu, 0, 0}, {Activation::gelu, 0, 0}, {Activation::clamped_silu, 1.7f, 1.5f}};
+constexpr Gate kGates[] = {{Activation::silu, 0, 0},
+                           {Activation::gelu, 0, 0},
+                           {Activation::clamped_silu, 1.7f, 1.5f},
+                           {Activation::sigmoid, 0, 0},
+                           {Activation::identity, 0, 0}};
 
 // Rows beyond what the pages hold go in further segments on the same pages, which will do without attention.
 std::vector<Segment> chain(int start, int count) {
@@ -57,8 +61,8 @@ std::vector<Segment> chain(int start, int count) {
 // Value 0 is the input, and value 1 the result.
 struct Bench {
   Bench(const Kernels& kernels, int in_width, int out_width, Format format = Format::float32,
-        const std::vector<KvStore::Layer>& layers = {})
-      : in_width(in_width), out_width(out_width), store(format, layers), program(kernels, store) {
+        const std::vector<KvStore::Layer>& layers = {}, const StateStore* states = nullptr)
+      : in_width(in_width), out_width(out_width), store(format, layers), program(kernels, store, states) {
     for (const bool windowed : {false, true}) {
       const std::size_t bytes = kPages * store.page_bytes(windowed);
       if (bytes) store.attach(memory.emplace_back(zeros(bytes)).get(), bytes, windowed);
@@ -104,7 +108,11 @@ Doubles normalised(const float* x, const Floats& norm) {
   return result;
 }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 double gated(Gate gate, double x, double up) {
+  if (gate.activation == Activation::identity) return x * up;
+  if (gate.activation == Activation::sigmoid) return sigmoid(x) * up;
   if (gate.activation == Activation::silu) return x / (1 + std::exp(-x)) * up;
   if (gate.activation == Activation::gelu) {
     return x / 2 * (1 + std::tanh(0.7978845608 * x * (1 + 0.044715 * x * x))) * up;
@@ -228,6 +236,18 @@ void check_row_operations(const Kernels& kernels, Gate gate) {
   });
 }
 
+void check_weighing(const Kernels& kernels) {
+  constexpr int kWidth = 45;
+  Bench bench(kernels, kWidth + 1, kWidth);
+  bench.program.place(0, 1, kWidth, 0, 0, {}, 1.0f, false);
+  bench.program.weigh(1, bench.columns(kWidth, 1));
+  check_rows(bench, random_floats(7 * (kWidth + 1)), "weighing", Format::float32, 1e-5, [&](const float* x) {
+    Doubles result(x, x + kWidth);
+    for (double& value : result) value *= sigmoid(x[kWidth]);
+    return result;
+  });
+}
+
 struct AttentionCase {
   Projections projections;  // With none, a call without heads caches keys and values first.
   int turned, window;
@@ -315,6 +335,113 @@ void check_attention(const Kernels& kernels, Format format, AttentionCase how, d
   expect(std::equal(next.begin(), next.end(), &together[(kLength - 1) * kOut]), "a kept path differs", format);
 }
 
+// `record` appends an operation on layer 1, and `exact` takes a text's rows in order.
+template <class Record, class Exact>
+void check_recurrence(const Kernels& kernels, const std::string& what, StateLayout layout, int in_width, int out_width,
+                      Record record, Exact exact) {
+  constexpr int kLength = 14, kStart = kLength - 4, kPath[] = {1, 2, 4};
+  StateStore states({{3, 2, 0, 0, 0, 0, nullptr, nullptr, 0, 0}, layout});
+  Floats slots(4 * states.slot_floats()), trail(7 * states.trail_floats(), NAN);
+  states.attach_states(slots.data(), slots.size()), states.attach_trail(trail.data(), trail.size());
+  const auto state_in = [&](int slot) {
+    const float* first = states.layers()[1].states + slot * states.slot_floats();  // Layer 0 only shifts it.
+    return Floats(first, first + layout.strips() * layout.strip_floats());
+  };
+  Bench bench(kernels, in_width, out_width, Format::float32, {}, &states);
+  record(bench);
+  const auto run = [&](const StateUse& use, std::vector<int> parents, int count, const float* in, int threads) {
+    std::vector<Segment> segments = chain(0, count);
+    segments[0].state = use;
+    if (!parents.empty()) segments[0].parents = parents;
+    return bench.run(segments, in, threads);
+  };
+
+  const Floats x = random_floats(kLength * in_width);
+  const Floats text = run({0, kLength, {{kStart, 3}, {kStart + 1, 2}}, {}}, {}, kLength, &x[0], 3);
+  Error error;
+  for (int row = 0; row < kLength; ++row) {
+    const Doubles expected = exact(&x[row * in_width]);
+    for (int i = 0; i < out_width; ++i) error.add(text[row * out_width + i], expected[i]);
+  }
+  expect(error.relative() < 1e-5, what + " is wrong");
+
+  // Three rows again from the first snapshot, as a path of a tree that comes in two passes.
+  const Floats snapshot = state_in(3);
+  Floats nodes = random_floats(7 * in_width);
+  for (int i = 0; i < 3; ++i) std::copy_n(&x[(kStart + i) * in_width], in_width, &nodes[kPath[i] * in_width]);
+  Floats tree = run({3, 0, {}, {6, 5, 4}}, {-1, -1, 1}, 3, &nodes[0], 2);
+  const Floats rest = run({3, 0, {}, {6, 5, 4, 3, 2, 1, 0}}, {-1, -1, 1, 1, 2, 3, 0}, 4, &nodes[3 * in_width], 3);
+  tree.insert(tree.end(), rest.begin(), rest.end());
+  for (int i = 0; i < 3; ++i) {
+    const float* found = &tree[kPath[i] * out_width];
+    expect(std::equal(found, found + out_width, &text[(kStart + i) * out_width]), what + " differs in a tree");
+  }
+  expect(state_in(3) == snapshot, what + " lets guesses change the state");
+
+  states.fold(kernels, {{3, 0, {{1, 1}}, {5, 4, 2}}}, 3);
+  const Floats next = run({3, 1, {}, {}}, {}, 1, &x[(kLength - 1) * in_width], 1);
+  expect(std::equal(next.begin(), next.end(), &text[(kLength - 1) * out_width]), what + " differs after a fold");
+  expect(state_in(3) == state_in(0) && state_in(1) == state_in(2), what + " folds into another state");
+}
+
+void check_convolution(const Kernels& kernels, int channels, int taps, bool activates) {
+  const int width = channels + 5;
+  const Floats weights = random_floats(taps * channels), bias = random_floats(channels);
+  std::vector<const float*> rows;
+  check_recurrence(
+      kernels, "a convolution", {channels, taps, 0, 0, 0, 0, nullptr, nullptr, 0, 0}, width, width,
+      [&](Bench& bench) {
+        bench.program.place(0, 1, width, 0, 0, {}, 1.0f, false);
+        bench.program.convolve(1, 1, weights, bias, activates);
+      },
+      [&](const float* x) {
+        rows.insert(rows.begin(), x);
+        Doubles result(x, x + width);
+        for (int i = 0; i < channels; ++i) {
+          double sum = bias[i];
+          for (int age = 0; age < std::min<int>(taps, rows.size()); ++age) {
+            sum += rows[age][i] * weights[(taps - 1 - age) * channels + i];
+          }
+          result[i] = activates ? sum * sigmoid(sum) : sum;
+        }
+        return result;
+      });
+}
+
+void check_delta_rule(const Kernels& kernels, int key_dim, int value_dim, Gate gate) {
+  constexpr int kKeyHeads = 2, kHeads = 4;
+  const int keys = kKeyHeads * key_dim, values = kHeads * value_dim, width = 2 * (keys + values);
+  const DeltaRule rule{1, {0.01f, 0.1f, 0.5f, 4.0f}, random_floats(kHeads), {random_floats(value_dim), 0.0f}, gate};
+  Doubles state(values * key_dim);
+  check_recurrence(
+      kernels, "the delta rule", {0, 0, kKeyHeads, kHeads, key_dim, value_dim, nullptr, nullptr, 0, 0},
+      width + 2 * kHeads, values,
+      [&](Bench& bench) {
+        bench.program.delta_rule(bench.columns(0, width), bench.columns(width, 2 * kHeads), 1, rule);
+      },
+      [&](const float* x) {
+        const Floats to_unit(key_dim, 1 / std::sqrt(key_dim));
+        Doubles result;
+        for (int head = 0; head < kHeads; ++head) {
+          const float* pair = x + head / (kHeads / kKeyHeads) * key_dim;
+          const Doubles query = normalised(pair, to_unit), key = normalised(pair + keys, to_unit);
+          const double step = std::log1p(std::exp(x[width + kHeads + head] + rule.step_biases[head]));
+          Floats out;
+          for (int column = head * value_dim; column < (head + 1) * value_dim; ++column) {
+            double* own = &state[column * key_dim];
+            for (int d = 0; d < key_dim; ++d) own[d] *= std::exp(-rule.decay_rates[head] * step);
+            const double change = x[2 * keys + column] - std::inner_product(key.begin(), key.end(), own, 0.0);
+            for (int d = 0; d < key_dim; ++d) own[d] += key[d] * sigmoid(x[width + head]) * change;
+            out.push_back(std::inner_product(query.begin(), query.end(), own, 0.0));
+          }
+          for (const double normed : normalised(&out[0], rule.norm.weights)) {
+            result.push_back(gated(gate, x[2 * keys + values + result.size()], normed));
+          }
+        }
+        return result;
+      });
+}
+
 // As sampling/noise.py defines it.
 std::uint32_t noise_bits(std::uint64_t key, std::uint32_t token) {
   const auto scramble = [](std::uint32_t x) {
@@ -368,6 +495,11 @@ int main() {
       }
     }
     for (const Gate& gate : kGates) check_row_operations(*kernels, gate);
+    check_weighing(*kernels);
+    check_convolution(*kernels, 300, 4, true);
+    check_convolution(*kernels, 128, 2, false);
+    check_delta_rule(*kernels, 10, 45, kGates[3]);
+    check_delta_rule(*kernels, 128, 128, kGates[0]);
     check_draws(*kernels);
   }
   std::printf("%d failures\n", failures);

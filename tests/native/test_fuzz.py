@@ -115,7 +115,7 @@ def make_segment(fuzz, pages, window_pages, vocabulary):
     tokens = fuzz.choices(range(vocabulary), k=fuzz.randint(1, tail))
     start, outputs = fuzz.randint(0, pages * _kernels.PAGE_TOKENS - tail), fuzz.randint(0, len(tokens))
     window_table = fuzz.choices(range(window_pages), k=pages) if window_pages else []
-    return fuzz.sample(range(pages), pages), start, tokens, parents, outputs, window_table, fuzz.random() < 0.5
+    return fuzz.sample(range(pages), pages), start, tokens, parents, outputs, window_table, fuzz.random() < 0.5, None
 
 
 def padded(rows, width):
@@ -190,6 +190,52 @@ def test_experts(kernels):
             bindings = [(value, fuzz.floats(padded(rows, widths[value]))) for value in values]
             fuzz.call(program.run, segments, bindings, fuzz.randint(1, 2))
     fuzz.assert_reached("experts", "run")
+
+
+def make_snapshots(fuzz, slots, count):
+    return [(after, slots.pop()) for after in fuzz.sample(range(1, count + 1), min(count, fuzz.randint(0, 2)))]
+
+
+def make_recurrent_segment(fuzz, slots, rows):
+    """Takes what it needs from the free slots and rows of the trail."""
+    text = fuzz.choice([0, fuzz.randint(1, 5)])
+    nodes = text + fuzz.randint(0 if text else 1, 12)
+    parents = [node - 1 if node < text else fuzz.randint(text - 1, node - 1) for node in range(nodes)]
+    use = (slots.pop(), text, make_snapshots(fuzz, slots, text), -1, [rows.pop() for _ in range(nodes - text)])
+    return [0, 1], 0, [0] * (nodes if text else fuzz.randint(1, nodes)), parents, 0, [], False, use
+
+
+def test_recurrent_layers(kernels):
+    fuzz = Fuzzer(5)
+    store, call = _kernels.KvStore(FORMATS[0], []), fuzz.call
+    for _ in range(150):
+        channels, taps = fuzz.choice([128, fuzz.randint(1, 300)]), fuzz.randint(2, 5)
+        key_heads, key_dim, value_dim = fuzz.randint(1, 3), 2 * fuzz.randint(1, 10), fuzz.randint(1, 70)
+        heads, first = key_heads * fuzz.randint(1, 3), fuzz.randrange(2)
+        layers = [(0, 0, key_heads, heads, key_dim, value_dim)]
+        layers.insert(first, (channels, taps, 0, 0, 0, 0))
+        if not (states := call(_kernels.StateStore, layers)):
+            continue
+        call(states.attach_states, fuzz.floats(9 * states.slot_floats))
+        call(states.attach_trail, fuzz.floats(36 * states.trail_floats))
+        program, values_width = _kernels.Program(kernels, store, states), heads * value_dim
+        widths = [channels + fuzz.choice([0, 5]), 2 * (key_heads * key_dim + values_width), 2 * heads, values_width, 1]
+        mixed, x, rates, out, scores = values = [program.add_value(width, False) for width in widths]
+        bias, norm = fuzz.choice([[], [0.5] * channels]), ([1.0] * value_dim, 1e-5)
+        call(program.convolve, mixed, first, [0.5] * taps * channels, bias, fuzz.random() < 0.5)
+        call(program.delta_rule, x, rates, out, 1 - first, [0.5] * heads, [0.5] * heads, norm, make_gate(fuzz))
+        call(program.weigh, fuzz.choice(values), scores)
+        for _ in range(3):
+            slots, rows = fuzz.sample(range(9), 9), fuzz.sample(range(36), 36)
+            segments = [make_recurrent_segment(fuzz, slots, rows) for _ in range(fuzz.randint(1, 3))]
+            count = sum(len(segment[2]) for segment in segments)
+            bindings = [(value, fuzz.floats(padded(count, widths[value]))) for value in values]
+            call(program.run, fuzz.spoil(segments) if fuzz.random() < 0.2 else segments, bindings, fuzz.randint(1, 2))
+            slots = fuzz.sample(range(9), 9)
+            paths = [fuzz.choices(range(36), k=fuzz.randint(0, 4)) for _ in range(fuzz.randint(0, 3))]
+            uses = [(slots.pop(), 0, make_snapshots(fuzz, slots, len(path)), -1, path) for path in paths]
+            call(states.fold, kernels, uses, fuzz.randint(1, 2))
+    fuzz.assert_reached("StateStore", "attach_states", "attach_trail", "convolve", "delta_rule", "weigh", "run", "fold")
 
 
 def test_draws(kernels):
