@@ -51,14 +51,12 @@ def main() -> None:
     folder, model = find_model(arguments.model), loaded.engine.model
     with Checkpoint(folder) as checkpoint:
         weight_bytes = DecoderLayout(Architecture.from_folder(folder), checkpoint, arguments.weights).step_bytes
-    generator, text = (
-        random.Random(0),
-        loaded.engine.tokenizer.encode(" ".join(one[0]["content"] for one in harness.stories(60))),
-    )
+    generator, stories = random.Random(0), " ".join(one[0]["content"] for one in harness.stories(60))
+    text = sorted(set(loaded.engine.tokenizer.encode(stories)))
     pages = list(range(pages_for(arguments.context + max(arguments.rows))))
 
     def forward(start: int, rows: int, outputs: int) -> None:
-        tokens, text_rows = generator.sample(text, rows), 1 if start else rows  # Experts follow the tokens.
+        tokens, text_rows = generator.choices(text, k=rows), 1 if start else rows  # Experts follow the tokens.
         parents = [-1, *(node // 2 if arguments.tree and start else node for node in range(rows - 1))]
         model.forward([Segment(pages, start, tokens, parents, outputs, state=StateUse(0, text_rows))])
         accepted = [node - 1 for node in DraftTree(parents=parents).path(rows - 1)[text_rows:]]

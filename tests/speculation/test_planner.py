@@ -75,6 +75,13 @@ def test_with_experts_it_gains_where_it_can(accuracy, least):
     assert Simulation(experts, [Guesser(accuracy)], expert_share=MIXTURE).run(1, 1500) > least * plain(experts, 1, 1500)
 
 
+def test_a_useless_drafter_that_is_slow_to_observe_is_spared_it():
+    useless = Guesser(0.0)
+    useless.observes_at_rest = False
+    useless.observe = lambda outcomes, logits: setattr(useless.clock, "now", useless.clock.now + 0.1 * cpu(1))
+    assert Simulation(cpu, [useless]).run(1, 1500) > 0.98 * plain(cpu, 1, 1500)
+
+
 def test_it_fills_a_stair_and_stops_at_its_edge():
     simulation = Simulation(stairs, [Guesser(0.75)])
     simulation.run(1, 3000)

@@ -125,6 +125,8 @@ class Drafter(ABC):
     """The same for each of `DraftHost.state_slots`, and for each guess, if it is recurrent."""
     feature_layers: Sequence[int] = ()
     """The target's `hidden_states` that it reads from `DraftHost.features`."""
+    observes_at_rest: bool = True
+    """If False, `observe` is costly and can be left out: it is called only while the drafter pays for it."""
     longest_text: int = sys.maxsize
     """From this many tokens on, it guesses nothing."""
     samples: bool = False

@@ -30,6 +30,7 @@ class RecycleDrafter(Drafter):
 
     name = "recycle"
     remembers = True
+    observes_at_rest = False
 
     def __init__(self, *, max_contexts: int = 100_000) -> None:
         self._max_contexts = check_integer("recycle's max_contexts", max_contexts, 1)

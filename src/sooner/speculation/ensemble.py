@@ -25,7 +25,10 @@ class _Member:
     number: int
     payoff: Payoff = field(default_factory=Payoff)
     seconds_per_request: float = 0.0
+    observing_seconds: float = 0.0
+    """Not yet charged."""
     # Its call in the current step.
+    is_resting: bool = False
     eligible: int = 0
     admitted: int = 0
     seconds: float = 0.0
@@ -65,7 +68,8 @@ class Ensemble:
         self._candidates, self.catch_up_seconds = {}, 0.0
         for member in self._members:
             member.admitted = 0
-            if contexts and (self._always_draft or member.payoff.is_open(len(contexts))):
+            member.is_resting = bool(contexts) and not (self._always_draft or member.payoff.is_open(len(contexts)))
+            if contexts and not member.is_resting:
                 self._ask(member, contexts, joining)
         return [self._finish(context) for context in contexts]
 
@@ -97,9 +101,8 @@ class Ensemble:
                 tokens = surplus(credited[self.names[member.number]])
             else:  # Guesses that would have been made anyway are no reason to run it.
                 tokens = max(sum(surplus(trees[one].probs) - surplus(probs) for one, probs in member.before.items()), 0)
-            member.payoff.record_call(
-                len(trees), member.eligible, member.admitted, tokens * token_seconds, member.seconds
-            )
+            seconds, member.observing_seconds = member.seconds + member.observing_seconds, 0.0
+            member.payoff.record_call(len(trees), member.eligible, member.admitted, tokens * token_seconds, seconds)
         self._members.sort(key=lambda member: member.seconds_per_request)
 
     def release(self, context: DraftContext) -> None:
@@ -114,8 +117,12 @@ class Ensemble:
         for member in self._members:
             member.payoff.record_step(step_seconds)
             member.isolation.judge(outcomes)
-        if outcomes:
-            self.tell(lambda drafter: drafter.observe(outcomes, logits))
+        for member in self._members if outcomes else ():
+            is_optional = not member.isolation.drafter.observes_at_rest
+            if not (is_optional and member.is_resting):
+                started = self._clock()
+                member.isolation.call(lambda drafter: drafter.observe(outcomes, logits))
+                member.observing_seconds = (self._clock() - started) * is_optional
 
     def tell(self, event: Callable[[Drafter], None]) -> None:
         for member in self._members:

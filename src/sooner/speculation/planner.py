@@ -17,6 +17,9 @@ EXPLORATION_GRANT = 1.0
 EXPLORATION_PAUSE = 3
 MIN_PROB = 0.02
 """Below this a guess does not repay the bookkeeping, even if its row is free."""
+EXPERT_CAUTION = 0.2
+"""With experts, rows are charged this much more. Most guesses then lie near the price, and those that pass it are
+mostly the overestimated ones."""
 _TRIAL_ROWS = np.array([0, 2, 4, 8, 16, 32, 64, 128], dtype=np.float64)
 _PRICED_NODES = np.arange(32, dtype=np.float64)
 _STAIR = 3
@@ -53,8 +56,8 @@ FREE = Prices(0.0, math.inf)
 class Planner:
     """Keeps the nodes, across the batch, that maximise expected tokens per second."""
 
-    def __init__(self, cost: StepCost) -> None:
-        self.cost = cost
+    def __init__(self, cost: StepCost, caution: float = 0.0) -> None:
+        self.cost, self._caution = cost, caution
         self._speedup = 1.0
         self._trial_factors = _trial_factors()
         self._trial_factor = next(self._trial_factors)
@@ -84,13 +87,13 @@ class Planner:
         tokens = np.array([step.decoding.rows, *[-prob for prob, _ in ranked]], dtype=np.float64).cumsum()
 
         # A token is worth what decoding alone would spend on it: a prompt chunk in the step makes rows no cheaper.
-        costs = self.cost.seconds(step.decoding, extra_rows, step.context)
+        costs = self._charges(step.decoding, extra_rows, step.context)
         token_seconds = float(((costs + drafting_seconds) / tokens).min())
         plain_seconds = float(costs[0]) / step.decoding.rows
         token_seconds = min(token_seconds, plain_seconds)
         self._speedup += 0.2 * (min(plain_seconds / token_seconds, 3.0) - self._speedup)
         if step.load != step.decoding:
-            costs = self.cost.seconds(step.load, extra_rows, step.context)
+            costs = self._charges(step.load, extra_rows, step.context)
         kept = self._choose(tokens * token_seconds - costs, costs)
 
         sizes = [0] * len(trees)
@@ -98,6 +101,10 @@ class Planner:
             sizes[index] += 1
         row_price = float(costs[kept] - costs[0]) / token_seconds / kept if kept else 1.0
         return Plan(sizes, Prices(row_price, token_seconds))
+
+    def _charges(self, load: Load, extra_rows: Vector, context: float) -> Vector:
+        costs = self.cost.seconds(load, extra_rows, context)
+        return costs + self._caution * (costs - costs[0]) if self._caution else costs
 
     def _choose(self, profits: Vector, costs: Vector) -> int:
         """The most profitable number of nodes, or now and then another: a size never tried is never learned."""

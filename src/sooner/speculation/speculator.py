@@ -10,7 +10,7 @@ import torch
 from sooner.drafters.base import DraftContext, Drafter, Outcome
 from sooner.models.base import ExpertShare
 from sooner.speculation.ensemble import Ensemble
-from sooner.speculation.planner import FREE, Planner, Step
+from sooner.speculation.planner import EXPERT_CAUTION, FREE, Planner, Prices, Step
 from sooner.speculation.step_cost import Load, StepCost
 from sooner.tree import DraftTree
 
@@ -19,6 +19,9 @@ FIRST_STEP_NODES = 3
 """A prompt's pass says little about small steps, so the planner must see one before it may choose a large one."""
 PROB_MARGIN = 0.75
 """Drafters are asked for guesses somewhat below the price, since calibration may raise them."""
+EAGER_STEPS, REFIT_STEPS = 32, 8
+"""After the first steps, costs are refitted and priced in batches. Each pass leaves the caches cold, and that work then
+takes ten times as long as it does when repeated at once."""
 
 
 class Opening(NamedTuple):
@@ -52,7 +55,9 @@ class Speculator:
         # To find the best few nodes, a draft model has to try more.
         self.slots = max(self.max_nodes, min(4 * self.max_nodes, DEFAULT_MAX_NODES))
         self.cost = StepCost(row_buckets, expert_share)
-        self.planner = Planner(self.cost) if draft_tokens is None and self.max_nodes else None
+        self.planner = (
+            Planner(self.cost, EXPERT_CAUTION * bool(expert_share)) if draft_tokens is None and self.max_nodes else None
+        )
         self.ensemble = Ensemble(drafters, vocab_size, clock, always_draft=self.planner is None)
         self._is_verbatim = verbatim
         self._branches_below = branches_below
@@ -62,6 +67,9 @@ class Speculator:
         self._most_nodes = min(self.max_nodes, FIRST_STEP_NODES) if self.planner else self.max_nodes
         self._load = Load(0, 0, 0)
         self._forward_started = 0.0
+        self._timings: list[tuple[Load, float]] = []
+        self._timed_steps = 0
+        self._quotes: dict[tuple[int, int], tuple[Prices, list[float]]] = {}
 
     def propose(self, step: Step, openings: Sequence[Opening], coming_batch: int) -> dict[DraftContext, DraftTree]:
         """The guesses to verify. `coming_batch` requests will decode together once the prompts are read."""
@@ -69,10 +77,7 @@ class Speculator:
             self._load, self._forward_started = step.load, self._clock()
             return {}
         started = self._clock()
-        prices, node_prices = FREE, []
-        if self.planner and step.decoding.rows:
-            prices = self.planner.quote(step)
-            node_prices = self.planner.node_prices(step, prices.token_seconds)
+        prices, node_prices = self._quote(step)
         for context, slots, depth in openings:
             context.free_slots, context.max_nodes = slots, min(slots, self._most_nodes)
             context.max_depth = min(depth, context.max_nodes)
@@ -101,7 +106,7 @@ class Speculator:
                 [outcome for outcome in outcomes if outcome.context.params.speculate], logits, seconds
             )
         if self.planner or self._load.rows > 1:  # A lone plain request pays nothing for it.
-            self.cost.record(self._load, seconds)
+            self._record(seconds)
 
     def preempt(self, context: DraftContext) -> None:
         self.ensemble.tell(lambda drafter: drafter.preempt(context))
@@ -111,3 +116,19 @@ class Speculator:
 
     def close(self) -> None:
         self.ensemble.tell(lambda drafter: drafter.close())
+
+    def _quote(self, step: Step) -> tuple[Prices, list[float]]:
+        if not (self.planner and step.decoding.rows):
+            return FREE, []
+        if (rows := (step.load.rows, step.decoding.rows)) not in self._quotes:
+            prices = self.planner.quote(step)
+            self._quotes[rows] = prices, self.planner.node_prices(step, prices.token_seconds)
+        return self._quotes[rows]
+
+    def _record(self, seconds: float) -> None:
+        self._timings.append((self._load, seconds))
+        self._timed_steps += 1
+        if self._timed_steps <= EAGER_STEPS or len(self._timings) == REFIT_STEPS or self._load.unscored:
+            for timing in self._timings:
+                self.cost.record(*timing)
+            self._timings, self._quotes = [], {}
