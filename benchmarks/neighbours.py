@@ -80,11 +80,11 @@ def family(pid: int) -> set[int]:
 
 
 def resident_mb(pid: int) -> tuple[float, float]:
-    """Outside the KV pool, and in it. Mapped files, such as libraries, are left out: each child would count them."""
+    """Outside the KV pool, and in it. Pages that forks share count once, and mapped files do not."""
     kilobytes = 0
     for member in family(pid):
         with suppress(OSError, IndexError):
-            kilobytes += int(Path(f"/proc/{member}/status").read_text().partition("RssAnon:")[2].split()[0])
+            kilobytes += int(Path(f"/proc/{member}/smaps_rollup").read_text().partition("Pss_Anon:")[2].split()[0])
     mappings = re.findall(r"^Size: +(\d+).*?^Anonymous: +(\d+)", Path(f"/proc/{pid}/smaps").read_text(), re.S | re.M)
     pool = sum(
         int(held) for size, held in mappings if 0 <= int(size) * 1024 - KV_CACHE_GB * 0.99e9 < 0.02e9 * KV_CACHE_GB
