@@ -10,9 +10,6 @@ from sooner.cache.pages import PAGE_TOKENS, PagePool, PrefixDigests, pages_for
 if TYPE_CHECKING:
     from sooner.cache.states import StateUse
 
-TURN_TOKENS = 8
-"""The next turn of a conversation may differ from this prompt in so many of its last tokens."""
-
 
 class PagedText:
     """A growing text, and where its keys and values lie."""
@@ -34,8 +31,10 @@ class PagedText:
         """How many more tokens it can get before its keys no longer hold. Below 0, they do not."""
         return sys.maxsize if self.is_long else self._short_length - len(self.tokens)
 
-    def mark_end(self) -> None:
-        self.marks |= {(len(self.tokens) - back) // PAGE_TOKENS for back in (1, TURN_TOKENS)}
+    def mark_end(self, slack: int) -> None:
+        """The next turn of a conversation may differ from this prompt in up to `slack` of its last tokens."""
+        length = len(self.tokens)
+        self.marks.update(range((length - slack) // PAGE_TOKENS, (length - 1) // PAGE_TOKENS + 1))
 
     def mark_parting(self, other: "PagedText") -> None:
         pages = range((min(len(self.tokens), len(other.tokens) - 1)) // PAGE_TOKENS)

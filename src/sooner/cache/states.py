@@ -9,6 +9,8 @@ from sooner.cache.paging import PagedText, Paging
 
 FEWEST_SLOTS = 2
 """A text needs one of its own beside the snapshot that it starts from."""
+_TURN_TOKENS = 8
+"""Enough for what templates put before an answer. Each further page would cost a snapshot."""
 
 
 class StateUse(NamedTuple):
@@ -62,7 +64,7 @@ class StateSlots:
         self.pool.share(found)
         self._holdings[text] = _Holding(self._take(), found[0] if found else -1)
         text.marks.add(known)
-        text.mark_end()
+        text.mark_end(_TURN_TOKENS)
         return True
 
     def use(self, text: PagedText, start: int, end: int) -> StateUse:

@@ -9,6 +9,7 @@ from sooner.cache.paging import PagedText, Paging
 
 _PASSED = 0
 """Stands in a table for a page that was given back. Nothing reads or writes it."""
+_TURN_TOKENS = 32
 _RECENT_SPANS = 2
 
 
@@ -75,7 +76,7 @@ class WindowPaging(Paging):
         text.window_pages += [*[_PASSED] * first, *self.window_pool.share(found)]
         text.computed, self._holdings[text] = count * PAGE_TOKENS, _Holding(first)
         text.marks |= {count, len(known)}
-        text.mark_end()
+        text.mark_end(_TURN_TOKENS)
         return self.grow(text, len(text.tokens))
 
     def publish(self, text: PagedText, page: int) -> None:
