@@ -51,17 +51,8 @@ def test_random_traffic_in_a_small_pool(folder, seed):
     expected = plain.run_alone([(prompt, replace(params, cache_salt=str(params.seed))) for prompt, params in jobs])
     drafters = [Adversary(expected), *[RecurrentDraftModel(load_decoder(folder, "int8"))] * (seed % 2)]
     room = {"pages": rng.randint(32, 44), "state_slots": 2 + 3 * seed, "chunk_size": rng.choice([7, 16, 50, 224])}
-    rig, requests = rig_of(folder, *drafters, draft_tokens=rng.randint(3, 20), **room), []
-    for job in jobs:
-        requests.append(rig.add(*job))
-        for _ in range(rng.randrange(12)):
-            rig.step()
-        if rng.random() < 0.15:
-            rig.engine.abort(rng.choice(requests))
-    rig.drain()
-    for request, reply in zip(requests, expected, strict=True):
-        length = len(request.reply.token_ids) if request.reply.finish_reason == "abort" else None
-        assert rig.trace(request.reply) == plain.trace(reply)[:length]
+    rig = rig_of(folder, *drafters, draft_tokens=rng.randint(3, 20), **room)
+    requests = rig.check_staggered(jobs, rng, map(plain.trace, expected))
     assert rig.faults == 0
     assert sum(request.stats.accepted_tokens for request in requests) > 50
     for drafter in drafters[1:]:

@@ -76,17 +76,7 @@ def test_random_traffic_on_few_pages(folder, seed):
     ]
     expected = plain.run(jobs)
     rig = rig_of(folder, Adversary(expected), draft_tokens=7, pages=rng.randint(32, 90), window_pages=SPAN + 3 * seed)
-    requests = []
-    for job in jobs:
-        requests.append(rig.add(*job))
-        for _ in range(rng.randrange(12)):
-            rig.step()
-        if rng.random() < 0.15:
-            rig.engine.abort(rng.choice(requests))
-    rig.drain()
-    for request, reply in zip(requests, expected, strict=True):
-        length = len(request.reply.token_ids) if request.reply.finish_reason == "abort" else None
-        assert rig.trace(request.reply) == plain.trace(reply)[:length]
+    requests = rig.check_staggered(jobs, rng, map(plain.trace, expected))
     assert sum(request.stats.accepted_tokens for request in requests) > 50
 
 

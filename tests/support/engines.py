@@ -94,6 +94,21 @@ class Rig:
     def run_alone(self, jobs):
         return [self.run([job])[0] for job in jobs]
 
+    def check_staggered(self, jobs, rng, traces):
+        """The jobs arrive at random steps, and some are aborted. Each must follow its trace, as far as it got."""
+        requests = []
+        for job in jobs:
+            requests.append(self.add(*job))
+            for _ in range(rng.randrange(12)):
+                self.step()
+            if rng.random() < 0.15:
+                self.engine.abort(rng.choice(requests))
+        self.drain()
+        for request, trace in zip(requests, traces, strict=True):
+            length = len(request.reply.token_ids) if request.reply.finish_reason == "abort" else None
+            assert self.trace(request.reply) == trace[:length]
+        return requests
+
     def trace(self, reply):
         """Each token of a reply, with the logits that it was drawn from."""
         positions = itertools.count(len(reply.prompt_token_ids))
