@@ -1,0 +1,1 @@
+"""llama.cpp's file format, which holds a model's weights, settings and tokenizer."""
