@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -39,20 +39,19 @@ def random_tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 class RandomCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._opened, self._files = folder, ExitStack(), {}
+    names = ()
 
-    def dtype(self, name: str) -> torch.dtype:
-        return torch.bfloat16
+    def stored_type(self, name: str) -> str:
+        return "BF16"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        raise self._lacks([name])
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """It has whatever is asked for."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return random_tensor(name, shape)
-
-    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
-        yield random_tensor(name, shape)[rows.start : rows.stop]
 
 
 @contextmanager
@@ -63,7 +62,7 @@ def random_model(folder: Path, config: dict[str, Any]) -> Iterator[str]:
     safetensors.torch.save_file({}, folder / "model.safetensors")
     words = tokenizers.models.WordLevel({f"w{token}": token for token in range(config["vocab_size"])}, "w0")
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    with mock.patch("sooner.loading.models.Checkpoint", RandomCheckpoint):
+    with mock.patch("sooner.loading.models.open_checkpoint", RandomCheckpoint):
         yield str(folder)
 
 

@@ -24,8 +24,8 @@ from sooner.models.base import KeptPath
 from sooner.models.layout import DecoderLayout
 from sooner.system.hardware import physical_cores
 from sooner.tree import DraftTree
-from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model
+from sooner.weights.opening import open_checkpoint
 
 READ_PATTERNS = ((1, 0), (1, 2048), (4, 0), (4, 1024))  # (streams per thread, bytes of prefetch)
 READ_BYTES = 2**30
@@ -49,7 +49,7 @@ def main() -> None:
 
     loaded = harness.load_engine(arguments.model, draft="none", weights=arguments.weights)
     folder, model = find_model(arguments.model), loaded.engine.model
-    with Checkpoint(folder) as checkpoint:
+    with open_checkpoint(folder) as checkpoint:
         weight_bytes = DecoderLayout(Architecture.from_folder(folder), checkpoint, arguments.weights).step_bytes
     generator, stories = random.Random(0), " ".join(one[0]["content"] for one in harness.stories(60))
     text = sorted(set(loaded.engine.tokenizer.encode(stories)))

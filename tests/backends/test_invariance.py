@@ -7,7 +7,7 @@ import torch
 
 from sooner.backends.base import Segment
 from sooner.models.base import KeptPath
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from support.decoders import chain, chain_logits, load_decoder, path_to, random_parents, random_tokens
 
 TEXT = random_tokens(random.Random(0), 230)
@@ -81,7 +81,7 @@ def test_stale_slots_and_siblings_never_reach_a_row(model, poison):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_poisoned_rows_of_the_same_pass_stay_apart(checkpoint, variant, poison, monkeypatch):
-    read = Checkpoint.read
+    read = SafetensorsCheckpoint.read
 
     def read_poisoned(self, name, shape, rows):
         tensor = read(self, name, shape)
@@ -89,7 +89,7 @@ def test_poisoned_rows_of_the_same_pass_stay_apart(checkpoint, variant, poison, 
             tensor[257] = poison
         return [tensor[rows.start : rows.stop]]
 
-    monkeypatch.setattr(Checkpoint, "read_runs", read_poisoned)
+    monkeypatch.setattr(SafetensorsCheckpoint, "read_runs", read_poisoned)
     model = load_decoder(*checkpoint[:2])
     expected = chain_logits(model, TEXT[:30])
     tokens = [token for good in TEXT[:30] for token in (257, good)]

@@ -11,7 +11,7 @@ from sooner.bench.figures import summarise
 from sooner.bench.runs import Run, Sample, interleave
 from sooner.bench.workload import Task, choose_records
 from sooner.sampling.params import SamplingParams
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 
 ENTRIES = [
     {"category": "letters", "prompt": "abc abc abc abc"},
@@ -62,9 +62,9 @@ def test_counts_are_exact_for_a_drafter_that_is_always_right(bench, model):
 
 
 def test_every_repeat_starts_cold_on_weights_that_are_read_once(bench, monkeypatch):
-    read, names = Checkpoint.read_runs, []
+    read, names = SafetensorsCheckpoint.read_runs, []
     monkeypatch.setattr(
-        Checkpoint, "read_runs", lambda self, name, *where: names.append(name) or read(self, name, *where)
+        SafetensorsCheckpoint, "read_runs", lambda self, name, *where: names.append(name) or read(self, name, *where)
     )
     flags = ("--json", "--config", "draft=suffix draft_tokens=8", "--temperature", 1, "--repeats")
     thrice = configurations_of(bench(*flags, 3))

@@ -9,7 +9,7 @@ import pytest
 
 from sooner.cli.results import Results
 from sooner.engine.engine import Engine
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from support.tiny import save_tiny_model
 
 ENTRIES = [{"prompt": "a", "max_tokens": count} for count in (20, 2, 3, 20, 4)]
@@ -93,7 +93,7 @@ def test_a_higher_limit_redoes_only_the_answers_that_were_cut_short(run, output,
 def test_a_file_of_release_0_1_0_resumes(run, output, monkeypatch, limit, summary):
     """That release wrote it with these flags and a limit of 6, and ignored the last entry's `guided_choice`."""
     folder = Path(__file__).parent / "results-format-1"
-    monkeypatch.setattr(Checkpoint, "fingerprint", lambda checkpoint: "tiny")
+    monkeypatch.setattr(SafetensorsCheckpoint, "fingerprint", lambda checkpoint: "tiny")
     shutil.copy(folder / "replies.jsonl", output)
     before = read(output, "text", "seed")
     flags = ("--input", folder / "prompts.jsonl", "--output", output, "--seed", 1, "--max-tokens", limit)

@@ -15,7 +15,7 @@ from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.models.registry import families
 from sooner.replies import tokens_per_step
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
 from support.learned import learned_of, load
@@ -150,7 +150,7 @@ def test_auto_finds_it_and_other_names_leave_it_out(fitted):
 
 
 def test_auto_leaves_it_out_where_only_the_model_fits(fitted, monkeypatch):
-    with Checkpoint(fitted) as checkpoint:
+    with open_checkpoint(fitted) as checkpoint:
         room = DecoderLayout(Architecture.from_folder(fitted), checkpoint, "auto").bytes
     monkeypatch.setattr("sooner.weights.room.fits", lambda needed, available: needed <= room)
     assert LLM(fitted, kv_cache_gb=0.1).settings.endswith("recycle")

@@ -13,7 +13,7 @@ from sooner.errors import ModelError
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 from support.decoders import chain_logits, load_decoder, random_tokens, relative_error
 from support.tiny import save_tiny_model
 
@@ -117,7 +117,7 @@ def test_a_tied_table_is_loaded_once_under_either_name(tmp_path, take):
         tmp_path, lambda tensors: tensors.update({"lm_head.weight": take(tensors, "model.embed_tokens.weight")})
     )
     assert_matches_transformers(tmp_path)
-    with Checkpoint(tmp_path) as checkpoint:
+    with open_checkpoint(tmp_path) as checkpoint:
         layout = DecoderLayout(Architecture.from_folder(tmp_path), checkpoint, "auto")
     assert layout.head == layout.embedding
 

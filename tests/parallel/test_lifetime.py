@@ -15,7 +15,7 @@ import torch
 from sooner import SamplingParams
 from sooner.errors import ModelError, OptionError, SoonerError
 from sooner.parallel import group, ranks, rendezvous
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from support.architectures import tiny_module
 from support.learned import load
 from support.servers import Server, wait_until
@@ -55,7 +55,7 @@ def test_other_architectures_and_other_numbers_than_torchruns_are_refused(target
 def test_failures_at_the_start_name_their_cause(target, monkeypatch):
     with pytest.raises(OptionError, match="kv_cache_gb"):
         load(target, tensor_parallel=2, kv_cache_gb=1e6)
-    monkeypatch.setattr(Checkpoint, "fingerprint", lambda self: "another model's")
+    monkeypatch.setattr(SafetensorsCheckpoint, "fingerprint", lambda self: "another model's")
     with pytest.raises(ModelError, match=r"rank 1: its copy of .* differs"):
         load(target, tensor_parallel=2)
     monkeypatch.setattr(ranks, "_CHILD_MODULE", "sooner.missing")

@@ -6,11 +6,11 @@ from sooner.cache.states import StateUse
 from sooner.models.architecture import Architecture
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 
 
 def load_decoder(folder, weights="auto", *, backend=None, threads=1, pages=64):
-    with Checkpoint(folder) as checkpoint:
+    with open_checkpoint(folder) as checkpoint:
         layout = DecoderLayout(Architecture.from_folder(folder), checkpoint, weights)
         decoder = Decoder(layout, backend or CpuBackend(threads))
     decoder.allocate(pages)

@@ -24,7 +24,7 @@ from sooner.train.corpus import Example
 from sooner.train.harvest import Harvest, Recorder
 from sooner.train.student import Student
 from sooner.tree import ROOT
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 from support.learned import KINDS, learned_of, load, save_drafter
 
 UNSEEN = ["zebra", "Quilt", "mango", "Vixen"]
@@ -57,7 +57,7 @@ def student_guesses(target, drafter, tmp_path):
         source = inspect_model(target, "auto", Options())
         layout = open_layout(ModelChoice(drafter), source, stack, False)
         scales = torch.rand(len(layout.config.feature_layers), 64) + 0.5
-        own = DecoderLayout(source.architecture, stack.enter_context(Checkpoint(target)), "auto")
+        own = DecoderLayout(source.architecture, stack.enter_context(open_checkpoint(target)), "auto")
         student = Student(layout, own, scales, torch.device("cpu"))
     recorder, cache = Recorder(layout.config.feature_layers), Cache(tmp_path / "texts", {})
     examples = [Example(list(word.upper().encode()), None, b"") for word in UNSEEN[:2]]

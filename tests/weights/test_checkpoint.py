@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sooner.errors import ModelError
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 from support.tiny import save_tiny_model
 
 
@@ -26,7 +26,7 @@ def test_reads_what_transformers_saved(tmp_path, architecture, dtype, shard):
     expected = save_tiny_model(tmp_path, architecture, dtype=dtype, shard=shard).state_dict()
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == shard
     (tmp_path / "consolidated.safetensors").write_bytes(b"never opened")
-    with Checkpoint(tmp_path) as checkpoint:
+    with open_checkpoint(tmp_path) as checkpoint:
         assert set(checkpoint.names) == set(expected)
         checkpoint.require({name: tuple(tensor.shape) for name, tensor in expected.items()})
         for name, tensor in expected.items():
@@ -39,7 +39,7 @@ def test_a_matrix_comes_in_runs_of_rows(weights, monkeypatch):
     monkeypatch.setattr("sooner.weights.checkpoint.RUN_BYTES", 100)
     matrix = torch.randn(2000, 3).bfloat16()
     save_file({"before": torch.ones(5), "matrix": matrix}, weights, metadata={"format": "pt"})
-    with Checkpoint(weights.parent) as checkpoint:
+    with open_checkpoint(weights.parent) as checkpoint:
         runs = [run.clone() for run in checkpoint.read_runs("matrix", (2000, 3), range(7, 2000))]
         weights.write_bytes(b"")
         with pytest.raises(ModelError, match="cannot read matrix"):
@@ -50,7 +50,7 @@ def test_a_matrix_comes_in_runs_of_rows(weights, monkeypatch):
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_the_file_is_never_mapped(weights):
-    with Checkpoint(weights.parent) as checkpoint:
+    with open_checkpoint(weights.parent) as checkpoint:
         tensor = checkpoint.read("a", (200, 3))
         assert str(weights) not in Path("/proc/self/maps").read_text()
     assert tensor.sum() == 600
@@ -65,13 +65,13 @@ def test_the_file_is_never_mapped(weights):
     ],
 )
 def test_require_names_the_fault(weights, shapes, cause):
-    with Checkpoint(weights.parent) as checkpoint, pytest.raises(ModelError, match=cause):
+    with open_checkpoint(weights.parent) as checkpoint, pytest.raises(ModelError, match=cause):
         checkpoint.require(shapes)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("a", "has shape"), ("b", "lacks the tensor b;")])
 def test_read_checks_too(weights, name, cause):
-    with Checkpoint(weights.parent) as checkpoint, pytest.raises(ModelError, match=cause):
+    with open_checkpoint(weights.parent) as checkpoint, pytest.raises(ModelError, match=cause):
         checkpoint.read(name, (1,))
 
 
@@ -79,13 +79,13 @@ def test_read_checks_too(weights, name, cause):
 def test_truncated_file(weights, length):
     weights.write_bytes(weights.read_bytes()[:length])
     with pytest.raises(ModelError, match=r"model\.safetensors is truncated"):
-        Checkpoint(weights.parent)
+        open_checkpoint(weights.parent)
 
 
 def test_git_lfs_pointer(weights):
     weights.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
     with pytest.raises(ModelError, match="git lfs pull"):
-        Checkpoint(weights.parent)
+        open_checkpoint(weights.parent)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_bad_index(weights, shard, cause):
     index = {"weight_map": {"a": "first.safetensors", "b": shard}}
     weights.with_name("model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ModelError, match=cause):
-        Checkpoint(weights.parent)
+        open_checkpoint(weights.parent)
 
 
 def test_the_fingerprint_notices_any_changed_tensor_but_not_sharding(tmp_path):
@@ -108,6 +108,6 @@ def test_the_fingerprint_notices_any_changed_tensor_but_not_sharding(tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "tuned/model.safetensors")
     found = []
     for name in ("base", "sharded", "tuned"):
-        with Checkpoint(tmp_path / name) as checkpoint:
+        with open_checkpoint(tmp_path / name) as checkpoint:
             found.append(checkpoint.fingerprint())
     assert found[0] == found[1] != found[2]

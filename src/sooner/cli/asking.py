@@ -14,8 +14,8 @@ from sooner.data.framing import Framing
 from sooner.errors import OptionError, RequestError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
-from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model
+from sooner.weights.opening import open_checkpoint
 
 _SHAPING_OPTIONS = ("weights", "tokenizer", "chat_template", "ignore_settings", "verifier")
 
@@ -65,7 +65,7 @@ class Asking:
     @cached_property
     def _origin(self) -> object:
         options = [one for one in _changed(vars(Options(**self.engine)), Options()) if one[0] in _SHAPING_OPTIONS]
-        with Checkpoint(find_model(self.model, progress=False)) as checkpoint:
+        with open_checkpoint(find_model(self.model, progress=False)) as checkpoint:
             return checkpoint.fingerprint(), options
 
 

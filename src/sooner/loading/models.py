@@ -28,8 +28,8 @@ from sooner.sampling.sampler import Sampler
 from sooner.speculation.draft_choices import ModelChoice
 from sooner.speculation.learned_setup import load_network, open_layout, open_mtp
 from sooner.weights import room
-from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import weight_files
+from sooner.weights.opening import open_checkpoint
 
 logger = logging.getLogger("sooner")
 
@@ -63,7 +63,7 @@ def load_models(
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [source.folder and source.fetch_weights(options.progress) for source in sources]
         layouts = [
-            DecoderLayout(source.architecture, stack.enter_context(Checkpoint(folder)), source.weights)
+            DecoderLayout(source.architecture, stack.enter_context(open_checkpoint(folder)), source.weights)
             if source.architecture and folder
             else None
             for source, folder in zip(sources, folders, strict=True)

@@ -23,8 +23,8 @@ from sooner.parallel.leader import Leader
 from sooner.parallel.sharded import DecoderShard, LeadingDecoder
 from sooner.system import hardware, signals
 from sooner.weights import room
-from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model
+from sooner.weights.opening import open_checkpoint
 
 _CHILD_MODULE = "sooner.parallel.child_rank"
 _LONGEST_ERROR = 600
@@ -153,7 +153,7 @@ def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderS
     architecture = Architecture.from_folder(folder)
     device, threads = choose_device(options, [architecture]), job.threads or default_threads(device, job.size)
     torch.set_num_threads(threads)
-    with Checkpoint(folder) as checkpoint:
+    with open_checkpoint(folder) as checkpoint:
         layout = DecoderLayout(architecture, checkpoint, job.weights, Shard(group.rank, job.size))
         if checkpoint.fingerprint() != job.fingerprint:
             raise ModelError(f"its copy of {job.model} differs from that of rank 0; name a revision, or copy it again")

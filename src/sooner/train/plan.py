@@ -18,7 +18,7 @@ from sooner.train.corpus import Corpus
 from sooner.train.export import settings_of
 from sooner.train.folders import has_content
 from sooner.train.recipe import KINDS, Recipe
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.opening import open_checkpoint
 
 
 class Display(Protocol):
@@ -57,7 +57,7 @@ class Plan:
             self.init.config.feature_layers if self.init else blueprint.choose_feature_layers(recipe, self.config)
         )
         self.folder = source.fetch_weights(options.progress)
-        self.target = DecoderLayout(source.architecture, stack.enter_context(Checkpoint(self.folder)), "auto")
+        self.target = DecoderLayout(source.architecture, stack.enter_context(open_checkpoint(self.folder)), "auto")
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started

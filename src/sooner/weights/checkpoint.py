@@ -1,38 +1,28 @@
-"""A model's tensors, read one at a time from safetensors files."""
+"""A source of a model's tensors, under transformers' names. `opening.py` finds the kind that a path needs."""
 
-import hashlib
-import json
-from collections.abc import Iterator, KeysView, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from sooner.errors import ModelError, one_line
-from sooner.weights.folder import explain_damage, weight_files
 
-_WEIGHT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_TYPES = _WEIGHT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+TYPES = FLOAT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
 RUN_BYTES = 8 << 20
-_SAMPLED_BYTES = 4096
 
 
-class Checkpoint:
-    """Opening checks every shard's header and length, but reads no tensor."""
+class Checkpoint(ABC):
+    """Opening one checks its files' headers and lengths, but reads no weights."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, Any] = {}  # By tensor name.
-        self._places: dict[str, tuple[IO[bytes], int, int]] = {}
+        """Or the file, for a model that needs no folder."""
+        self._opened = ExitStack()
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        with ExitStack() as opened:
-            for path in weight_files(folder):
-                file = opened.enter_context(_open(path))
-                self._files.update(dict.fromkeys(file.keys(), file))
-                self._places |= _locate_tensors(opened.enter_context(path.open("rb")))
-            self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -41,51 +31,49 @@ class Checkpoint:
         self._opened.close()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.names
 
     @property
-    def names(self) -> KeysView[str]:
-        return self._files.keys()
+    @abstractmethod
+    def names(self) -> Collection[str]: ...
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._stored_type(name, _TYPES)
+    @abstractmethod
+    def stored_type(self, name: str) -> str:
+        """As the file calls it, such as "BF16"."""
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._header(name).get_shape())
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """A private copy of the tensor, in its stored type."""
+
+    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
+        """Some rows of the last dimension, in runs that are each valid until the next is taken."""
+        yield self.read(name, shape).flatten(0, -2)[rows.start : rows.stop]
 
     def fingerprint(self) -> str:
-        """A fine-tune has its base's configuration, and may change few tensors, so the start of each is read."""
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for name, (file, start, end) in sorted(self._places.items()):
-            file.seek(start)
-            digest.update(name.encode() + file.read(min(end - start, _SAMPLED_BYTES)))
-        return digest.hexdigest()
+        """Tells these weights from others, for whatever is stored or shared."""
+        raise NotImplementedError
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._allowed_type(name, TYPES)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Checks that all these weights are there, in a floating-point type and with these shapes."""
+        """Checks that all these weights are there, in a type that can run and with these shapes."""
         if missing := [name for name in shapes if name not in self]:
             raise self._lacks(missing)
         for name, shape in shapes.items():
-            self._stored_type(name, _WEIGHT_TYPES)
+            self._check_type(name)
             self._check_shape(name, shape)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """A private copy of the tensor, in its stored type."""
-        self._check_shape(name, shape)
-        try:
-            tensor: torch.Tensor = self._files[name].get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise self._unreadable(name, error) from None
-        return tensor
-
-    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
-        """Some rows of the last dimension, in runs that reuse one buffer: fresh memory costs more than reading."""
-        self._check_shape(name, shape)
-        dtype, (file, offset, _) = self.dtype(name), self._places[name]
-        row_bytes = shape[-1] * dtype.itemsize
+    def _read_bytes(
+        self, name: str, file: IO[bytes], offset: int, row_bytes: int, rows: range
+    ) -> Iterator[torch.Tensor]:
+        """Runs of rows that reuse one buffer: fresh memory costs more than reading."""
         height = max(RUN_BYTES // row_bytes // 64, 1) * 64
-        if len(self._buffer) < height * row_bytes:
-            self._buffer = torch.empty(max(height * row_bytes, RUN_BYTES), dtype=torch.uint8)
+        if len(self._buffer) < min(height, len(rows)) * row_bytes:
+            self._buffer = torch.empty(max(min(height, len(rows)) * row_bytes, RUN_BYTES), dtype=torch.uint8)
         for first in rows[::height]:
             run = self._buffer[: min(height, rows.stop - first) * row_bytes]
             try:
@@ -94,19 +82,16 @@ class Checkpoint:
                     raise OSError("the file has shrunk")
             except OSError as error:
                 raise self._unreadable(name, error) from None
-            yield run.view(dtype).view(-1, shape[-1])
+            yield run.view(-1, row_bytes)
 
     def _unreadable(self, name: str, error: Exception) -> ModelError:
         return ModelError(f"cannot read {name} in {self.folder} ({one_line(error)}); download it again")
 
-    def _header(self, name: str) -> Any:
-        if name not in self:
-            raise self._lacks([name])
-        return self._files[name].get_slice(name)
+    def _check_type(self, name: str) -> None:
+        self._allowed_type(name, FLOAT_TYPES)
 
-    def _stored_type(self, name: str, allowed: Mapping[str, torch.dtype]) -> torch.dtype:
-        stored = self._header(name).get_dtype()
-        if stored not in allowed:
+    def _allowed_type(self, name: str, allowed: Mapping[str, torch.dtype]) -> torch.dtype:
+        if (stored := self.stored_type(name)) not in allowed:
             raise ModelError(f"{self.folder} stores {name} as {stored}; use a model in bfloat16, float16 or float32")
         return allowed[stored]
 
@@ -117,29 +102,13 @@ class Checkpoint:
                 "use the config.json that belongs to these weights"
             )
 
+    def _present(self, name: str) -> str:
+        if name not in self:
+            raise self._lacks([name])
+        return name
+
     def _lacks(self, names: list[str]) -> ModelError:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         return ModelError(
             f"{self.folder} lacks the tensor {names[0]}{others}; download it again, or check its config.json"
         )
-
-
-def _open(path: Path) -> Any:
-    if not path.exists():
-        raise ModelError(f"{path.parent} lacks the shard {path.name}; copy or download it again")
-    try:
-        # Pages of a mapped file would count towards peak memory beside the packed weights.
-        return safe_open(path, framework="pt", backend="pread")
-    except SafetensorError as error:
-        raise explain_damage(path, f"is truncated or damaged ({one_line(error)})") from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path} ({one_line(error)}); check the file and its permissions") from None
-
-
-def _locate_tensors(file: IO[bytes]) -> dict[str, tuple[IO[bytes], int, int]]:
-    """Where each begins and ends, from a header that safetensors has checked."""
-    size = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
-    spans = {name: entry["data_offsets"] for name, entry in header.items()}
-    return {name: (file, 8 + size + start, 8 + size + end) for name, (start, end) in spans.items()}

@@ -1,27 +1,18 @@
 """Finds and opens a learned drafter's weights, which may be pickled."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Collection
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from sooner.errors import ModelError, one_line
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights import opening
+from sooner.weights.checkpoint import TYPES, Checkpoint
 from sooner.weights.folder import PICKLED_FILE, read_json, weight_files
 
 _TELLING_KEYS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config", "target_layer_ids")
-_TYPE_NAMES = {
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float32: "F32",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.bool: "BOOL",
-}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 def is_learned_drafter(folder: Path) -> bool:
@@ -40,14 +31,14 @@ def is_learned_drafter(folder: Path) -> bool:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    return (
-        _PickledCheckpoint(folder) if weight_files(folder, pickled=True)[0].name == PICKLED_FILE else Checkpoint(folder)
-    )
+    is_pickled = weight_files(folder, pickled=True)[0].name == PICKLED_FILE
+    return _PickledCheckpoint(folder) if is_pickled else opening.open_checkpoint(folder)
 
 
 class _PickledCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
-        self.folder, self._opened, path = folder, ExitStack(), folder / PICKLED_FILE
+        super().__init__(folder)
+        path = folder / PICKLED_FILE
         try:
             tensors = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
@@ -56,13 +47,19 @@ class _PickledCheckpoint(Checkpoint):
             raise ModelError(f"{path} is truncated or damaged ({one_line(error)[:100]}); download it again") from None
         if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
             raise ModelError(f"{path} is not a table of tensors; save the model's state_dict alone")
+        self._tensors: dict[str, torch.Tensor] = tensors
 
-        def describe(name: str) -> Any:
-            dtype, shape = tensors[name].dtype, tensors[name].shape
-            return SimpleNamespace(get_dtype=lambda: _TYPE_NAMES.get(dtype, str(dtype)), get_shape=lambda: shape)
+    @property
+    def names(self) -> Collection[str]:
+        return self._tensors.keys()
 
-        file = SimpleNamespace(get_slice=describe, get_tensor=lambda name: tensors[name].detach().clone())
-        self._files = dict.fromkeys(tensors, file)
+    def stored_type(self, name: str) -> str:
+        dtype = self._tensors[self._present(name)].dtype
+        return _TYPE_NAMES.get(dtype, str(dtype))
 
-    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
-        yield self.read(name, shape).flatten(0, -2)[rows.start : rows.stop]
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[self._present(name)].shape)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        self._check_shape(name, shape)
+        return self._tensors[name].detach().clone()
