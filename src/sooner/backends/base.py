@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from sooner.backends.quantise import BITS, GROUP
+from sooner.backends.block_formats import MatrixFormat, bytes_per_weight
+from sooner.backends.blocks import Rows
 from sooner.cache.states import StateUse
 
 
@@ -56,7 +57,7 @@ class MatrixSpec:
 
     outputs: int
     inputs: int
-    dtype: torch.dtype
+    dtype: MatrixFormat
     """How it is kept; torch.int8 and torch.int4 stand for groups of 32 with a scale each."""
     gate: Gate | None = None
     """If set, it holds a gate's rows and then as many of its partner's."""
@@ -69,8 +70,7 @@ class MatrixSpec:
 
     @property
     def bytes(self) -> int:
-        bytes_per_weight = BITS[self.dtype] / 8 + 2 / GROUP if self.dtype in BITS else self.dtype.itemsize
-        return int(self.experts * self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight)
+        return int(self.experts * self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -328,8 +328,11 @@ class Backend(ABC):
     """If set, the matrices that need not be loaded again, under keys that begin with their spec."""
 
     @abstractmethod
-    def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> Matrix:
-        """Takes the matrix as consecutive runs of rows, each valid until the next is taken."""
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> Matrix:
+        """Takes the matrix as consecutive runs of rows, each valid until the next is taken.
+
+        Rows of a `BlockFormat` come as `Blocks`, and others as tensors. Rows that are missing at the end are zeros.
+        """
 
     @abstractmethod
     def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore: ...

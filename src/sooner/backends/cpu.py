@@ -29,6 +29,7 @@ from sooner.backends.base import (
     Segment,
     StateShape,
 )
+from sooner.backends.blocks import Rows, dequantised
 from sooner.backends.cpu_states import CpuStateStore
 from sooner.backends.memory import Arena, map_zeros
 from sooner.backends.quantise import INT4
@@ -62,14 +63,13 @@ class CpuBackend(Backend):
         self.description = f"cpu ({self.variant.name})"
         self._arena = Arena()
 
-    def load_matrix(
-        self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None
-    ) -> _kernels.Matrix:
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> _kernels.Matrix:
         shape = (spec.outputs, spec.inputs, _gate_fields(spec.gate), spec.experts)
-        matrix = _kernels.Matrix(self.variant, _FORMATS[spec.dtype], *shape)
+        dtype = spec.dtype if isinstance(spec.dtype, torch.dtype) else torch.float32
+        matrix = _kernels.Matrix(self.variant, _FORMATS[dtype], *shape)
         matrix.attach(self._arena.take(matrix.bytes), _floats(bias))
         done = 0
-        for part in parts:
+        for part in map(dequantised, parts):
             half, first_output = divmod(done, spec.outputs)
             expert, is_up = divmod(half, 1 + spec.gated)
             rows = part.contiguous().view(torch.uint8).numpy()

@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 
 from sooner.backends.base import AttentionSpec, Convolution, DeltaRule, Gate, KvSpec, Norm, Rope, Routing
-from sooner.backends.quantise import BITS, round_inputs
+from sooner.backends.block_formats import BlockFormat, MatrixFormat, MixedFormat
+from sooner.backends.quantise import round_inputs
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -25,7 +26,7 @@ class Weights(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None = None
     gate: Gate | None = None
-    format: torch.dtype | None = None
+    format: MatrixFormat | None = None
     """Beside an integer format, inputs are rounded as the kernels round them."""
 
 
@@ -93,10 +94,7 @@ class EagerOps(ABC):
         return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
 
     def linear(self, x: torch.Tensor, matrix: Weights, norm: Norm | None = None) -> torch.Tensor:
-        x = _normalise(x, norm)
-        if matrix.format in BITS:
-            x = round_inputs(x, matrix.format)
-        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        y = _product(_normalise(x, norm), matrix.weight, matrix.bias, matrix.format)
         if matrix.gate is None:
             return y.float()
         gates, partners = y.chunk(2, dim=1)
@@ -172,6 +170,18 @@ def attend(
         mask[..., -1] = sinks.to(mask)[:, None]
     attended = functional.scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, mask, scale=1.0)
     return attended[0].transpose(0, 1)
+
+
+def _product(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, format: MatrixFormat | None
+) -> torch.Tensor:
+    if isinstance(format, MixedFormat):
+        heights, formats = zip(*format.bands, strict=True)
+        bands = zip(weight.split(heights), formats, strict=True)
+        y = torch.cat([_product(x, rows, None, own) for rows, own in bands], dim=1)
+        return y if bias is None else y + bias
+    x = round_inputs(x, format.codes if isinstance(format, BlockFormat) else format)
+    return functional.linear(x, weight.float(), bias)
 
 
 def _normalise(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:

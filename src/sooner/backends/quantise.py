@@ -9,6 +9,11 @@ BITS = {torch.int8: 8, INT4: 4}
 """Of each integer format. Every group also has a scale in bfloat16."""
 
 _INT4_REACHES = (7.0, 7.35, 7.7, 8.05, 8.4, 8.75)
+_INPUT_LIMITS: dict[object, int | None] = {
+    **dict.fromkeys((torch.int8, "bits8", "table4"), None),  # Sums of four are limited instead.
+    **dict.fromkeys((INT4, "bits4", "bits5", "bits6"), 127),
+    **dict.fromkeys(("small2", "small3", "small4"), 95),
+}
 
 
 def quantise_weights(weights: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,15 +30,17 @@ def round_weights(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (levels * scales).flatten(1)[:, : weights.shape[1]]
 
 
-def round_inputs(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x` as the CPU kernels see it beside weights of this format."""
-    groups = _groups(x)
-    if dtype == torch.int8:
+def round_inputs(x: torch.Tensor, codes: object) -> torch.Tensor:
+    """`x` as the CPU kernels see it beside weights of this type, or with these `Codes`."""
+    if codes not in _INPUT_LIMITS:
+        return x
+    groups, limit = _groups(x), _INPUT_LIMITS[codes]
+    if limit is None:
         quartets = groups.unflatten(2, (2, -1, 2))
         doubled = quartets.abs().sum(dim=2).sum(dim=3) + quartets.sum(dim=2).sum(dim=3).abs()
         scales = doubled.amax(dim=2, keepdim=True) / 2 / 126
     else:
-        scales = groups.abs().amax(dim=2, keepdim=True) / 127
+        scales = groups.abs().amax(dim=2, keepdim=True) / limit
     rounded: torch.Tensor = (groups * _reciprocal(scales)).round() * scales
     return rounded.flatten(1)[:, : x.shape[1]]
 

@@ -19,6 +19,7 @@ from sooner.backends.base import (
     Segment,
     StateShape,
 )
+from sooner.backends.blocks import Rows, dequantised
 from sooner.backends.eager import EagerOps, Weights, attend
 from sooner.backends.quantise import BITS, round_weights
 from sooner.backends.reference_states import ReferenceStates
@@ -32,9 +33,12 @@ class ReferenceBackend(Backend):
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
 
-    def load_matrix(self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None) -> Weights:
-        weight = torch.cat([part.to(self.device, copy=True) for part in parts])
-        weight = round_weights(weight, spec.dtype) if spec.dtype in BITS else weight.to(spec.dtype)
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> Weights:
+        weight = torch.cat([dequantised(part).to(self.device, copy=True) for part in parts])
+        if missing := spec.experts * (1 + spec.gated) * spec.outputs - len(weight):
+            weight = functional.pad(weight, (0, 0, 0, missing))
+        if isinstance(spec.dtype, torch.dtype):
+            weight = round_weights(weight, spec.dtype) if spec.dtype in BITS else weight.to(spec.dtype)
         rows = (spec.experts, -1) if spec.experts > 1 else (-1,)
         bias = None if bias is None else bias.to(self.device, torch.float32).view(rows)
         return Weights(weight.unflatten(0, rows), bias, spec.gate, spec.dtype)

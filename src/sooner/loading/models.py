@@ -92,7 +92,7 @@ def load_models(
         backend.loaded = sharing.matrices
         bar = stack.enter_context(_progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
-        loaded: list[tuple[Model, torch.dtype, str]] = []
+        loaded: list[tuple[Model, object, str]] = []
         for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
             if layout:
                 load = ranks.load if ranks and not loaded else Decoder

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from sooner.backends.base import SILU, Backend, KvSpec, Matrix, Ops, Rope, Segment, Value
+from sooner.backends.block_formats import MatrixFormat
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
@@ -28,7 +29,7 @@ _TREE = DraftTree([5, 6, 7, 8], [-1, 0, 0, 2], [1.0] * 4)
 _PATH = _TREE.path(3)
 
 
-def find_fault(backend: TritonBackend, kv: KvSpec, dtype: torch.dtype) -> str | None:
+def find_fault(backend: TritonBackend, kv: KvSpec, dtype: MatrixFormat) -> str | None:
     """The layer has the model's types and head shape, so the same kernels are compiled as will run it."""
     group = kv.heads // kv.kv_heads
     spec = replace(kv, heads=2 * group, kv_heads=2, window=0)
@@ -51,7 +52,7 @@ def find_fault(backend: TritonBackend, kv: KvSpec, dtype: torch.dtype) -> str | 
 @dataclass(frozen=True)
 class _RandomWeights:
     backend: Backend
-    dtype: torch.dtype
+    dtype: MatrixFormat
     generator: torch.Generator
 
     def matrix(self, wanted: WantedMatrix) -> Matrix:
@@ -63,7 +64,7 @@ class _RandomWeights:
         return torch.ones(shape)
 
 
-def _logits(backend: Backend, kv: KvSpec, dtype: torch.dtype, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _logits(backend: Backend, kv: KvSpec, dtype: MatrixFormat, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Of a path through a tree and the token after it; and of the same tokens, fed one at a time."""
     b = Builder(_RandomWeights(backend, dtype, torch.Generator().manual_seed(0)), _WIDTH, 1e-6)
     embedding, rope = Embedding(b, "table", _WIDTH), Rope(tuple(0.8**pair for pair in range(kv.head_dim // 2)))

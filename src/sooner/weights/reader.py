@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
 from sooner.backends.base import Backend, Matrix, MatrixSpec
-from sooner.backends.quantise import BITS, INT4
+from sooner.backends.block_formats import Band, BlockFormat, MatrixFormat, MixedFormat
+from sooner.backends.blocks import Blocks, Rows, dequantised
+from sooner.backends.quantise import BITS, GROUP, INT4
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.wanted import Inventory, WantedMatrix
 
@@ -23,6 +26,7 @@ class _Piece(NamedTuple):
     bias_shape: tuple[int, ...]
     rows: range
     """Among the outputs of all that the tensor holds."""
+    is_transposed: bool = False
 
 
 class WeightReader:
@@ -31,6 +35,7 @@ class WeightReader:
         self.checkpoint = checkpoint
         self._format, self._renames = WEIGHT_FORMATS[weights], renames
         self._stored_names: dict[str, str] = {}
+        self._known_bands: dict[WantedMatrix, list[Band]] = {}
         for stored in checkpoint.names:
             name = stored
             for old, new in (renames or {}).items():
@@ -57,38 +62,63 @@ class WeightReader:
         return shapes
 
     def spec(self, wanted: WantedMatrix) -> MatrixSpec:
+        """Only float32 replaces a stored quantisation: int8 and int4 would round it again."""
+        pieces = self._bands(wanted)
+        is_quantised = any(isinstance(format, BlockFormat) for _, format in pieces)
         # A router's error changes a token's experts, and no later layer evens out the head's. Both are small.
-        if self._format is None or (wanted.role == "router" and self._format in BITS):
-            return wanted.spec(self._stored_type(wanted))
+        if self._format is None or (self._format in BITS and (is_quantised or wanted.role == "router")):
+            return wanted.spec(_joint_format(wanted, pieces) if is_quantised else pieces[0].format)
         return wanted.spec(torch.int8 if wanted.role == "head" and self._format == INT4 else self._format)
 
     def kv_type(self, wanted: WantedMatrix) -> torch.dtype:
         """Beside this matrix. Quantising keys and values would cost accuracy and save little."""
-        return torch.float32 if self._format == torch.float32 else self._stored_type(wanted)
+        if self._format == torch.float32:
+            return torch.float32
+        stored = self._bands(wanted)[0].format
+        return stored if isinstance(stored, torch.dtype) else getattr(self.checkpoint, "kv_type", torch.float16)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return self.checkpoint.read(self.stored_name(name), shape)
 
     def runs(self, wanted: WantedMatrix) -> Iterator[torch.Tensor]:
-        """The kept rows in runs, each valid until the next is taken."""
-        columns = slice(wanted.kept_inputs.start, wanted.kept_inputs.stop)
-        for name, shape, _, _, rows in self._pieces(wanted):
-            if wanted.is_interleaved:
-                expert, first = divmod(rows.start, shape[-1])
-                inputs = range(expert * wanted.inputs, (expert + 1) * wanted.inputs)[columns]
-                runs = self.checkpoint.read_runs(name, shape, inputs)
-                yield torch.cat([run[:, first :: rows.step][:, : len(rows)].T.clone() for run in runs], dim=1)
-            else:
-                yield from (run[:, columns] for run in self.checkpoint.read_runs(name, shape, rows))
-        if wanted.zero_rows:
-            yield torch.zeros(wanted.zero_rows, len(wanted.kept_inputs), dtype=self._stored_type(wanted))
+        """The kept rows in runs of floats, each valid until the next is taken."""
+        return map(dequantised, self._runs(wanted, torch.float32))
 
     def load(self, wanted: WantedMatrix, backend: Backend) -> Matrix:
         loaded, spec = {} if backend.loaded is None else backend.loaded, self.spec(wanted)
         key = (spec, backend.description, self.checkpoint.folder, wanted)
         if key not in loaded:
-            loaded[key] = backend.load_matrix(spec, self.runs(wanted), self._bias(wanted))
+            loaded[key] = backend.load_matrix(spec, self._runs(wanted, spec.dtype), self._bias(wanted))
         return loaded[key]
+
+    def _runs(self, wanted: WantedMatrix, format: MatrixFormat) -> Iterator[Rows]:
+        kept, wants_floats = wanted.kept_inputs, isinstance(format, torch.dtype)
+        for piece in self._pieces(wanted):
+            if piece.is_transposed:
+                yield self._transposed(wanted, piece)
+                continue
+            for run in self._stepped(piece):
+                if isinstance(run, Blocks) and not wants_floats:
+                    yield run.columns(kept)
+                else:
+                    yield dequantised(run)[:, kept.start : kept.stop]
+        if wanted.zero_rows and wants_floats:
+            stored = self._bands(wanted)[0].format
+            yield torch.zeros(wanted.zero_rows, len(kept), dtype=stored if isinstance(stored, torch.dtype) else None)
+
+    def _stepped(self, piece: _Piece) -> Iterator[Rows]:
+        rows, done = piece.rows, 0
+        for run in self.checkpoint.read_runs(piece.weight, piece.shape, range(rows.start, rows.stop - rows.step + 1)):
+            if len(own := run[-done % rows.step :: rows.step]):
+                yield own
+            done += len(run)
+
+    def _transposed(self, wanted: WantedMatrix, piece: _Piece) -> torch.Tensor:
+        expert, first = divmod(piece.rows.start, piece.shape[-1])
+        inputs = range(expert * wanted.inputs, (expert + 1) * wanted.inputs)
+        kept = inputs[wanted.kept_inputs.start : wanted.kept_inputs.stop]
+        runs = map(dequantised, self.checkpoint.read_runs(piece.weight, piece.shape, kept))
+        return torch.cat([run[:, first :: piece.rows.step][:, : len(piece.rows)].T.clone() for run in runs], dim=1)
 
     def _bias(self, wanted: WantedMatrix) -> torch.Tensor | None:
         # Where ranks share the inputs, the sum of their results must hold the bias once.
@@ -97,28 +127,53 @@ class WeightReader:
         pieces = list(self._pieces(wanted))
         shapes = {piece.bias: piece.bias_shape for piece in pieces}
         stored = {name: self.checkpoint.read(name, shape).float().flatten() for name, shape in shapes.items()}
-        return torch.cat([stored[bias][rows.start : rows.stop : rows.step] for _, _, bias, _, rows in pieces])
+        return torch.cat([stored[bias][rows.start : rows.stop : rows.step] for _, _, bias, _, rows, _ in pieces])
 
-    def _stored_type(self, wanted: WantedMatrix) -> torch.dtype:
-        return self.checkpoint.dtype(next(self._pieces(wanted)).weight)
+    def _bands(self, wanted: WantedMatrix) -> list[Band]:
+        """One for each piece, as it is stored."""
+        if wanted not in self._known_bands:
+            pieces = self._pieces(wanted)
+            self._known_bands[wanted] = [Band(len(one.rows), self.checkpoint.dtype(one.weight)) for one in pieces]
+        return self._known_bands[wanted]
+
+    def _is_quantised(self, name: str) -> bool:
+        return name in self and isinstance(self.checkpoint.dtype(self.stored_name(name)), BlockFormat)
 
     def _pieces(self, wanted: WantedMatrix) -> Iterator[_Piece]:
         weight, bias = (f"{wanted.fused}{end}" for end in (("", "_bias") if wanted.experts else (".weight", ".bias")))
-        is_fused = wanted.is_interleaved or (wanted.fused is not None and weight in self)
+        is_apart = f"{wanted.parts[0].name.format(0)}.weight" in self
+        is_fused = (wanted.fused is not None and weight in self) or (wanted.is_interleaved and not is_apart)
         total, experts = sum(part.outputs for part in wanted.parts), (wanted.experts,) * bool(wanted.experts)
-        shape = (*experts, wanted.inputs, total) if wanted.is_interleaved else (*experts, total, wanted.inputs)
         stored = self.stored_name
+        is_transposed = wanted.is_interleaved and not self._is_quantised(weight)
+        shape = (*experts, wanted.inputs, total) if is_transposed else (*experts, total, wanted.inputs)
         for expert in range(max(wanted.experts, 1)):
             held = range(expert * total, (expert + 1) * total)
             for number, (name, outputs, kept) in enumerate(wanted.parts):
                 if is_fused:
                     before = sum(part.outputs for part in wanted.parts[:number])
                     own = held[number :: len(wanted.parts)] if wanted.is_interleaved else held[before:]
-                    yield _Piece(stored(weight), shape, stored(bias), (*experts, total), own[kept.start : kept.stop])
+                    rows = own[kept.start : kept.stop]
+                    yield _Piece(stored(weight), shape, stored(bias), (*experts, total), rows, is_transposed)
                 else:
                     name = name.format(expert)
                     names = stored(f"{name}.weight"), stored(f"{name}.bias")
                     yield _Piece(names[0], (outputs, wanted.inputs), names[1], (outputs,), kept)
+
+
+def _joint_format(wanted: WantedMatrix, pieces: list[Band]) -> MatrixFormat:
+    """The one that keeps the values of all the pieces, which is float32 where nothing narrower can."""
+    start, own = wanted.kept_inputs.start, pieces[: len(wanted.parts)]
+    bands = [
+        Band(sum(rows for rows, _ in run), format.in_runs(start) if isinstance(format, BlockFormat) else format)
+        for format, run in groupby(own, lambda piece: piece.format)
+    ]
+    are_experts_alike = pieces == own * max(wanted.experts, 1)
+    has_mixed_halves = wanted.gate and len(bands) > 1 and (len(bands) > 2 or bands[0].rows != bands[1].rows)
+    if start % GROUP or not are_experts_alike or has_mixed_halves:
+        return torch.float32
+    bands[-1] = Band(bands[-1].rows + wanted.zero_rows, bands[-1].format)
+    return MixedFormat(tuple(bands)) if len(bands) > 1 else bands[0].format
 
 
 @dataclass(frozen=True)

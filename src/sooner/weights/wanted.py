@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from sooner.backends.base import Gate, Matrix, MatrixSpec
+from sooner.backends.block_formats import MatrixFormat
 
 
 class Part(NamedTuple):
@@ -28,7 +29,10 @@ class WantedMatrix:
     fused: str | None = None
     """The name of a tensor that may hold all the parts instead, and all the experts."""
     is_interleaved: bool = False
-    """Whether that tensor is (experts, inputs, outputs), with the parts' outputs taking turns."""
+    """Whether that tensor is (experts, inputs, outputs), with the parts' outputs taking turns.
+
+    If it is quantised, it is (experts, outputs, inputs) all the same.
+    """
     has_bias: bool = False
     gate: Gate | None = None
     experts: int = 0
@@ -39,7 +43,7 @@ class WantedMatrix:
     role: Literal["body", "table", "head", "router"] = "body"
     """A table is only looked up. A head's and a router's errors matter more than others'."""
 
-    def spec(self, dtype: torch.dtype) -> MatrixSpec:
+    def spec(self, dtype: MatrixFormat) -> MatrixSpec:
         outputs = sum(len(part.kept) for part in self.parts) // (2 if self.gate else 1) + self.zero_rows
         return MatrixSpec(outputs, len(self.kept_inputs), dtype, self.gate, max(self.experts, 1))
 

@@ -6,11 +6,13 @@ from typing import Any, cast
 import torch
 
 from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops, StateShape
+from sooner.backends.blocks import Rows, dequantised
 from sooner.backends.gpu import product
 from sooner.backends.gpu.launch import running_on
 from sooner.backends.gpu.playback import BUCKETS, Replay
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.store import GpuKvStore
+from sooner.errors import OptionError
 
 MAX_GUESSES = 1 << 21
 _PROGRAMS_PER_PROCESSOR = 4
@@ -33,11 +35,11 @@ class TritonBackend(Backend):
         with running_on(device):
             self.guesses = torch.zeros(MAX_GUESSES, dtype=torch.int32, device=device)
 
-    def load_matrix(
-        self, spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None
-    ) -> product.GpuMatrix:
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> product.GpuMatrix:
+        if not isinstance(spec.dtype, torch.dtype):
+            raise OptionError(f"the GPU kernels cannot multiply {spec.dtype} weights; use device=cpu")
         with running_on(self.device):
-            return product.pack(spec, parts, bias, self.device)
+            return product.pack(spec, map(dequantised, parts), bias, self.device)
 
     def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
         assert not states  # coverage.py tells what it lacks.

@@ -35,11 +35,17 @@ class GpuMatrix:
     bias: torch.Tensor
 
     @property
+    def dtype(self) -> torch.dtype:
+        assert isinstance(self.spec.dtype, torch.dtype)
+        return self.spec.dtype
+
+    @property
     def bits(self) -> int:
-        return quantise.BITS.get(self.spec.dtype, 0)
+        return quantise.BITS.get(self.dtype, 0)
 
 
 def pack(spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None, device: torch.device) -> GpuMatrix:
+    assert isinstance(spec.dtype, torch.dtype)
     shape, inputs, bits = (1 + spec.gated, padded(spec.outputs)), padded(spec.inputs), quantise.BITS.get(spec.dtype, 0)
     dtype = {0: spec.dtype, 8: torch.int8, 4: torch.uint8}[bits]
     weights = torch.zeros((*shape, inputs // 2 if bits == 4 else inputs), dtype=dtype, device=device)

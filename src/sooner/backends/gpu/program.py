@@ -119,7 +119,7 @@ class Program:
         return x
 
     def _input_type(self, matrix: GpuMatrix) -> torch.dtype:
-        return self.store.spec.dtype if matrix.bits else matrix.spec.dtype
+        return self.store.spec.dtype if matrix.bits else matrix.dtype
 
     def _multiply(self, x: Activations, matrix: GpuMatrix, norm: Norm | None, out: Buffer, *, adds: bool) -> None:
         if norm or x.buffer.tensor.dtype != self._input_type(matrix):
