@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
 from sooner.weights.folder import find_model
+from support.stores import Stores
 from support.tiny import save_tiny_model
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
@@ -23,6 +24,12 @@ def variant(request, monkeypatch):
     """Runs a test on each kernel variant that this processor supports."""
     monkeypatch.setenv(VARIANT_VARIABLE, request.param)
     return request.param
+
+
+@pytest.fixture
+def stores(tmp_path, monkeypatch):
+    """Empty ones, in place of this machine's."""
+    return Stores(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ class EngineFlags(TypedDict, total=False):
     verifier: Annotated[
         str, _flag("NAME", "match (the default), rejection, block, synthetic:length=N, or file.py:Class.")
     ]
-    tokenizer: Annotated[str, _flag("MODEL", "Take the tokenizer from another Hub name or folder.")]
+    tokenizer: Annotated[str, _flag("MODEL", "Take the tokenizer from another model.")]
     chat_template: Annotated[str, _flag("FILE", "A Jinja chat template, or its text, in place of the model's.")]
     ignore_settings: Annotated[
         list[str], _flag("NAME", "Run without this setting of the model's generation_config.json, or all. Repeatable.")

@@ -17,7 +17,9 @@ from sooner.options import MAX_DRAFT_TOKENS
 def replay(
     traces: Annotated[str, typer.Argument(metavar="TRACES", help="A file of prompts with their responses.")],
     *,
-    tokenizer: Annotated[str, typer.Option(metavar="MODEL", help="A Hub name or a folder. No weights are read.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="MODEL", help="Its name, folder or GGUF file. No weights are read.")
+    ],
     draft: Annotated[
         list[str] | None,
         typer.Option(metavar="DRAFTER", help="suffix (the default), ngram, auto or file.py:Class. Repeatable."),
@@ -35,11 +37,11 @@ def replay(
     from sooner.bench.replay_drafters import check_replayable, drafter_factory
     from sooner.bench.traces import tokenise_traces
     from sooner.text.tokenizer import Tokenizer
-    from sooner.weights.folder import find_model
+    from sooner.weights.folder import find_tokenizer
 
     drafts = draft or ["suffix"]
     check_replayable(drafts)
-    vocabulary = Tokenizer.from_folder(find_model(tokenizer, weights=False))
+    vocabulary = Tokenizer.from_folder(find_tokenizer(tokenizer))
     scores = scoring.replay(
         tokenise_traces(traces, itertools.chain([first], records), vocabulary),
         drafter_factory(drafts, vocabulary),

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -82,9 +83,9 @@ def serve(
     check_choice("--generation-config", generation_config, ("auto", "none", "vllm"))
     check_integer("--drain-seconds", drain_seconds, 0)
     check_integer("--port", port, 0, 65535)
-    names = served_model_name or []
+    names, unpinned = served_model_name or [], re.sub("@[^:]*", "", model)
     settings = ServerSettings(
-        model_names=names if set(names) - {ANY_MODEL} else [*dict.fromkeys([model, model.partition("@")[0]]), *names],
+        model_names=names if set(names) - {ANY_MODEL} else [*dict.fromkeys([model, unpinned]), *names],
         api_keys=_read_keys(api_key),
         allowed_origins=allowed_origins or (),
         max_queue=check_integer("--max-queue", max_queue, 0),

@@ -1,6 +1,7 @@
 """vLLM's `--speculative-config`, as Sooner's own options."""
 
 import logging
+import re
 from typing import Any
 
 from sooner.checks import check_choice, check_integer
@@ -30,6 +31,8 @@ _IGNORED = {
     "quantization": "draft models run in int8",
     "code_revision": "no code is downloaded",
 }
+_MODEL = re.compile(r".*/|.*\.gguf|[^:=]+:[^:=]+(?::|$)")
+"""A path or a Hub name, a GGUF file, or a name with a tag."""
 
 
 def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> None:
@@ -44,7 +47,7 @@ def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> Non
     drafter = _drafter(config)
     if drafter.partition(":")[0] in ("ngram", "suffix"):
         # Those of --draft stay as they would be alone, and requests can still bring a prediction.
-        has_model = any("/" in draft and ".py:" not in draft for draft in drafts)
+        has_model = any(_MODEL.match(draft) and ".py:" not in draft for draft in drafts)
         drafts += ["auto"] if has_model and "none" not in drafts else ["prediction"] * ("prediction" not in drafts)
     engine["draft"] = [*drafts, drafter]
     if (verifier := _verifier(config)) is not None:

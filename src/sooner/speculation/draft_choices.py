@@ -16,6 +16,7 @@ from sooner.drafters.suffix import SuffixDrafter
 from sooner.errors import OptionError, suggest
 from sooner.options import WEIGHTS
 from sooner.speculation.plugins import check_settings, construct, construct_from_file, split_settings
+from sooner.weights import gguf_names, ollama
 
 WEIGHTLESS: dict[str, Callable[..., Drafter]] = {
     "ngram": NgramDrafter,
@@ -97,9 +98,11 @@ def _add_named(choices: DraftChoices, text: str) -> None:
         choices.drafters.append(construct(name, WEIGHTLESS[name], settings))
     elif (drafter := construct_from_file("draft", name, settings, Drafter)) is not None:
         choices.drafters.append(drafter)
-    elif (known := name.rpartition(":")[0]) in WEIGHTLESS:
+    elif (known := name.rpartition(":")[0]) in (MTP, *WEIGHTLESS):
         raise OptionError(f"draft {text!r} has a setting without a value; write {known}:name=value")
-    elif name == MTP or "/" in name or os.path.isdir(name):
+    elif "," in name and "=" in name and not os.path.exists(name):
+        raise OptionError(f"draft {text!r} has settings after a comma; write {text.replace(',', ':', 1)}")
+    elif model := name if name == MTP else _model_named(name):
         check_settings(
             "a draft model", settings, ["weights", "sample", "tree", *["layers", "rope_theta"] * (name != MTP)]
         )
@@ -113,7 +116,15 @@ def _add_named(choices: DraftChoices, text: str) -> None:
         if name == MTP:
             choices.mtp = ModelChoice(name, **settings)
         else:
-            choices.models.append(ModelChoice(name, **settings))
+            choices.models.append(ModelChoice(model, **settings))
     else:
         remedy = suggest(name, ["auto", "none", MTP, *WEIGHTLESS])
         raise OptionError(f"draft {name!r} is no drafter, folder or Hub name (owner/model); {remedy}")
+
+
+def _model_named(name: str) -> str | None:
+    """A bare word is more likely a mistyped drafter than a model on the Hub."""
+    if "/" in name or ":" in name or gguf_names.is_gguf(name) or os.path.exists(name):
+        return name
+    manifest = ollama.find(name)
+    return manifest.name if manifest else None

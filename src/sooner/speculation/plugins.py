@@ -19,7 +19,7 @@ _COMMA_OUTSIDE_LIST = re.compile(r",(?![^\[]*\])")
 
 def split_settings(option: str, text: str) -> tuple[str, dict[str, Any]]:
     match = _SETTINGS.fullmatch(text)
-    if match is None or os.path.isdir(text):
+    if match is None or os.path.exists(text):
         return text, {}
     settings = {}
     for setting in _COMMA_OUTSIDE_LIST.split(match[2]):

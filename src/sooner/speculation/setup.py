@@ -55,7 +55,7 @@ def make_model_drafter(model: Model | Network | MtpNetwork, choice: ModelChoice,
         return make_drafter(model, MTP, branches=branches, samples=samples)
     is_loaded = not isinstance(choice.model, str | os.PathLike)
     given = (choice.model.name_or_path or type(choice.model).__name__) if is_loaded else choice.model
-    name = Path(given).resolve().name
+    name = Path(given).name if os.path.isfile(given) else Path(given).resolve().name  # A cache's links lead to hashes.
     if isinstance(model, Network):
         return make_drafter(model, name, branches=branches, samples=samples)
     if not model.can_roll_back:

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a model's tokenizer.json."""
+"""Text to token ids and back, from a model's tokenizer.json or its GGUF file."""
 
 import hashlib
 import json
@@ -13,11 +13,13 @@ import tokenizers
 
 from sooner.errors import ModelError, RequestError
 from sooner.text.chat_template import ChatTemplate
+from sooner.text.gguf.reader import read_gguf_tokenizer
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
 from sooner.text.spelled_tools import spell_out_tools
 from sooner.text.substitutes import MaskedText
 from sooner.text.tokenizer_files import read_tokenizer
+from sooner.text.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _FOLDABLE = "\N{FULLWIDTH LESS-THAN SIGN}A\x01é"
@@ -56,6 +58,10 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
+        """Or from a GGUF file."""
+        if folder.is_file():
+            backend, templates, special_tokens = read_gguf_tokenizer(folder)
+            return cls(backend, ChatTemplate(templates, special_tokens) if templates else None, special_tokens)
         backend, config, special_tokens = read_tokenizer(folder)
         return cls(backend, ChatTemplate.from_folder(folder, config, special_tokens), special_tokens)
 
@@ -193,22 +199,12 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give every token the same id."""
-        return hashlib.sha256(json.dumps(self._pieces()).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.vocabulary.pieces).encode()).hexdigest()
 
     def explain_mismatch(self, other: "Tokenizer") -> str | None:
         """Why a draft model with the tokenizer `other` cannot serve this one's model; None if it can."""
-        ours, theirs = self._pieces(), other._pieces()
-        for token, (our_piece, their_piece) in enumerate(zip(ours, theirs, strict=False)):
-            if our_piece == their_piece:
-                continue
-            # Fine-tuning renames added tokens, which is harmless. Moving a token is not.
-            moved = self._backend.token_to_id(their_piece or "") is not None
-            if moved or token not in self._added or token not in other._added:
-                return f"token {token} is {our_piece!r} for the model but {their_piece!r} for the draft"
-        longer = self if len(ours) > len(theirs) else other
-        if any(token not in longer._added for token in range(min(len(ours), len(theirs)), longer.vocab_size)):
-            return f"the model has {len(ours):,} tokens but the draft has {len(theirs):,}"
-        return None
+        return self.vocabulary.explain_mismatch(other.vocabulary)
 
-    def _pieces(self) -> list[str | None]:
-        return [self._backend.id_to_token(token) for token in range(self.vocab_size)]
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary([self._backend.id_to_token(token) for token in range(self.vocab_size)], self._added)

@@ -1,4 +1,4 @@
-"""From a model's name to a folder that holds its files."""
+"""From a model's name to its folder or its GGUF file."""
 
 import difflib
 import json
@@ -6,16 +6,23 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import constants
 
 from sooner.errors import ModelError, one_line
-from sooner.weights import hub
+from sooner.weights import gguf_files, gguf_names, hub, hub_gguf, ollama
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PICKLED_FILE = "pytorch_model.bin"
+
+
+class _Needs(NamedTuple):
+    weights: bool
+    pickled: bool = False
+    progress: bool = True
+    only_tokenizer: bool = False
 
 
 def find_model(
@@ -26,40 +33,76 @@ def find_model(
     progress: bool = True,
     found: Path | None = None,
 ) -> Path:
-    """The folder of a local model, or of the Hub's `name` or `name@revision`, downloading what the cache lacks.
+    """A model's folder or GGUF file, by its path or its name in a store. What the Hub's cache lacks is downloaded.
 
     `weights=False` needs only the configuration and tokenizer, so a model can be checked before it is fetched.
     `pickled` accepts pytorch_model.bin where there are no safetensors, as many drafters are published so.
     `found` is the result of an earlier call. Its commit is kept, so that weights match the configuration that was read.
     """
+    return found if found and found.is_file() else _find(name, found, _Needs(weights, pickled, progress))
+
+
+def find_tokenizer(name: str | os.PathLike[str], *, progress: bool = True) -> Path:
+    """As `find_model`, but a tokenizer.json serves even where the weights beside it are GGUF."""
+    return _find(name, None, _Needs(weights=False, progress=progress, only_tokenizer=True))
+
+
+def _find(name: str | os.PathLike[str], found: Path | None, needs: _Needs) -> Path:
     text = os.fspath(name)
-    folder = Path(os.path.expanduser(text))
-    if text and os.path.isdir(folder):
-        if weights:
-            weight_files(folder, pickled=pickled)
-        return folder
-    if os.path.isfile(folder):
-        raise ModelError(f"{text} is a file; give the folder that holds config.json and the .safetensors weights")
-    if not isinstance(name, str) or not hub.is_name(text.partition("@")[0]):
-        raise ModelError(f"there is no folder {text!r}; {_nearest_folder(folder) or 'check the path'}")
-    return _find_on_hub(text, found, weights, pickled, progress)
+    path = Path(os.path.expanduser(text))
+    if text and os.path.isdir(path):
+        if _is_gguf_only([*(file.name for file in path.glob("*")), *gguf_names.files_in(path)], needs):
+            return gguf_files.in_folder(path, None)
+        if needs.weights:
+            weight_files(path, pickled=needs.pickled)
+        return path
+    if os.path.isfile(path):
+        return gguf_files.from_file(path)
+    if isinstance(name, str) and (file := gguf_files.find_tagged(name, needs.progress)):
+        return file
+    if not isinstance(name, str) or not hub.is_name(text.partition("@")[0]) or gguf_files.is_mistyped_path(text):
+        if isinstance(name, str) and (manifest := ollama.find(name)):
+            return manifest.weights()
+        kind = "file" if gguf_names.is_gguf(text) else "folder"
+        raise ModelError(f"there is no {kind} {text!r}; {_nearest(path) or 'check the path'}")
+    # The Hub comes first, so that pulling a namesake into another store does not change what a name means.
+    try:
+        return _find_on_hub(text, found, needs)
+    except ModelError:
+        if not found and (file := gguf_files.find_stored(text)):
+            return file
+        raise
 
 
-def _find_on_hub(name: str, found: Path | None, weights: bool, pickled: bool, progress: bool) -> Path:
+def _is_gguf_only(names: Collection[str], needs: _Needs) -> bool:
+    others = {SINGLE_FILE, SHARD_INDEX, PICKLED_FILE, hub.ADAPTER_CONFIG, *["tokenizer.json"] * needs.only_tokenizer}
+    return others.isdisjoint(names) and bool(gguf_names.models(names))
+
+
+def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
+    weights, pickled, progress, _ = needs
     repo, _, revision = name.partition("@")
     revision = revision or constants.DEFAULT_REVISION
     wanted = found.name if found else revision
     old, folder = hub.snapshot(repo, revision), hub.snapshot(repo, wanted)
     can_start_offline = old and _has_weights(old)
+    has_gguf = (
+        not can_start_offline
+        and not needs.only_tokenizer
+        and hub_gguf.cached(repo, None, name.partition("@")[2] or None)
+    )
     if folder and weights and not _has_weights(folder, pickled):
         folder = None
     lacking = hub.lacking(repo, folder) if folder else []
     if not weights and constants.is_offline_mode() and lacking == [hub.GENERATION_CONFIG]:
         lacking = []  # AutoTokenizer caches the rest without it, and a tokenizer needs none.
-    cached = None if lacking else folder
+    cached = None if lacking or has_gguf else folder
     try:
         if not (cached and cached.name == wanted):  # A commit never changes.
-            commit = hub.Commit(repo, wanted, is_cached=bool(cached))
+            commit = hub.Commit(repo, wanted, is_cached=bool(cached or has_gguf))
+            if _is_gguf_only(commit.names, needs):
+                cached, lacking = None, []  # Its config.json, if it has one, is of no use.
+                return gguf_files.find_untagged(name, progress, commit)
             if not commit.small_files:
                 raise ModelError(f"{repo} {_explain_format(commit.names)}")
             folder = commit.fetch_small_files()
@@ -68,7 +111,7 @@ def _find_on_hub(name: str, found: Path | None, weights: bool, pickled: bool, pr
     except Exception as error:  # The Hub's client lets through whatever its transports raise.
         if cached:
             return cached
-        nearest = _nearest_folder(Path(name))
+        nearest = _nearest(Path(name))
         cause = str(error) if isinstance(error, ModelError) else hub.explain_failure(name, error, nearest)
         if lacking:
             cause = f"{cause}; to run without {lacking[0]}, which is not cached, give the folder {folder}"
@@ -82,11 +125,9 @@ def _find_on_hub(name: str, found: Path | None, weights: bool, pickled: bool, pr
     return folder
 
 
-def model_name(folder: Path) -> str:
-    """What the user calls this model: its Hub name if the folder is in the Hub's cache, otherwise the path."""
-    repo = folder.parent.parent.name
-    is_cached = folder.parent.name == "snapshots" and repo.startswith("models--")
-    return repo.removeprefix("models--").replace("--", "/") if is_cached else str(folder)
+def model_name(path: Path) -> str:
+    """What the user calls this model: its name if it lies in a store, otherwise the path."""
+    return (gguf_files.name_in_store(path) if os.path.isfile(path) else hub.repo_of(path)) or str(path)
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -166,13 +207,13 @@ def _explain_format(names: Collection[str]) -> str:
     if ".safetensors" in suffixes:
         return f"lacks {SINGLE_FILE}, its index or config.json; use a whole model as transformers saves it"
     if ".gguf" in suffixes:
-        return "has only GGUF weights; use the safetensors model that they were made from"
+        return "has only GGUF files, of encoders or drafters; give the folder or Hub name of the model itself"
     if suffixes & {".bin", ".pt", ".pth"}:
         return "has only pickled weights (.bin, .pt); convert them to safetensors with transformers' save_pretrained"
     return "has no .safetensors weights; give the folder or Hub name of a Hugging Face model"
 
 
-def _nearest_folder(path: Path) -> str | None:
-    siblings = [sibling.name for sibling in path.parent.glob("*") if os.path.isdir(sibling)]
+def _nearest(path: Path) -> str | None:
+    siblings = [one.name for one in path.parent.glob("*") if os.path.isdir(one) or gguf_names.is_gguf(one.name)]
     nearest = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
     return f"did you mean {str(path.parent / nearest[0])!r}?" if nearest else None

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
@@ -48,21 +49,19 @@ class Commit:
         # Asking for the listing fails at once without a network, where a download would retry for half a minute.
         timeout = _REVALIDATION_SECONDS if is_cached else constants.HF_HUB_DOWNLOAD_TIMEOUT
         listing = hub.HfApi().model_info(repo, revision=revision, timeout=timeout)
-        self._repo, self._hash = repo, str(listing.sha)
+        self.repo, self._hash = repo, str(listing.sha)
         self.names = [file.rfilename for file in listing.siblings or []]
         self.small_files = _small_files(self.names)
 
     def fetch(self, name: str, *, progress: bool = False) -> Path:
         bar = None if progress else _NoProgress
-        return Path(hub.hf_hub_download(self._repo, name, revision=self._hash, tqdm_class=bar))
+        return Path(hub.hf_hub_download(self.repo, name, revision=self._hash, tqdm_class=bar))
 
     def fetch_small_files(self) -> Path:
         """Returns their folder."""
-        repo, names = self._repo, self.small_files
+        repo, names = self.repo, self.small_files
         if not (folder := snapshot(repo, self._hash)) or lacking(repo, folder):
-            with suppress(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):  # A lasting fault recurs.
-                # A snapshot also caches the listing, which tells later runs whether anything is missing.
-                hub.snapshot_download(repo, revision=self._hash, allow_patterns=names, tqdm_class=_NoProgress)
+            self.cache_listing(names)
         # Some mirrors serve files, but no tree. Later runs then go by the essential files, so those come last.
         for name in reversed(names):
             path = self.fetch(name)
@@ -72,12 +71,18 @@ class Commit:
                 self.fetch(name)  # The cache notes that there is no such file.
         return folder
 
+    def cache_listing(self, names: list[str]) -> None:
+        """It tells later runs whether anything is missing, and comes with a snapshot of these files."""
+        with suppress(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):  # A lasting fault recurs.
+            hub.snapshot_download(self.repo, revision=self._hash, allow_patterns=names, tqdm_class=_NoProgress)
+
     def fetch_weights(self, shards: Collection[str], progress: bool) -> None:
-        plans = [hub.hf_hub_download(self._repo, shard, revision=self._hash, dry_run=True) for shard in shards]
+        plans = [hub.hf_hub_download(self.repo, shard, revision=self._hash, dry_run=True) for shard in shards]
         needed = sum(plan.file_size or 0 for plan in plans if plan.will_download)
+        os.makedirs(constants.HF_HUB_CACHE, exist_ok=True)
         if needed > (free := shutil.disk_usage(constants.HF_HUB_CACHE).free):
             raise ModelError(
-                f"{self._repo} needs {needed / 1e9:.1f} GB, but {constants.HF_HUB_CACHE} has {free / 1e9:.1f} GB free; "
+                f"{self.repo} needs {needed / 1e9:.1f} GB, but {constants.HF_HUB_CACHE} has {free / 1e9:.1f} GB free; "
                 "make room, or set HF_HOME to a folder on a larger disk"
             )
         for shard in shards:
@@ -90,6 +95,31 @@ def is_name(name: str) -> bool:
     except hub_errors.HFValidationError:
         return False
     return True
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
+
+
+def repo_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def repo_of(snapshot: Path) -> str | None:
+    """None for a folder outside the cache."""
+    repo = snapshot.parent.parent.name
+    is_cached = snapshot.parent.name == "snapshots" and repo.startswith("models--")
+    return repo.removeprefix("models--").replace("--", "/") if is_cached else None
+
+
+def branches(repository: Path) -> dict[str, str]:
+    """The commit of each branch and tag in the cache."""
+    commits = {}
+    for ref in repository.glob("refs/**/*"):
+        with suppress(OSError, ValueError):
+            if ref.is_file() and is_commit(commit := ref.read_text().strip()):
+                commits[ref.relative_to(repository / "refs").as_posix()] = commit
+    return commits
 
 
 def snapshot(repo: str, revision: str) -> Path | None:
