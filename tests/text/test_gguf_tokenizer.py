@@ -137,6 +137,7 @@ def test_what_the_file_says_overrules_what_its_pre_tokenizer_implies(load):
     assert spell(load(byte_level("dbrx", words=["abc"])), "abc") == ["ab", "c"]
     assert spell(load(byte_level("llama-bpe", add_bos_token=False, add_eos_token=True)), "a") == ["a", "</s>"]
     assert spell(load(byte_level("llama-bpe")), "<s>a") == ["<s>", "a"]
+    assert spell(load(byte_level(merges=[]) | {"merges": None}), "ab") == ["a", "b"]
     composing = load(byte_level(**{"normalizer.nfc": True}))
     assert composing.encode("e\u0301") == composing.encode("é")
 

@@ -14,6 +14,8 @@ _LONGEST_MERGED = 256
 
 
 def stored_merges(stored: StoredTokenizer) -> Merges:
+    if not stored.has("merges") and all(len(one) == 1 or at in stored.added for at, one in enumerate(stored.pieces)):
+        return []  # Writers leave an empty list out.
     merges = stored.array("merges", (str,))
     if _longest(merges) > _longest(stored.pieces) + 1:  # The library finds other faults, but panics at this one.
         raise stored.damaged("a merge is longer than any token")
