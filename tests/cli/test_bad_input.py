@@ -9,6 +9,7 @@ import safetensors.torch
 
 from sooner.engine.engine import Engine
 from sooner.system import hardware
+from sooner.weights.room import WORKING_BYTES
 
 
 def edit_json(path, change):
@@ -102,8 +103,8 @@ def test_too_little_memory(run, monkeypatch):
     run("Hi", "--kv-cache-gb", 10**6).assert_refused("kv_cache_gb", "lower it")
     monkeypatch.setattr(Engine, "_run", raising(MemoryError()))
     run("Hi", "--quiet").assert_refused("memory ran out")
-    monkeypatch.setattr(hardware, "available_memory", lambda: 10**6)
-    run("Hi").assert_refused("GB of memory", "int8")
+    monkeypatch.setattr(hardware, "available_memory", lambda: WORKING_BYTES + 200_000)
+    run("Hi").assert_refused("GB of memory", "weights=int8")
 
 
 def test_unknown_kernels(run, monkeypatch):

@@ -71,11 +71,14 @@ def test_any_budget_that_is_accepted_holds_its_longest_request():
 
 
 def test_weights_need_working_room():
-    check_weights_fit("m", GB, GB + WORKING_BYTES, Options())
-    with pytest.raises(ModelError, match="use weights=int8"):
-        check_weights_fit("m", GB, GB + WORKING_BYTES - 1, Options())
+    savings = {"larger": -GB, "smaller": 0.2 * GB, "smallest": 0.5 * GB}.copy
+    check_weights_fit("m", GB, GB + WORKING_BYTES, savings)
+    with pytest.raises(ModelError, match=r"use smaller \(1.1 GB\), smallest \(0.8 GB\) or a smaller model"):
+        check_weights_fit("m", GB, GB + WORKING_BYTES - 1, savings)
+    with pytest.raises(ModelError, match=r"use smallest \(0.8 GB\) or"):
+        check_weights_fit("m", GB, GB, savings)
     with pytest.raises(ModelError, match="use a smaller model"):
-        check_weights_fit("m", GB, GB, Options(weights="int4"))
+        check_weights_fit("m", GB, GB // 2, savings)
 
 
 def test_the_context_cannot_exceed_the_models():

@@ -1,6 +1,7 @@
 """Weights that a model's files hold, but that would not run."""
 
 import json
+import shutil
 
 import pytest
 import safetensors.torch
@@ -102,6 +103,6 @@ def test_an_adapter_is_refused_beside_the_weights_and_alone(model, tmp_path, bac
     with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload.*'org/base'"):
         answer(tmp_path, backend=backend)
     assert answer(model, tokenizer=tmp_path) == answer(model)
-    save_tiny_model(tmp_path)
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
     with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload.*a folder without it"):
         answer(tmp_path, backend=backend)

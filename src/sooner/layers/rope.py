@@ -33,6 +33,8 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int, *, m
     # Proportional RoPE pairs the dimensions of the whole head, and leaves its slowest waves still.
     width = head_dim if kind == "proportional" else turned
     periods = theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    if "frequency_divisors" in options:  # GGUF's way to state Llama 3's scaling, and Gemma 4's still waves
+        periods = periods * _listed(options, "frequency_divisors", len(periods))
     scale = 1.0
     match kind:
         case "default":
@@ -90,16 +92,19 @@ def _positive(options: Mapping[str, Any], name: str, default: float | None = Non
     return check_number(f"RoPE's {name}", default if value is None else value, 0, above=True)
 
 
+def _listed(options: Mapping[str, Any], name: str, count: int) -> torch.Tensor:
+    if not isinstance(listed := options.get(name), list) or len(listed) != count:
+        raise OptionError(f"RoPE's {name} must list {count} numbers")
+    return torch.tensor([check_number(f"each of RoPE's {name}", one, 0, above=True) for one in listed])
+
+
 def _stretch(options: Mapping[str, Any], max_positions: int) -> float:
     return _positive(options, "factor", max_positions / _positive(options, "original_max_position_embeddings"))
 
 
 def _longrope(periods: torch.Tensor, factor: float, options: Mapping[str, Any]) -> Rope:
     def frequencies(name: str) -> tuple[float, ...]:
-        if not isinstance(listed := options.get(name), list) or len(listed) != len(periods):
-            raise OptionError(f"RoPE's {name} must list {len(periods)} numbers")
-        factors = torch.tensor([check_number(f"each of RoPE's {name}", one, 0, above=True) for one in listed])
-        return tuple((1.0 / (factors * periods)).tolist())
+        return tuple((1.0 / (_listed(options, name, len(periods)) * periods)).tolist())
 
     short_length = check_integer("original_max_position_embeddings", options["original_max_position_embeddings"], 2)
     scale = _positive(options, "attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(short_length)))

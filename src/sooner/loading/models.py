@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from sooner.models.layout import DecoderLayout
 from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
-from sooner.options import Options
+from sooner.options import QUANTISED, Options
 from sooner.parallel.ranks import Ranks, neighbours
 from sooner.sampling.sampler import Sampler
 from sooner.speculation.draft_choices import ModelChoice
@@ -84,36 +85,44 @@ def load_models(
         if mtp and mtp_layout and not mtp.model and not room.fits(needed + mtp_layout.bytes, available):
             mtp_layout = None  # Nobody asked for it.
         needed += mtp_layout.bytes if mtp_layout else 0
-        left = sharing.allotment.left_beside(names, needed, options) if sharing.allotment else None
-        room.check_weights_fit(names, needed, available, options)
+        savings = partial(_savings, layouts[0], neighbours(count) if device == CPU else 1)
+        left = sharing.allotment.left_beside(names, needed, savings) if sharing.allotment else None
+        room.check_weights_fit(names, needed, available, savings)
+        if whole and whole.architecture.is_quantised and sources[0].weights in QUANTISED:
+            logger.warning("weights=%s leaves %s as it is stored: %s", options.weights, sources[0].name, whole.formats)
 
         ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
         backend = make_backend(device, options, threads, next(filter(None, layouts), None))
         backend.loaded = sharing.matrices
         bar = stack.enter_context(_progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
-        loaded: list[tuple[Model, object, str]] = []
+        loaded: list[tuple[Model, str, str]] = []
         for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
             if layout:
                 load = ranks.load if ranks and not loaded else Decoder
                 decoder = load(layout, backend, lambda size: bar.advance(task, size))
-                loaded.append((decoder, layout.dtype, backend.description))
+                loaded.append((decoder, layout.formats, backend.description))
             else:
                 loaded.append(_adapt(source, folder, str(device), options.threads, sharing, is_draft=bool(loaded)))
                 bar.advance(task, size)
-        target, dtype, runner = loaded[0]
+        target, formats, runner = loaded[0]
         networks, head = [], None
         if isinstance(target, Decoder) and whole:
             networks = [load_network(one, target, whole, backend) for one in learned_layouts]
             head = MtpNetwork(mtp_layout, target, backend) if mtp_layout else None
     if not (layouts[0] and backend.batch_invariant) and _is_first_use(sources[0].given):
         logger.warning("on %s, rounding can vary with the batch and the drafts, and with it the text", runner)
-    runner = f"{str(dtype).removeprefix('torch.')} on {runner}" + f", {count} ranks" * (count > 1)
+    memory = f" ({(whole.bytes if whole else sizes[0]) / room.GB:.3g} GB)" * bool(sizes[0])
+    runner = f"{formats}{memory} on {runner}" + f", {count} ranks" * (count > 1)
     sampler = _device_sampler(backend.guesses, threads) if layouts[0] and backend.guesses is not None else None
     free = ranks.least_free_memory() if ranks else free_memory(device)
     if left is not None:  # What is free just now depends on how far the other replicas have loaded.
         free = left // neighbours(count)
     return Loaded(runner, [model for model, _, _ in loaded], networks, head, sampler or Sampler(threads), free)
+
+
+def _savings(layout: DecoderLayout | None, ranks: int) -> dict[str, float]:
+    return {name: saved * ranks for name, saved in layout.savings().items()} if layout else {}
 
 
 def _device_sampler(guesses: torch.Tensor, threads: int) -> Sampler:
@@ -127,12 +136,12 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
-        raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use weights=int8") from None
+        raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use smaller weights") from None
 
 
 def _adapt(
     source: Source, folder: Path | None, device: str, threads: int | None, sharing: Sharing, *, is_draft: bool
-) -> tuple[Model, torch.dtype, str]:
+) -> tuple[Model, str, str]:
     from sooner.models.adapter import TransformersModel
     from sooner.models.pretrained import load_pretrained
 
@@ -142,7 +151,7 @@ def _adapt(
     if folder and key not in sharing.modules:
         sharing.modules[key] = load_pretrained(folder, source.weights, device, is_draft=is_draft)
     module = sharing.modules.get(key, source.given)
-    return TransformersModel(module), module.dtype, f"transformers ({module.device})"
+    return TransformersModel(module), str(module.dtype).removeprefix("torch."), f"transformers ({module.device})"
 
 
 def _is_first_use(given: object) -> bool:

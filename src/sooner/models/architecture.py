@@ -1,4 +1,4 @@
-"""What a model is, from its config.json alone."""
+"""What a model is, from its config.json or its GGUF metadata alone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from sooner.models.config import Config, refuse_quantised
 from sooner.models.registry import Build, Family, families
 from sooner.models.transformer import Transformer
 from sooner.weights.folder import model_name, read_json
+from sooner.weights.gguf import model as gguf
 from sooner.weights.wanted import Inventory, Supplier
 
 _WRAPPER_RENAMES = {"model.language_model.": "model.", "language_model.": ""}
@@ -37,26 +38,31 @@ class Architecture:
     config: Config
     renames: Mapping[str, str]
     _build: Build
+    is_quantised: bool = False
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
         """Builds it once without weights, which checks every setting that it reads."""
-        path = folder / "config.json"
-        stored = read_json(path)
+        path, file = folder / "config.json", gguf.read_model(folder) if folder.is_file() else None
+        stored = file.settings if file else read_json(path)
         family, build, text = _find_family(folder, stored)
         refuse_quantised(folder, stored)
         settings, renames = family.complete(text), {**_WRAPPER_RENAMES, **family.renames}
         if text is not stored:
             settings["tie_word_embeddings"] = stored.get("tie_word_embeddings", True) or text.get("tie_word_embeddings")
         try:
-            architecture = cls(family, Config(settings), renames, build)
+            architecture = cls(family, Config(settings), renames, build, bool(file and file.is_quantised))
             if not architecture.outline().builder.caches:
                 raise UnsupportedSettingError("no layer of attention")
         except UnsupportedSettingError as error:
+            if file:
+                raise gguf.unsupported(folder, error) from None
             raise UnsupportedArchitectureError(
                 f"{model_name(folder)} has {error}; the native decoder lacks that, so use backend=transformers"
             ) from None
         except OptionError as error:
+            if file:
+                raise gguf.inconsistent(folder, error) from None
             raise ModelError(f"{path}: {error}; correct the file or use another model") from None
         return architecture
 

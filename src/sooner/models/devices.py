@@ -30,6 +30,8 @@ def asks_for_gpu(options: Options) -> bool:
 
 
 def explain_gpu_gaps(architecture: Architecture) -> str | None:
+    if architecture.is_quantised:
+        return "the GPU kernels cannot multiply weights that are stored quantised"
     network, _, builder = architecture.outline()
     missing = missing_operations(lambda ops: network(Forward(ops)), builder.caches)
     return f"the GPU kernels lack what {architecture.family.name} needs ({', '.join(missing)})" if missing else None
@@ -50,7 +52,8 @@ def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.de
     gaps = next(filter(None, map(explain_gpu_gaps, natives)), None)
     if obstacle := gaps or _obstacle_to_triton(device):
         if not is_automatic or options.backend == "triton":
-            raise OptionError(f"{gaps}; use device=cpu, or backend=transformers" if gaps else obstacle)
+            other = "" if any(one.is_quantised for one in natives) else ", or backend=transformers"
+            raise OptionError(f"{gaps}; use device=cpu{other}" if gaps else obstacle)
         logger.warning("running on the CPU, since %s", obstacle)
         return CPU
     return device

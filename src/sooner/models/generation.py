@@ -12,6 +12,7 @@ from sooner.options import ALL_SETTINGS
 from sooner.sampling.params import MAX_BIAS, SamplingParams
 from sooner.sampling.rules import Ids, ModelRules
 from sooner.weights.folder import model_name, read_json
+from sooner.weights.gguf.generation import read_generation, unsupported_sampling
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # What transformers can do and Sooner cannot, with the value at which it does nothing.
@@ -52,18 +53,33 @@ class GenerationDefaults:
 
     @classmethod
     def from_folder(cls, folder: Path, ignored: Collection[str] = ()) -> Self:
+        if folder.is_file():
+            return cls._from_gguf(folder, ignored)
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else None
         return cls.from_settings(read_json(folder / "config.json"), generation, model_name(folder), ignored)
 
     @classmethod
+    def _from_gguf(cls, path: Path, ignored: Collection[str]) -> Self:
+        settings, model = read_generation(path), model_name(path)
+        for name in unsupported_sampling(settings):
+            if name not in ignored and ALL_SETTINGS not in ignored:
+                raise refuse_setting(model, name, f"in its metadata, {name}={settings[name]!r:.60} is not supported")
+        return cls.from_settings({}, settings, model, ignored, origin="its metadata")
+
+    @classmethod
     def from_settings(
-        cls, config: Mapping[str, Any], generation: Mapping[str, Any] | None, model: str, ignored: Collection[str] = ()
+        cls,
+        config: Mapping[str, Any],
+        generation: Mapping[str, Any] | None,
+        model: str,
+        ignored: Collection[str] = (),
+        origin: str = "generation_config.json",
     ) -> Self:
         """As in transformers, config.json stands in for a generation_config.json that is not there."""
         text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
         parts = [("config.json", text_config), ("config.json", config)]
-        parts += [] if generation is None else [("generation_config.json", generation)]
+        parts += [] if generation is None else [(origin, generation)]
         eos_token_ids = frozenset(token for file, part in parts for token in _read_eos(part, f"{model}: {file}"))
         stored = {
             name: value

@@ -1,15 +1,18 @@
 """A model's architecture, matched against its checkpoint before any weight is loaded."""
 
 import sys
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
 
 from sooner.backends.base import Backend, Matrix
+from sooner.backends.block_formats import Band, MixedFormat
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
 from sooner.models.base import ExpertShare
 from sooner.models.transformer import EMBEDDING, HEAD, Transformer
+from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import refuse_unused
@@ -44,6 +47,17 @@ class DecoderLayout:
         return sum(self._sizes.values())
 
     @property
+    def formats(self) -> str:
+        """Those that take a hundredth of the memory or more, from the commonest."""
+        sizes: defaultdict[str, float] = defaultdict(float)
+        for wanted, size in self._sizes.items():
+            format = self.reader.spec(wanted).dtype
+            bands = format.bands if isinstance(format, MixedFormat) else (Band(1, format),)
+            for rows, own in bands:
+                sizes[str(own).removeprefix("torch.")] += size * rows / sum(band.rows for band in bands)
+        return "+".join(name for name in sorted(sizes, key=lambda name: -sizes[name]) if sizes[name] > self.bytes / 100)
+
+    @property
     def step_bytes(self) -> float:
         """Of the weights that one token reads."""
         return sum(map(self._read_bytes, self._sizes))
@@ -62,6 +76,15 @@ class DecoderLayout:
     def for_rank(self, shard: Shard) -> "DecoderLayout":
         return DecoderLayout(self.architecture, self.checkpoint, self._weights, shard)
 
+    def savings(self) -> dict[str, float]:
+        """The bytes that other formats of this model would save."""
+        if self.checkpoint.folder.is_file():
+            sizes = room.gguf_sizes(sum(wanted.spec(torch.uint8).bytes for wanted in self._sizes))
+        else:
+            readers = {f"weights={name}": self.reader.with_format(name) for name in ("auto", "int8", "int4")}
+            sizes = {name: sum(one.spec(wanted).bytes for wanted in self._sizes) for name, one in readers.items()}
+        return {name: self.bytes - size for name, size in sizes.items()}
+
     def copy_head(self, weights: str, backend: Backend) -> Matrix:
         """For a drafter, which may round it further than the model itself may."""
         return self.reader.with_format(weights).load(replace(self.head, role="body"), backend)
@@ -78,7 +101,7 @@ class DecoderLayout:
     def refuse_unused(self) -> None:
         used = {*self._shapes, self.reader.stored_name(f"{HEAD}.weight")}  # A tied head may be stored too.
         used.update(map(self.reader.stored_name, (f"{module}weight" for module in self._outline.builder.ignored)))
-        refuse_unused(self.checkpoint.folder, self.checkpoint.names, used)
+        refuse_unused(self.checkpoint.folder, self.checkpoint.names, used, self.checkpoint.spell)
 
     def _read_bytes(self, wanted: WantedMatrix) -> float:
         return self._sizes[wanted] * (wanted.chosen / wanted.experts if wanted.experts else wanted.role != "table")

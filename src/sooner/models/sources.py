@@ -33,7 +33,7 @@ class Source:
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     folder: Path | None = None
-    """Of its small files. None for a loaded model."""
+    """Of its small files, or its GGUF file. None for a loaded model."""
 
     def fetch_weights(self, progress: bool) -> Path:
         return find_model(self.given, progress=progress, found=self.folder)
@@ -100,7 +100,12 @@ def check_tokenizers(target: Source, draft: Source) -> None:
 
 
 def _is_faster_on_transformers(architecture: Architecture, folder: Path, options: Options) -> bool:
-    if options.backend != "auto" or not asks_for_gpu(options) or not (gaps := explain_gpu_gaps(architecture)):
+    if (
+        options.backend != "auto"
+        or folder.is_file()
+        or not asks_for_gpu(options)
+        or not (gaps := explain_gpu_gaps(architecture))
+    ):
         return False
     if importlib.util.find_spec("transformers") is None:
         return False
@@ -109,6 +114,12 @@ def _is_faster_on_transformers(architecture: Architecture, folder: Path, options
 
 
 def _native_architecture(folder: Path, options: Options) -> Architecture | None:
+    if folder.is_file():
+        if options.backend == "transformers":
+            raise OptionError(
+                f"backend=transformers runs no GGUF file; drop it, or use the safetensors of {folder.name}"
+            )
+        return Architecture.from_folder(folder)
     if is_learned_drafter(folder):
         raise ModelError(f"{model_name(folder)} is a drafter, not a language model; give it as the draft of its model")
     reason = "backend=transformers needs that package"

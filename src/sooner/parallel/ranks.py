@@ -89,7 +89,7 @@ class Ranks:
     def __init__(self, target: Source, whole: DecoderLayout, device: torch.device, options: Options) -> None:
         size, folder = options.tensor_parallel, whole.checkpoint.folder
         # Other hosts have caches of their own.
-        model = os.fspath(target.given) if torchrun.size() > 1 else str(folder.resolve())
+        model = os.fspath(target.given) if torchrun.size() > 1 else str(folder.absolute())
         fingerprint = whole.checkpoint.fingerprint()
         job = _Job(model, fingerprint, size, target.weights, options.backend, str(device), options.threads)
         self._device, self._size = device, size
@@ -157,7 +157,7 @@ def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderS
         layout = DecoderLayout(architecture, checkpoint, job.weights, Shard(group.rank, job.size))
         if checkpoint.fingerprint() != job.fingerprint:
             raise ModelError(f"its copy of {job.model} differs from that of rank 0; name a revision, or copy it again")
-        room.check_weights_fit(f"its shard of {job.model}", layout.bytes, free_memory(device), options)
+        room.check_weights_fit(f"its shard of {job.model}", layout.bytes, free_memory(device), layout.savings)
         backend = make_backend(device, options, threads, layout)
         return DecoderShard(layout, backend, group), backend
 

@@ -1,6 +1,7 @@
 """Writes a drafter in the layout of the `speculators` package, which vLLM reads too."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,9 +57,10 @@ class Exporter:
         is_eagle, name = self.method == "eagle3", model_name(self.target_folder)
         layers = picked(*_LAYER_KEYS) | {"model_type": "qwen3" if has_qk_norms else "llama", "hidden_act": "silu"}
         layers |= {"vocab_size": self.target.vocab_size, "max_position_embeddings": self.target.max_positions}
+        stored = {} if self.target_folder.is_file() else read_json(self.target_folder / "config.json")
         verifier = {
-            "name_or_path": str(self.target_folder.resolve()) if name == str(self.target_folder) else name,
-            "architectures": read_json(self.target_folder / "config.json").get("architectures") or [],
+            "name_or_path": os.path.abspath(self.target_folder) if name == str(self.target_folder) else name,
+            "architectures": stored.get("architectures") or [],
         }
         return {
             "architectures": [_CLASSES[self.method]],

@@ -8,6 +8,8 @@ from typing import IO, Self
 
 import torch
 
+from sooner.backends.block_formats import BlockFormat
+from sooner.backends.blocks import Rows
 from sooner.errors import ModelError, one_line
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -17,6 +19,9 @@ RUN_BYTES = 8 << 20
 
 class Checkpoint(ABC):
     """Opening one checks its files' headers and lengths, but reads no weights."""
+
+    kv_type = torch.float16
+    """Of the keys, values and hidden states that are kept beside quantised weights."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,9 +51,9 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """A private copy of the tensor, in its stored type."""
+        """A private copy of the tensor, in its stored type, or in float32 if that is quantised."""
 
-    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
+    def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[Rows]:
         """Some rows of the last dimension, in runs that are each valid until the next is taken."""
         yield self.read(name, shape).flatten(0, -2)[rows.start : rows.stop]
 
@@ -56,7 +61,11 @@ class Checkpoint(ABC):
         """Tells these weights from others, for whatever is stored or shared."""
         raise NotImplementedError
 
-    def dtype(self, name: str) -> torch.dtype:
+    def spell(self, name: str) -> str:
+        """What the files call this tensor, for messages."""
+        return name
+
+    def dtype(self, name: str) -> torch.dtype | BlockFormat:
         return self._allowed_type(name, TYPES)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:

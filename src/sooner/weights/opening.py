@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.gguf.checkpoint import GgufCheckpoint
 from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    return SafetensorsCheckpoint(path)
+    return GgufCheckpoint(path) if path.is_file() else SafetensorsCheckpoint(path)

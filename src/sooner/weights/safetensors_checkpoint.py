@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sooner.errors import ModelError, one_line
-from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.checkpoint import TYPES, Checkpoint
 from sooner.weights.folder import explain_damage, weight_files
 
 _SAMPLED_BYTES = 4096
@@ -57,7 +57,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
         self._check_shape(name, shape)
-        dtype, (file, offset, _) = self.dtype(name), self._places[name]
+        dtype, (file, offset, _) = self._allowed_type(name, TYPES), self._places[name]
         for run in self._read_bytes(name, file, offset, shape[-1] * dtype.itemsize, rows):
             yield run.view(dtype)
 

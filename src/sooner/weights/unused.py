@@ -1,11 +1,12 @@
 """Finds the weights that a checkpoint holds and its configuration leaves out."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from sooner.errors import ModelError
 from sooner.weights.folder import model_name
+from sooner.weights.gguf.model import unsupported
 
 _LAYER = re.compile(r"(.*?\.)\d+\.")
 _NOT_LEARNED = re.compile(
@@ -16,7 +17,7 @@ _MTP_INPUT = "eh_proj.weight"
 """Marks a layer that guesses further tokens. DeepSeek and GLM number those on from the model's own layers."""
 
 
-def refuse_unused(folder: Path, stored: Collection[str], used: Collection[str]) -> None:
+def refuse_unused(folder: Path, stored: Collection[str], used: Collection[str], spell: Callable[[str], str] = str) -> None:
     """Only the layers and modules that run matter: a vision tower or another head beside them changes no answer."""
     stacks = {layer[1] for name in used if (layer := _LAYER.match(name))}
     modules = {name.rpartition(".")[0] for name in used}
@@ -29,6 +30,8 @@ def refuse_unused(folder: Path, stored: Collection[str], used: Collection[str]) 
 
     if unused := sorted(filter(matters, set(stored).difference(used))):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        if folder.is_file():
+            raise unsupported(folder, f"the tensor {spell(unused[0])}{others}")
         raise ModelError(
             f"{model_name(folder)} holds the tensor {unused[0]}{others}, which its config.json leaves unused; "
             "use the config.json that belongs to these weights"

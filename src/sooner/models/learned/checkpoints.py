@@ -17,6 +17,8 @@ _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 def is_learned_drafter(folder: Path) -> bool:
     """From its configuration, or else from its tensors, if they are there."""
+    if folder.is_file():
+        return False
     config = read_json(folder / "config.json")
     classes = str(config.get("architectures")).lower()
     if any(key in config for key in _TELLING_KEYS) or any(name in classes for name in ("eagle", "dflash", "dspark")):
