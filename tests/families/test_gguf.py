@@ -5,7 +5,6 @@ import random
 import gguf
 import pytest
 
-from sooner.backends.reference import ReferenceBackend
 from sooner.models.registry import families
 from support.decoders import chain_logits, load_decoder, random_tokens, relative_error
 from support.gguf_files import write_gguf

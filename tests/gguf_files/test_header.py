@@ -1,4 +1,5 @@
 import contextlib
+import os
 import random
 import struct
 import tracemalloc
@@ -81,9 +82,9 @@ def test_other_formats_are_named(path, start, message):
 
 
 def test_every_truncation_is_noticed(path):
-    whole, last = path.read_bytes(), read_header(path).tensors["blocks"]
-    for length in range(last.offset + last.bytes):
-        path.write_bytes(whole[:length])
+    last = read_header(path).tensors["blocks"]
+    for length in reversed(range(last.offset + last.bytes)):
+        os.truncate(path, length)
         with pytest.raises(ModelError, match="truncated"):
             read_header(path)
 

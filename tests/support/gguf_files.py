@@ -1,9 +1,19 @@
 """Writes small GGUF files with the `gguf` package."""
 
+import struct
+
 import gguf
 import numpy as np
 
 Type = gguf.GGMLQuantizationType
+
+
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(self, val, vtype, add_vtype, sub_type=None):
+        """The package cannot write an empty list, which a tokenizer without merges needs."""
+        if val == []:
+            return struct.pack("<IIQ", vtype, gguf.GGUFValueType.STRING, 0)
+        return super()._pack_val(val, vtype, add_vtype, sub_type)
 
 
 def write_gguf(path, metadata, tensors=None, *, per_file=0, **options):
@@ -12,7 +22,7 @@ def write_gguf(path, metadata, tensors=None, *, per_file=0, **options):
     `per_file` splits the model into files of so many tensors.
     """
     metadata = dict(metadata)
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), split_max_tensors=per_file, **options)
+    writer = _Writer(path, metadata.pop("general.architecture", "llama"), split_max_tensors=per_file, **options)
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)

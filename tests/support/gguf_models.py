@@ -39,6 +39,7 @@ TOKENIZER = {
     "tokenizer.ggml.pre": "gpt-2",
     "tokenizer.ggml.tokens": [letter for _, letter in sorted(bytes_to_unicode().items())] + SPECIAL_TOKENS,
     "tokenizer.ggml.token_type": [1] * 256 + [3] * len(SPECIAL_TOKENS),
+    "tokenizer.ggml.merges": [],
     "tokenizer.ggml.eos_token_id": EOS_TOKEN_ID,
     "tokenizer.ggml.add_bos_token": False,
     "tokenizer.chat_template": CHAT_TEMPLATE,

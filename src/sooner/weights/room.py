@@ -47,7 +47,7 @@ def check_weights_fit(name: str, weight_bytes: int, available: int, savings: Sav
 
 
 def gguf_sizes(weights: int) -> dict[str, float]:
-    return {f"a {name} file": weights * bits / 8 for name, bits in _GGUF_BITS.items()}
+    return {f"its {name} file": weights * bits / 8 for name, bits in _GGUF_BITS.items()}
 
 
 def _smaller(weight_bytes: int, available: int, savings: Savings) -> str:

@@ -17,7 +17,9 @@ _MTP_INPUT = "eh_proj.weight"
 """Marks a layer that guesses further tokens. DeepSeek and GLM number those on from the model's own layers."""
 
 
-def refuse_unused(folder: Path, stored: Collection[str], used: Collection[str], spell: Callable[[str], str] = str) -> None:
+def refuse_unused(
+    folder: Path, stored: Collection[str], used: Collection[str], spell: Callable[[str], str] = str
+) -> None:
     """Only the layers and modules that run matter: a vision tower or another head beside them changes no answer."""
     stacks = {layer[1] for name in used if (layer := _LAYER.match(name))}
     modules = {name.rpartition(".")[0] for name in used}
