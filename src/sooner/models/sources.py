@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sooner.errors import ModelError, OptionError
+from sooner.models import modelfile
 from sooner.models.architecture import Architecture, UnsupportedArchitectureError
 from sooner.models.devices import asks_for_gpu, explain_gpu_gaps
 from sooner.models.generation import GenerationDefaults, refuse_setting
@@ -17,7 +18,8 @@ from sooner.models.learned.checkpoints import is_learned_drafter
 from sooner.options import QUANTISED, Options
 from sooner.sampling.rules import ModelRules
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model, model_name, refuse_adapter
+from sooner.weights import ollama
+from sooner.weights.folder import find_model, find_tokenizer, model_name, refuse_adapter
 
 logger = logging.getLogger("sooner")
 
@@ -62,7 +64,7 @@ def inspect_model(
         raise OptionError(
             f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
         )
-    return Source(
+    source = Source(
         given,
         model_name(folder),
         weights or ("int8" if architecture else "auto"),
@@ -71,6 +73,17 @@ def inspect_model(
         GenerationDefaults.from_folder(folder, options.ignore_settings),
         folder,
     )
+    manifest = ollama.manifest_of(given, folder)
+    return _with_modelfile(source, manifest, options) if manifest else source
+
+
+def _with_modelfile(source: Source, manifest: ollama.Manifest, options: Options) -> Source:
+    ignored = options.ignore_settings
+    if options.chat_template is None:
+        modelfile.check_template(manifest, ignored, has_jinja=source.tokenizer.has_chat_template)
+    tokenizer = source.tokenizer.with_opening(modelfile.read_opening(manifest, ignored))
+    defaults = modelfile.with_parameters(source.defaults, manifest, ignored)
+    return replace(source, name=manifest.name, tokenizer=tokenizer, defaults=defaults)
 
 
 def read_rules(target: Source) -> ModelRules:
@@ -160,5 +173,5 @@ def _read_tokenizer(given: Any, options: Options) -> Tokenizer:
     if isinstance(given, Tokenizer):
         return given
     if isinstance(given, str | os.PathLike):
-        return Tokenizer.from_folder(find_model(given, weights=False, progress=options.progress))
+        return Tokenizer.from_folder(find_tokenizer(given, progress=options.progress))
     return Tokenizer.from_transformers(given)

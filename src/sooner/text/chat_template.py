@@ -2,9 +2,9 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sooner.data.lines import read_lines
 from sooner.errors import ModelError, OptionError, RequestError, one_line, suggest
@@ -13,6 +13,19 @@ from sooner.weights.folder import read_optional_json
 
 ROLES = ("system", "user", "assistant", "tool", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Opening(NamedTuple):
+    """What a model puts before every conversation."""
+
+    system: str = ""
+    """Unless the conversation begins with its own."""
+    messages: Sequence[Mapping[str, Any]] = ()
+
+    def before(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        if messages[0]["role"] in ("system", "developer"):
+            return [messages[0], *self.messages, *messages[1:]]
+        return [*[{"role": "system", "content": self.system}] * bool(self.system), *self.messages, *messages]
 
 
 class ChatTemplate:

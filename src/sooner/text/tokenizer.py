@@ -1,5 +1,6 @@
 """Text to token ids and back, from a model's tokenizer.json or its GGUF file."""
 
+import copy
 import hashlib
 import json
 import re
@@ -12,7 +13,7 @@ from typing import Any, Self
 import tokenizers
 
 from sooner.errors import ModelError, RequestError
-from sooner.text.chat_template import ChatTemplate
+from sooner.text.chat_template import ChatTemplate, Opening
 from sooner.text.gguf.reader import read_gguf_tokenizer
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
@@ -46,6 +47,7 @@ class Tokenizer:
         self._special_tokens = special_tokens
         self._backend = backend
         self._template = template
+        self._opening = Opening()
         self._decoder = backend.decoder
         self._added = backend.get_added_tokens_decoder()
         self._special_ids = frozenset(token for token, added in self._added.items() if added.special)
@@ -84,7 +86,13 @@ class Tokenizer:
         return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token="?")), None, {})
 
     def with_template(self, source: str) -> Self:
-        return type(self)(self._backend, ChatTemplate({"default": source}, self._special_tokens), self._special_tokens)
+        template = ChatTemplate({"default": source}, self._special_tokens)
+        return type(self)(self._backend, template, self._special_tokens).with_opening(self._opening)
+
+    def with_opening(self, opening: Opening) -> Self:
+        changed = copy.copy(self)
+        changed._opening = opening
+        return changed
 
     def template_mentions(self, text: str) -> bool:
         return self._template is not None and text in self._template.source
@@ -140,7 +148,8 @@ class Tokenizer:
             raise RequestError(
                 "this model has no chat template; send a plain prompt, or use its instruction-tuned version"
             )
-        masked, variables, substitutes = self._markers.mask_chat(self._template.check(messages), variables)
+        messages = self._opening.before(self._template.check(messages))
+        masked, variables, substitutes = self._markers.mask_chat(messages, variables)
         if spell_tools:
             masked = spell_out_tools(masked, variables.pop("tools", None) or ())
         opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
