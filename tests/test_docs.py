@@ -37,7 +37,7 @@ def blocks(page, language):
 def commands(page):
     """The words after `sooner`, and whether another program starts it."""
     for line in "".join(blocks(page, "sh")).splitlines():
-        if found := re.search(r"\bsooner ((?:run|serve|bench|replay|check|train) .*)", line):
+        if found := re.search(r"\bsooner ((?:run|serve|bench|replay|check|train|list) .*)", line):
             yield shlex.split(found[1], comments=True), found.start() > 0
 
 

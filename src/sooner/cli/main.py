@@ -14,6 +14,7 @@ from sooner.cli import interrupts, terminal, vllm_flags
 from sooner.cli.bench import bench
 from sooner.cli.check import check
 from sooner.cli.flags import expand_flag_groups
+from sooner.cli.list_models import list_models
 from sooner.cli.replay import replay
 from sooner.cli.run import run
 from sooner.cli.serve import serve
@@ -42,6 +43,7 @@ def _on_first_rank(command: Callable[..., None]) -> Callable[..., None]:
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (run, serve, bench, check, replay, train):
     app.command()(expand_flag_groups(_on_first_rank(command)))
+app.command("list")(list_models)
 
 
 def _print_version(is_asked: bool) -> None:

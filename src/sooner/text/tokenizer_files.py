@@ -8,7 +8,8 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from sooner.errors import ModelError, one_line
-from sooner.weights.folder import explain_damage, read_optional_json
+from sooner.text.vocabulary import Vocabulary
+from sooner.weights.folder import explain_damage, read_json, read_optional_json
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -27,6 +28,17 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any], 
         raise ModelError(f"{folder} lists malformed special tokens ({one_line(error)}); download it again") from None
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     return backend, config, special_tokens
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    """Quicker than building the tokenizer. Tokens that only the configuration adds are left out."""
+    stored = read_json(path := folder / "tokenizer.json")
+    try:
+        added = {one["id"]: one["content"] for one in stored["added_tokens"]}
+        pieces = {token: piece for piece, token in stored["model"]["vocab"].items()} | added
+    except (AttributeError, KeyError, TypeError):
+        raise explain_damage(path, "does not list its tokens") from None
+    return Vocabulary([pieces.get(token) for token in range(len(pieces))], added)
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:

@@ -1,6 +1,6 @@
 """What a draft model must share with its target. It can be read without building a tokenizer."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Vocabulary:
     pieces: Sequence[str | None]
     """By id."""
-    added: Container[int]
+    added: Collection[int]
 
     def explain_mismatch(self, draft: "Vocabulary") -> str | None:
         """Why a draft model with that vocabulary cannot serve this one's model; None if it can."""
