@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from sooner import SamplingParams
+from sooner import ModelError, SamplingParams
 from sooner.cli.main import execute
 from sooner.models.generation import GenerationDefaults
 from sooner.weights.opening import open_checkpoint
@@ -200,3 +200,19 @@ def test_a_drafter_is_trained_for_it(converted, tmp_path):
     plain, drafted = (load(target, *one).generate(prompts[:8], greedy) for one in ([], [tmp_path / "out"]))
     assert [*map(text_of, drafted)] == [*map(text_of, plain)]
     assert sum(one.stats.accepted_tokens for one in drafted) > sum(one.stats.steps for one in drafted)
+
+
+def test_a_table_in_a_second_file(converted, tmp_path):
+    folder, metadata, tensors = converted("gemma4_text")
+    table = {(name := "per_layer_token_embd.weight"): tensors.pop(name)}
+    path = save(tmp_path / "no-ple-model.gguf", metadata, tensors)
+    save(tmp_path / "ple-other.gguf", metadata | {"general.name": "other"}, table)
+    with pytest.raises(ModelError, match=r"lacks the table.*ple-\*\.gguf"):
+        load(path)
+    with pytest.raises(ModelError, match="only a vocabulary or a table"):
+        load(save(tmp_path / "ple-F32.gguf", metadata, table))
+    assert_same_logits(path, folder)
+    save(tmp_path / "ple-zeros.gguf", metadata, {name: 0 * table[name]})
+    with pytest.raises(ModelError, match="both hold a table"):
+        load(path)
+    assert_same_logits(path.rename(tmp_path / "no-ple-F32.gguf"), folder)

@@ -45,7 +45,7 @@ class Keys:
         self.tensors: Mapping[str, TensorInfo] = header.tensors
         self.metadata, self._prefix = header.metadata, f"{architecture}."
         self._read: set[str] = set()
-        self.blocks = self.size("block_count", at_most=_MOST_LAYERS)
+        self.blocks = self.size("block_count", at_most=min(_MOST_LAYERS, len(header.tensors)))
         self.layers = self.blocks - self.count("nextn_predict_layers", at_most=self.blocks - 1)
         """Without those that predict further tokens."""
 

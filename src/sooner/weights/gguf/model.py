@@ -11,6 +11,7 @@ from sooner.weights.gguf.architectures import DIALECTS
 from sooner.weights.gguf.header import Header, read_header
 from sooner.weights.gguf.keys import Keys, UnsupportedError
 from sooner.weights.gguf.names import Names
+from sooner.weights.gguf.table_file import TABLE, with_table
 from sooner.weights.gguf.views import View, find_views
 
 _NOT_MODELS = {
@@ -43,6 +44,8 @@ def read_model(path: Path) -> GgufModel:
             f"{model_name(path)} has the GGUF architecture {architecture!r:.60}; "
             f"use the model's safetensors, or a file of {', '.join(DIALECTS)}"
         )
+    if not header.tensors.keys() - {TABLE}:
+        raise ModelError(f"{model_name(path)} holds only a vocabulary or a table; give the model's own file")
     try:
         return _translate(header, architecture)
     except UnsupportedError as error:
@@ -67,6 +70,8 @@ def _translate(header: Header, architecture: str) -> GgufModel:
         raise UnsupportedError("an MTP head without its model")
     settings = dialect.read(keys)
     keys.refuse_unread()
+    if (settings.get("hidden_size_per_layer_input") or settings.get("ple_layer_ids")) and TABLE not in header.tensors:
+        header = with_table(header, architecture)
     names = Names(dialect.names, keys.layers)
     for name in header.tensors:  # They would pass for an unused MTP head.
         if name.startswith(f"blk.{keys.blocks}."):
