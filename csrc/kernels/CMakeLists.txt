@@ -4,7 +4,7 @@ find_package(OpenMP COMPONENTS CXX)
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE module.cpp dispatch.cpp team.cpp batch.cpp program.cpp kv_store.cpp
-  state_store.cpp)
+  state_store.cpp repack.cpp)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_kernels PRIVATE OpenMP::OpenMP_CXX)
 endif()

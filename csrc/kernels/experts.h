@@ -116,55 +116,52 @@ inline void group_by_expert(const Routing& routing, int experts) {
 }
 
 // A row is normalised and rounded once, and then copied to each of its experts.
-template <class F>
+template <class Inputs>
 void scatter_inputs(const Linear& op, const Routing& routing, int chosen, Worker& worker) {
   const int groups = group_count(*op.matrix);
   const Range mine = worker.part(op.rows * groups);
   for (int row = mine.begin / groups; row * groups < mine.end; ++row) {
-    typename F::Inputs* targets[kMaxChosen];
+    Inputs* targets[kMaxChosen];
     int heights[kMaxChosen];
     for (int rank = 0; rank < chosen; ++rank) {
       const Choice& choice = routing.choices[row * chosen + rank];
       const Range block = routing.blocks[choice.block].places;
-      targets[rank] = staged_block<F>(op, block) + (choice.place - block.begin) * kChunkGroups;
+      targets[rank] = staged_block<Inputs>(op, block) + (choice.place - block.begin) * kChunkGroups;
       heights[rank] = block.end - block.begin;
     }
     const Range wanted{larger(mine.begin - row * groups, 0), smaller(mine.end - row * groups, groups)};
     for_each_group(op, row, wanted, [&](int g, const Group& group) {
-      typename F::Inputs rounded;
+      Inputs rounded;
       rounded.assign(group);
       for (int rank = 0; rank < chosen; ++rank) targets[rank][staged_offset(g, heights[rank])] = rounded;
     });
   }
 }
 
-template <class F>
+template <class Inputs>
 void stage_places(const Linear& op, const Routing& routing, Worker& worker) {
   const Range mine = worker.part(routing.count);
   for (int block = 0; block < *routing.block_count; ++block) {
     const Range places = routing.blocks[block].places;
     for (int place = larger(places.begin, mine.begin); place < smaller(places.end, mine.end); ++place) {
-      stage_row<F>(op, place, places, {0, group_count(*op.matrix)});
+      stage_row<Inputs>(op, place, places, {0, group_count(*op.matrix)});
     }
   }
 }
 
-// Calls `stage`, and then multiplies each block's rows by its expert's matrix.
-template <class F, class Stage>
+// Calls `stage` for each band, and then multiplies each block's rows by its expert's matrix.
+template <class Stage>
 void multiply_blocks(const Linear& op, const Routing& routing, Worker& worker, Stage stage) {
   const int panels = panel_count(*op.matrix), items = *routing.block_count * panels;
   const int first = worker.part(items).begin;
   const auto [first_expert, first_places] = routing.blocks[first / panels];
-  fetch_start<F>(expert_of(*op.matrix, first_expert), first % panels, first_places.end - first_places.begin);
-  stage();
+  fetch_start(*op.matrix, first_expert, first % panels, first_places.end - first_places.begin);
+  for_each_band(op, routing.count, stage);
   worker.deal(items);
   worker.barrier();
   for (int item; worker.claim(item);) {
     const auto [expert, places] = routing.blocks[item / panels];
-    const Matrix matrix = expert_of(*op.matrix, expert);
-    Linear own = op;
-    own.matrix = &matrix;
-    multiply_panel<F>(own, item % panels, places);
+    multiply_panel(op, routing.count, expert, item % panels, places);
   }
   worker.barrier();
 }
@@ -200,13 +197,12 @@ inline void experts(const Experts& op, Worker& worker) {
   worker.barrier();
 
   const Linear gate_up{op.gate_up, op.in, routing.inner, op.rows, op.norm, op.epsilon, false, routing.staged};
-  with_format(op.gate_up->format, [&]<class F>(F) {
-    multiply_blocks<F>(gate_up, routing, worker, [&] { scatter_inputs<F>(gate_up, routing, op.chosen, worker); });
+  multiply_blocks(gate_up, routing, worker, [&]<class Inputs>(const Linear& own, Inputs*) {
+    scatter_inputs<Inputs>(own, routing, op.chosen, worker);
   });
   const Linear down{op.down, routing.inner, routing.results, routing.count, nullptr, 0.0f, false, routing.staged};
-  with_format(op.down->format, [&]<class F>(F) {
-    multiply_blocks<F>(down, routing, worker, [&] { stage_places<F>(down, routing, worker); });
-  });
+  multiply_blocks(down, routing, worker,
+                  [&]<class Inputs>(const Linear& own, Inputs*) { stage_places<Inputs>(own, routing, worker); });
   add_results(op, routing, worker);
 }
 

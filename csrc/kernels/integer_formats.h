@@ -98,8 +98,24 @@ SOONER_INLINE float to_float(Bfloat16 value) {
   return read<float>(&bits);
 }
 
-struct ByteInputs {
+SOONER_INLINE Ints broadcast_word(const void* from) {
+#if defined(__AVX2__)
+  // On AMD processors the integer broadcast takes an arithmetic port as well as the load, and this one does not.
+  Ints lanes;
+  asm("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*static_cast<const std::int8_t (*)[kDepth]>(from)));
+  return lanes;
+#else
+  return Ints{} + read<std::int32_t>(from);
+#endif
+}
+
+struct ByteValues {
   std::int8_t values[kGroup];
+
+  SOONER_INLINE Ints broadcast(int k) const { return broadcast_word(values + k); }
+};
+
+struct ByteInputs : ByteValues {
   float scale;
   float correction;  // for the offset that makes the weights unsigned
 
@@ -113,16 +129,6 @@ struct ByteInputs {
     }
     scale = step;
     correction = sum_of(total) * float(-weight_offset) * step;
-  }
-  SOONER_INLINE Ints broadcast(int k) const {
-#if defined(__AVX2__)
-    // On AMD processors the integer broadcast takes an arithmetic port as well as the load, and this one does not.
-    Ints lanes;
-    asm("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*reinterpret_cast<const std::int8_t (*)[kDepth]>(values + k)));
-    return lanes;
-#else
-    return Ints{} + read<std::int32_t>(values + k);
-#endif
   }
 };
 

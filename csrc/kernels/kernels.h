@@ -23,9 +23,9 @@ constexpr int kStripChannels = 128;  // of a convolution, which advance together
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
 
-enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Format { float32, bfloat16, float16, int8, int4, blocks, mixed };
 
-constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
+constexpr bool is_quantised(Format format) { return format >= Format::int8; }
 
 enum class Activation { none, silu, gelu, clamped_silu, sigmoid, identity };
 
@@ -35,6 +35,8 @@ struct Gate {
   float sharpness, limit;
 };
 
+struct BlockLayout;
+
 // Weights packed into panels of output columns, in the layout of one variant.
 struct Matrix {
   Format format;
@@ -43,6 +45,10 @@ struct Matrix {
   int experts;  // matrices of this shape, one after another
   std::byte* panels;
   const float* bias;  // null, or padded to kGroup; a gated matrix has the gate's, then the up's
+  const BlockLayout* layout = nullptr;  // of blocks
+  // A mixed matrix has no panels, but bands of other formats, without gates: side by side, or the gate and its partner.
+  const Matrix* bands = nullptr;
+  int band_count = 0;
 
   // Each panel then holds gate columns, followed by their up columns.
   bool gated() const { return gate.activation != Activation::none; }
@@ -229,6 +235,7 @@ constexpr std::size_t draw_scratch(int vocabulary) { return 2 * std::size_t(roun
 
 struct Kernels {
   const char* name;
+  int panel_width;
   std::size_t (*packed_bytes)(const Matrix&);
   std::size_t (*staged_bytes)(const Matrix&, int rows);
   void (*pack)(const Matrix&, const MatrixPart&, Worker&);

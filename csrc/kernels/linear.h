@@ -1,17 +1,12 @@
 // The matrix product. Each output has one accumulator, which takes the inputs in order; no sum is ever split.
 #pragma once
 
-#include "matrix.h"
+#include "tiles.h"
 
 namespace sooner::SOONER_VARIANT {
 
 // Rows that share one pass over the weights: enough to hide memory, few enough for their inputs to stay cached.
 constexpr int kBlockRows = 112;
-// A few rows outrun memory, and then the processor's own prefetcher does best with little help. More rows leave it
-// too few loads to follow, so they fetch far ahead themselves.
-constexpr int kFewRows = 3, kNearLead = 1024, kFarLead = 8192;
-
-using PanelSums = Floats[kPanelVectors];
 
 // Rows are dealt evenly into the fewest blocks.
 struct RowBlocks {
@@ -24,15 +19,32 @@ struct RowBlocks {
 inline int padded_groups(const Matrix& matrix) { return round_up(group_count(matrix), kChunkGroups); }
 
 inline std::size_t staged_bytes(const Matrix& matrix, int rows) {
-  std::size_t group_bytes = 0;
-  with_format(matrix.format, [&]<class F>(F) { group_bytes = sizeof(typename F::Inputs); });
-  return group_bytes * padded_groups(matrix) * rows;
+  std::size_t bytes = 0;
+  with_format(matrix, [&]<class F>(F) { bytes = sizeof(typename F::Inputs) * padded_groups(matrix) * rows; });
+  for (int band = 0; band < matrix.band_count; ++band) bytes += staged_bytes(matrix.bands[band], rows);
+  return bytes;
+}
+
+// The product with one band of a mixed matrix. Each band has its own copy of the inputs, with room for `places` rows.
+inline Linear band_of(Linear op, int band, int places) {
+  for (int before = 0; before < band; ++before) op.staged += staged_bytes(op.matrix->bands[before], places);
+  if (op.matrix->bands) op.matrix = op.matrix->bands + band;
+  return op;
+}
+
+// Calls `body` with each band's product, or with the whole, and a null pointer to the type of its staged inputs.
+template <class Body>
+SOONER_INLINE void for_each_band(const Linear& op, int places, Body body) {
+  for (int band = 0; band < larger(op.matrix->band_count, 1); ++band) {
+    const Linear own = band_of(op, band, places);
+    with_format(*own.matrix, [&]<class F>(F) { body(own, static_cast<typename F::Inputs*>(nullptr)); });
+  }
 }
 
 // A block's inputs are laid out as [chunk][row][group], the order in which the product reads them.
-template <class F>
-typename F::Inputs* staged_block(const Linear& op, Range block) {
-  return reinterpret_cast<typename F::Inputs*>(op.staged) + std::ptrdiff_t{block.begin} * padded_groups(*op.matrix);
+template <class Inputs>
+Inputs* staged_block(const Linear& op, Range block) {
+  return reinterpret_cast<Inputs*>(op.staged) + std::ptrdiff_t{block.begin} * padded_groups(*op.matrix);
 }
 
 // Where group `g` lies, from its row's first group, in a block of `height` rows.
@@ -55,45 +67,31 @@ SOONER_INLINE void for_each_group(const Linear& op, int row, Range wanted, Body 
   }
 }
 
-template <class F>
-void stage_row(const Linear& op, int row, Range block, Range groups) {
-  typename F::Inputs* staged = staged_block<F>(op, block) + (row - block.begin) * kChunkGroups;
+template <class Inputs>
+[[gnu::noinline]] void stage_row(const Linear& op, int row, Range block, Range groups) {
+  Inputs* staged = staged_block<Inputs>(op, block) + (row - block.begin) * kChunkGroups;
   for_each_group(op, row, groups,
                  [&](int g, const Group& group) { staged[staged_offset(g, block.end - block.begin)].assign(group); });
 }
 
-template <class F>
+template <class Inputs>
 void stage_inputs(const Linear& op, const RowBlocks& blocks, Worker& worker) {
   const int groups = group_count(*op.matrix);
   const Range mine = worker.part(op.rows * groups);
   for (int row = mine.begin / groups; row * groups < mine.end; ++row) {
-    stage_row<F>(op, row, blocks[row / blocks.height],
-                 {larger(mine.begin - row * groups, 0), smaller(mine.end - row * groups, groups)});
+    stage_row<Inputs>(op, row, blocks[row / blocks.height],
+                      {larger(mine.begin - row * groups, 0), smaller(mine.end - row * groups, groups)});
   }
 }
 
 // Memory would otherwise idle while the inputs are staged.
-template <class F>
-void fetch_start(const Matrix& matrix, int panel, int rows) {
-  const auto* first = reinterpret_cast<const std::byte*>(panel_weights<F>(matrix, panel));
+inline void fetch_start(const Matrix& whole, int expert, int panel, int rows) {
+  const auto [band, own_panel] = place_of(whole, panel);
+  const Matrix matrix = expert_of(whole.bands ? whole.bands[band] : whole, expert);
+  const std::byte* first = matrix.panels + own_panel * panel_bytes(matrix);
   for (int offset = 0; offset < (rows <= kFewRows ? kNearLead : kFarLead); offset += 64) {
     __builtin_prefetch(first + offset, 0, 2);
   }
-}
-
-template <class F, int Rows>
-[[gnu::noinline]] void multiply_tile(PanelSums* saved, const typename F::Weights* weights,
-                                     const typename F::Inputs* inputs, int groups, Prefetcher& shared) {
-  Prefetcher prefetcher = shared;
-  Floats sums[Rows][kPanelVectors];
-  SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = saved[row][v];
-  }
-  for (int g = 0; g < groups; ++g) F::accumulate(sums, weights[g], inputs + g, prefetcher);
-  SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) saved[row][v] = sums[row][v];
-  }
-  shared = prefetcher;
 }
 
 inline void start_sums(const Matrix& matrix, int panel, PanelSums* sums, int rows) {
@@ -118,43 +116,54 @@ inline void store_sums(const Linear& op, int panel, const PanelSums* sums, Range
   }
 }
 
-template <class F>
-void multiply_panel(const Linear& op, int panel, Range block) {
-  const int rows = block.end - block.begin, groups = group_count(*op.matrix);
-  const int tiles = divide_up(rows, F::kTileRows), short_height = rows / tiles, tall_tiles = rows % tiles;
-  const int line_share = divide_up(64, tiles);
-  const typename F::Weights* weights = panel_weights<F>(*op.matrix, panel);
-  const typename F::Inputs* inputs = staged_block<F>(op, block);
-  // A lone tile uses weights as they arrive; several need the whole chunk before the first one starts.
-  const std::size_t lead = rows <= kFewRows ? kNearLead : kFarLead + (tiles > 1 ? kChunkGroups * sizeof *weights : 0);
-
-  PanelSums sums[kBlockRows];
-  start_sums(*op.matrix, panel, sums, rows);
-  for (int g = 0; g < groups; g += kChunkGroups) {
-    Prefetcher prefetcher{reinterpret_cast<const std::byte*>(weights + g) + lead, line_share};
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int height = short_height + (tile < tall_tiles);
-      with_constant<F::kTileRows>(height, [&](auto tile_rows) {
-        multiply_tile<F, tile_rows>(sums + row, weights + g, inputs + g * rows + row * kChunkGroups,
-                                    smaller(kChunkGroups, groups - g), prefetcher);
-      });
-      row += height;
+// Bands may start anywhere, so nothing is written beyond their ends.
+inline void store_band_sums(const Linear& op, int first, int width, const PanelSums* sums, Range block) {
+  for (int row = block.begin; row < block.end; ++row, ++sums) {
+    for (int v = 0; v < divide_up(width, kLanes); ++v) {
+      float* out = op.out.row(row) + first + v * kLanes;
+      const int count = width - v * kLanes;
+      store_some(out, count, op.accumulate ? load_some(out, count, 0.0f) + (*sums)[v] : (*sums)[v]);
     }
   }
-  store_sums(op, panel, sums, block);
+}
+
+inline void sum_panel(const Linear& op, int expert, int panel, Range block, PanelSums* sums) {
+  const Matrix matrix = expert_of(*op.matrix, expert);
+  const int rows = block.end - block.begin;
+  start_sums(matrix, panel, sums, rows);
+  with_format(matrix, [&]<class F>(F) {
+    add_panel<F>(matrix, panel, staged_block<typename F::Inputs>(op, block), rows, sums);
+  });
+}
+
+inline void multiply_panel(const Linear& op, int places, int expert, int panel, Range block) {
+  const Matrix& matrix = *op.matrix;
+  const auto [band, own_panel] = place_of(matrix, panel);
+  PanelSums sums[kBlockRows];
+  sum_panel(band_of(op, band, places), expert, own_panel, block, sums);
+  if (!matrix.bands) return store_sums(op, panel, sums, block);
+  if (matrix.gated()) {
+    PanelSums ups[kBlockRows];
+    sum_panel(band_of(op, 1, places), expert, panel, block, ups);
+    for (int row = 0; row < block.end - block.begin; ++row) {
+      for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = apply_gate(matrix.gate, sums[row][v], ups[row][v]);
+    }
+  }
+  int first = own_panel * kPanel;
+  const int width = smaller(kPanel, matrix.bands[band].outputs - first);
+  for (int before = 0; before < band; ++before) first += matrix.bands[before].outputs;
+  store_band_sums(op, first, width, sums, block);
 }
 
 inline void linear(const Linear& op, Worker& worker) {
-  with_format(op.matrix->format, [&]<class F>(F) {
-    const RowBlocks blocks(op.rows);
-    const int panels = panel_count(*op.matrix);
-    fetch_start<F>(*op.matrix, worker.part(blocks.count * panels).begin % panels, op.rows);
-    stage_inputs<F>(op, blocks, worker);
-    worker.deal(blocks.count * panels);
-    worker.barrier();
-    for (int item; worker.claim(item);) multiply_panel<F>(op, item % panels, blocks[item / panels]);
-    worker.barrier();
-  });
+  const RowBlocks blocks(op.rows);
+  const int panels = panel_count(*op.matrix);
+  fetch_start(*op.matrix, 0, worker.part(blocks.count * panels).begin % panels, op.rows);
+  for_each_band(op, op.rows, [&]<class Inputs>(const Linear& own, Inputs*) { stage_inputs<Inputs>(own, blocks, worker); });
+  worker.deal(blocks.count * panels);
+  worker.barrier();
+  for (int item; worker.claim(item);) multiply_panel(op, op.rows, 0, item % panels, blocks[item / panels]);
+  worker.barrier();
 }
 
 }  // namespace sooner::SOONER_VARIANT

@@ -1,23 +1,48 @@
 // Packing checkpoint tensors into panels, and reading embedding rows back out of them.
 #pragma once
 
-#include "integer_formats.h"
+#include "block_formats.h"
 
 namespace sooner::SOONER_VARIANT {
 
 template <class Body>
-SOONER_INLINE void with_format(Format format, Body body) {
-  switch (format) {
+SOONER_INLINE void with_format(const Matrix& matrix, Body body) {
+  switch (matrix.format) {
     case Format::float32: return body(PlainFormat<float>{});
     case Format::float16: return body(PlainFormat<Float16>{});
     case Format::bfloat16: return body(Bfloat16Format{});
     case Format::int8: return body(Int8Format{});
     case Format::int4: return body(Int4Format{});
+    case Format::mixed: return;
+    case Format::blocks: break;
   }
+  for_each_constant<int(Codes::fp8) + 1>([&](auto codes) {
+    if (int(matrix.layout->codes) == codes) body(CodeFormat<static_cast<Codes>(codes.value)>{});
+  });
 }
 
 inline int outputs_per_panel(const Matrix& matrix) { return matrix.gated() ? kPanel / 2 : kPanel; }
-inline int panel_count(const Matrix& matrix) { return divide_up(matrix.outputs, outputs_per_panel(matrix)); }
+inline int panel_count(const Matrix& matrix) {
+  if (!matrix.bands) return divide_up(matrix.outputs, outputs_per_panel(matrix));
+  int count = 0;
+  for (int band = 0; band < (matrix.gated() ? 1 : matrix.band_count); ++band) {
+    count += divide_up(matrix.bands[band].outputs, kPanel);
+  }
+  return count;
+}
+
+struct BandPanel {
+  int band, panel;
+};
+
+inline BandPanel place_of(const Matrix& matrix, int panel) {
+  int band = 0;
+  for (; band + 1 < matrix.band_count && panel >= panel_count(matrix.bands[band]); ++band) {
+    panel -= panel_count(matrix.bands[band]);
+  }
+  return {band, panel};
+}
+
 inline int group_count(const Matrix& matrix) { return divide_up(matrix.inputs, kGroup); }
 
 template <class F>
@@ -25,18 +50,28 @@ typename F::Weights* panel_weights(const Matrix& matrix, int panel) {
   return reinterpret_cast<typename F::Weights*>(matrix.panels) + std::ptrdiff_t{panel} * group_count(matrix);
 }
 
-inline std::size_t expert_bytes(const Matrix& matrix) {
+inline std::size_t panel_bytes(const Matrix& matrix) {
+  if (matrix.layout) return matrix.layout->column_bytes(group_count(matrix)) * kPanel;
   std::size_t group_bytes = 0;
-  with_format(matrix.format, [&]<class F>(F) { group_bytes = sizeof(typename F::Weights); });
-  return group_bytes * group_count(matrix) * panel_count(matrix);
+  with_format(matrix, [&]<class F>(F) { group_bytes = sizeof(typename F::Weights); });
+  return group_bytes * group_count(matrix);
 }
+
+inline std::size_t expert_bytes(const Matrix& matrix) { return panel_bytes(matrix) * panel_count(matrix); }
 
 inline std::size_t packed_bytes(const Matrix& matrix) { return expert_bytes(matrix) * matrix.experts; }
 
 inline Matrix expert_of(Matrix matrix, int expert) {
+  if (expert == 0) return matrix;
   matrix.panels += expert * expert_bytes(matrix);
   if (matrix.bias) matrix.bias += std::ptrdiff_t{expert} * matrix.bias_stride();
   return matrix;
+}
+
+// The one that begins with group `g`.
+inline Chunk chunk_of(const Matrix& matrix, int panel, int g) {
+  const std::byte* data = matrix.panels + panel * panel_bytes(matrix) + matrix.layout->column_bytes(g) * kPanel;
+  return {*matrix.layout, data, smaller(kChunkGroups, group_count(matrix) - g)};
 }
 
 template <class F, class Element>
@@ -66,20 +101,24 @@ void pack_part(const Matrix& matrix, const MatrixPart& part, Worker& worker) {
 
 inline void pack(const Matrix& whole, const MatrixPart& part, Worker& worker) {
   const Matrix matrix = expert_of(whole, part.expert);
-  with_format(matrix.format, [&]<class F>(F) {
-    with_element(part.format, [&]<class Element>(Element) { pack_part<F, Element>(matrix, part, worker); });
+  with_format(matrix, [&]<class F>(F) {
+    if constexpr (!kHasCodes<F>) {
+      with_element(part.format, [&]<class Element>(Element) { pack_part<F, Element>(matrix, part, worker); });
+    }
   });
 }
 
 inline void embed(const Matrix& table, const Row* rows, int count, Activations out, Worker& worker) {
-  with_format(table.format, [&]<class F>(F) {
-    const int groups = group_count(table);
-    const Range mine = worker.part(count * groups);
-    for (int item = mine.begin; item < mine.end; ++item) {
-      const int row = item / groups, group = item % groups, token = rows[row].token;
-      panel_weights<F>(table, token / kPanel)[group].extract(token % kPanel, out.row(row) + group * kGroup);
-    }
-  });
+  const int step = table.layout ? kChunkGroups : 1, pieces = divide_up(group_count(table), step);
+  const Range mine = worker.part(count * pieces);
+  for (int item = mine.begin; item < mine.end; ++item) {
+    const int row = item / pieces, g = item % pieces * step, token = rows[row].token;
+    float* to = out.row(row) + g * kGroup;
+    with_format(table, [&]<class F>(F) {
+      if constexpr (kHasCodes<F>) extract<F>(chunk_of(table, token / kPanel, g), token % kPanel, to);
+      else panel_weights<F>(table, token / kPanel)[g].extract(token % kPanel, to);
+    });
+  }
   worker.barrier();
 }
 

@@ -46,6 +46,7 @@ int Program::row_count(int value, const Batch& batch) const {
 
 void Program::embed(const Matrix& table, int out) {
   require(!table.gated(), "an embedding table cannot be gated");
+  require(!table.bands, "an embedding table cannot mix formats");
   checked_per_token(out, table.inputs);
   vocabulary_ = std::min(vocabulary_, table.outputs);
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {

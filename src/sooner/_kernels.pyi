@@ -23,6 +23,39 @@ class Format(enum.Enum):
     int8 = 3
     int4 = 4
 
+class Codes(enum.Enum):
+    bits4 = 0
+    bits5 = 1
+    bits6 = 2
+    bits8 = 3
+    table4 = 4
+    small2 = 5
+    small3 = 6
+    small4 = 7
+    fp8 = 8
+
+class Entry(enum.Enum):
+    none = 0
+    int8 = 1
+    exponent = 2
+    float16 = 3
+    bfloat16 = 4
+    float32 = 5
+
+class Source(enum.Enum):
+    planes = 0
+    Q8_0 = 1
+    Q4_0 = 2
+    Q4_1 = 3
+    Q5_0 = 4
+    Q5_1 = 5
+    Q4_K = 6
+    Q5_K = 7
+    Q6_K = 8
+    IQ4_NL = 9
+    IQ4_XS = 10
+    MXFP4 = 11
+
 class Activation(enum.Enum):
     none = 0
     silu = 1
@@ -51,10 +84,22 @@ class Variant:
 
 def supported_variants() -> list[Variant]: ...
 
+class BlockLayout:
+    def __init__(self, codes: Codes, planes: Sequence[tuple[Entry, int]], table: Sequence[int], /) -> None:
+        """As a `BlockFormat`, with a type and a span for each of the five planes."""
+
 class Matrix:
     def __init__(
-        self, variant: Variant, format: Format, outputs: int, inputs: int, gate: _Gate, experts: int, /
-    ) -> None: ...
+        self,
+        variant: Variant,
+        format: Format | BlockLayout | Sequence[Matrix],
+        outputs: int,
+        inputs: int,
+        gate: _Gate,
+        experts: int,
+        /,
+    ) -> None:
+        """One that is made of bands takes neither memory nor rows. The bands must have their memory already."""
     @property
     def bytes(self) -> int: ...
     @property
@@ -65,6 +110,19 @@ class Matrix:
     def pack(
         self, rows: NDArray[np.uint8], format: Format, expert: int, first_output: int, is_up: bool, threads: int
     ) -> None: ...
+    def repack(
+        self,
+        source: Source,
+        codes: NDArray[np.uint8],
+        planes: Sequence[tuple[NDArray[np.uint8], int] | None],
+        groups: NDArray[np.int64],
+        expert: int,
+        first_output: int,
+        is_up: bool,
+        threads: int,
+        /,
+    ) -> None:
+        """A plane is its bytes and its span. `groups` are the stored groups that make up a row."""
 
 class KvStore:
     def __init__(self, format: Format, layers: Sequence[tuple[int, int, bool]], /) -> None:

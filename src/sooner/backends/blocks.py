@@ -36,6 +36,8 @@ class Blocks:
     def from_planes(cls, format: BlockFormat, codes: torch.Tensor, **planes: torch.Tensor) -> "Blocks":
         """`codes` is uint8. A plane has a row for each row, or one for all, and likewise a column for each span."""
         rows, inputs = codes.shape
+        if format.codes == "fp8" and (codes & 127).max() == 127:  # The kernels would take it for 480.
+            raise ValueError("a weight is NaN")
         arrays = {"codes": functional.pad(codes, (0, -inputs % GROUP)) if inputs % GROUP else codes}
         for name, (dtype, span) in format.planes.items():
             if planes[name].dtype != dtype:
@@ -64,6 +66,16 @@ class Blocks:
     def gather_groups(self, groups: Sequence[int] | torch.Tensor) -> "Blocks":
         """These groups of 32 columns, in this order. `BlockFormat.in_runs` gives the format that holds them."""
         return replace(self, groups=self.groups[torch.as_tensor(groups)], inputs=len(groups) * GROUP)
+
+    def fits(self, format: BlockFormat) -> bool:
+        """Whether `format` is the stored one, with spans so short that the gathered groups share its entries."""
+        longest = max(span for _, span in format.planes.values())
+        if format != self.stored.in_runs(longest):
+            return False
+        if longest <= GROUP:
+            return True
+        entries = self.groups.numpy() // (max(span for _, span in self.stored.planes.values()) // GROUP)
+        return bool((entries == entries[:: longest // GROUP].repeat(longest // GROUP)[: len(entries)]).all())
 
     def dequantise(self) -> torch.Tensor:
         """In float32."""

@@ -29,20 +29,13 @@ from sooner.backends.base import (
     Segment,
     StateShape,
 )
-from sooner.backends.blocks import Rows, dequantised
+from sooner.backends.blocks import Rows
+from sooner.backends.cpu_matrices import FORMATS, Packer, gate_fields
 from sooner.backends.cpu_states import CpuStateStore
-from sooner.backends.memory import Arena, map_zeros
-from sooner.backends.quantise import INT4
+from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 
 _OMP_PAUSE_SOFT = 1
-_FORMATS = {
-    torch.float32: _kernels.Format.float32,
-    torch.bfloat16: _kernels.Format.bfloat16,
-    torch.float16: _kernels.Format.float16,
-    torch.int8: _kernels.Format.int8,
-    INT4: _kernels.Format.int4,
-}
 
 
 def release_threads() -> None:
@@ -61,21 +54,10 @@ class CpuBackend(Backend):
         self.threads = threads
         self.variant = choose_variant()
         self.description = f"cpu ({self.variant.name})"
-        self._arena = Arena()
+        self._packer = Packer(self.variant, threads)
 
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> _kernels.Matrix:
-        shape = (spec.outputs, spec.inputs, _gate_fields(spec.gate), spec.experts)
-        dtype = spec.dtype if isinstance(spec.dtype, torch.dtype) else torch.float32
-        matrix = _kernels.Matrix(self.variant, _FORMATS[dtype], *shape)
-        matrix.attach(self._arena.take(matrix.bytes), _floats(bias))
-        done = 0
-        for part in map(dequantised, parts):
-            half, first_output = divmod(done, spec.outputs)
-            expert, is_up = divmod(half, 1 + spec.gated)
-            rows = part.contiguous().view(torch.uint8).numpy()
-            matrix.pack(rows, _FORMATS[part.dtype], expert, first_output, bool(is_up), self.threads)
-            done += len(part)
-        return matrix
+        return self._packer.load(spec, parts, bias)
 
     def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
         return _CpuKvStore(caches, CpuStateStore(states, self.variant, self.threads) if states else None, self.threads)
@@ -95,7 +77,7 @@ class _CpuKvStore(KvStore):
         self.caches, self.states = caches, states
         [dtype] = {cache.dtype for cache in caches}
         layers = [(cache.kv_heads, cache.head_dim, cache.window > 0) for cache in caches]
-        self.native = _kernels.KvStore(_FORMATS[dtype], layers)
+        self.native = _kernels.KvStore(FORMATS[dtype], layers)
         self.window_page_bytes = self.native.page_bytes(True)
         self.page_bytes = self.native.page_bytes(False) + self.window_page_bytes
         self._threads = threads
@@ -163,7 +145,7 @@ class _Recorder:
         return x
 
     def multiply(self, x: _Buffer, partner: _Buffer, gate: Gate) -> _Buffer:
-        self._program.multiply(x.index, partner.index, _gate_fields(gate))
+        self._program.multiply(x.index, partner.index, gate_fields(gate))
         return x
 
     def weigh(self, x: _Buffer, scores: _Buffer) -> _Buffer:
@@ -244,7 +226,7 @@ class _Recorder:
     def delta_rule(self, x: _Buffer, rates: _Buffer, spec: DeltaRule) -> _Buffer:
         out = self._buffer(len(spec.decay_rates) * len(spec.norm.weight))
         weights = (_floats(spec.decay_rates), _floats(spec.step_biases), _norm_fields(spec.norm))
-        self._program.delta_rule(x.index, rates.index, out.index, spec.state, *weights, _gate_fields(spec.gate))
+        self._program.delta_rule(x.index, rates.index, out.index, spec.state, *weights, gate_fields(spec.gate))
         return out
 
     def select_outputs(self, x: _Buffer) -> _Buffer:
@@ -264,10 +246,6 @@ def _floats(values: torch.Tensor | None) -> list[float]:
 
 def _norm_fields(norm: Norm | None) -> tuple[list[float], float]:
     return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
-
-
-def _gate_fields(gate: Gate | None) -> tuple[_kernels.Activation, float, float]:
-    return (_kernels.Activation[gate.activation], *gate[1:]) if gate else (_kernels.Activation.none, 0.0, 0.0)
 
 
 class _SharedRows:
