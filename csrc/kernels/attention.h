@@ -41,18 +41,33 @@ struct HeadCache {
   const std::int32_t* pages;
   int head_dim, value_width;
 
-  HeadCache(const Attention& op, int head, const Row& row)
-      : first_page(op.cache.keys<Element>(0, head)),
-        page_stride(op.cache.page_bytes / sizeof(Element)),
-        pages(op.cache.is_windowed ? row.window_pages : row.pages),
-        head_dim(op.cache.head_dim),
-        value_width(op.cache.value_width()) {}
+  HeadCache(const KvLayout& layout, int head, const Row& row)
+      : first_page(layout.keys<Element>(0, head)),
+        page_stride(layout.page_bytes / sizeof(Element)),
+        pages(layout.is_windowed ? row.window_pages : row.pages),
+        head_dim(layout.head_dim),
+        value_width(layout.value_width()) {}
 
   Element* page(unsigned slot) const { return first_page + pages[slot / kPageTokens] * page_stride; }
   // Successive dimensions of a key are kPageTokens apart.
   Element* key(unsigned slot) const { return page(slot) + slot % kPageTokens; }
   Element* value(unsigned slot) const { return page(slot) + kPageTokens * head_dim + slot % kPageTokens * value_width; }
+
+  void set_key(int slot, const float* from) const {
+    for (int d = 0; d < head_dim; d += kLanes) {
+      Element rounded[kLanes], *to = key(slot) + d * kPageTokens;
+      store(rounded, load_some(from + d, head_dim - d, 0.0f));
+      for (int lane = 0; lane < smaller(kLanes, head_dim - d); ++lane) to[lane * kPageTokens] = rounded[lane];
+    }
+  }
+  void set_value(int slot, const float* from) const {
+    for (int d = 0; d < head_dim; d += kLanes) store(value(slot) + d, load_some(from + d, head_dim - d, 0.0f));
+  }
 };
+
+inline int slot_of(const Row& row, int position) {
+  return position < row.in_order ? position : row.scattered[position - row.in_order];
+}
 
 // Readies the queries in place, and puts keys and values in the cache, from where every reader takes them.
 template <class Element>
@@ -77,15 +92,9 @@ void write_cache(const Attention& op, Worker& worker) {
     normalise(value, has_values ? value : key, head_dim, op.value_norm, op.epsilon);
     normalise(key, key, head_dim, op.key_norm, op.epsilon);
     rotate(key, op.rotations, index);
-    const HeadCache<Element> cache(op, head, op.rows[index]);
-    Element *key_slot = cache.key(op.rows[index].slot), *value_slot = cache.value(op.rows[index].slot);
-    for (int d = 0; d < head_dim; d += kLanes) {
-      store(value_slot + d, load_some(value + d, head_dim - d, 0.0f));
-      Element rounded[kLanes];
-      store(rounded, load_some(key + d, head_dim - d, 0.0f));
-      for (int lane = 0; lane < smaller(kLanes, head_dim - d); ++lane)
-        key_slot[(d + lane) * kPageTokens] = rounded[lane];
-    }
+    const HeadCache<Element> cache(op.cache, head, op.rows[index]);
+    cache.set_key(op.rows[index].slot, key);
+    cache.set_value(op.rows[index].slot, value);
   }
 }
 
@@ -95,6 +104,8 @@ struct Query {
   float* scores;  // by slot at first, then weights by position
   float* sums;
   int first_position;
+  const float* sink;
+  float total;  // of the weights
 };
 
 // Scores against the Vectors * kLanes slots from `slot`. Those past `last_slot` come out as junk, never read.
@@ -126,8 +137,9 @@ void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot,
 }
 
 // Turns scores by slot into unnormalised weights by position, and returns their sum.
-inline float weigh(const Query& query, const float* sink) {
+inline float weigh(const Query& query) {
   const Row& row = query.row;
+  const float* sink = query.sink;
   float* scores = query.scores;
   // A slot is never before its position, so this overwrites nothing that is still needed.
   for (int position = larger(row.in_order, query.first_position); position <= row.position; ++position) {
@@ -193,7 +205,7 @@ void add_own_values(const HeadCache<Element>& cache, const Query& query, Range p
   for_each_span<1>(cache.value_width, [&](auto vectors, int d) {
     ValueTile<1, vectors> tile(&query, d);
     for (int position = positions.begin; position < positions.end; ++position) {
-      tile.add(cache.value(position < row.in_order ? position : row.scattered[position - row.in_order]), position);
+      tile.add(cache.value(slot_of(row, position)), position);
     }
     tile.save();
   });
@@ -271,14 +283,14 @@ void score(const HeadCache<Element>& cache, const Query* queries, int count, int
   }
 }
 
-template <class Element>
-void attend(const Attention& op, int head, QueryBlock block) {
+// Sets up a block's queries, has `sum` weigh the values for them, and writes the results.
+template <class Sum>
+SOONER_INLINE void with_queries(const Attention& op, int head, QueryBlock block, Sum sum) {
   const int head_dim = op.cache.head_dim, value_width = op.cache.value_width(), group = op.heads / op.cache.heads;
   Query queries[kBlockQueries];
   float* outputs[kBlockQueries];
-  int first_slot = op.rows[block.first / group].slot, last_slot = 0;
   for (int q = 0; q < block.count; ++q) {
-    const int index = (block.first + q) / group, column = (head * group + (block.first + q) % group) * head_dim;
+    const int index = (block.first + q) / group, own_head = head * group + (block.first + q) % group;
     Row row = op.rows[index];
     float* scratch = op.scratch + std::ptrdiff_t{q} * (value_width + op.score_stride);
     std::memset(scratch, 0, value_width * sizeof(float));
@@ -288,32 +300,26 @@ void attend(const Attention& op, int head, QueryBlock block) {
       row.position = row.slot = window ? smaller(row.last_slot, row.slot + window - 1) : row.last_slot;
       row.in_order = row.position + 1;
     }
-    queries[q] = {row, op.qkv.row(index) + column, scratch + value_width, scratch, first_position};
-    outputs[q] = op.out.row(index) + column;
-    first_slot = smaller(first_slot, first_position);
-    last_slot = row.slot;
+    const float* sink = op.sinks ? op.sinks + own_head : nullptr;
+    queries[q] = {row, op.qkv.row(index) + own_head * head_dim, scratch + value_width, scratch, first_position, sink, 0};
+    outputs[q] = op.out.row(index) + own_head * head_dim;
   }
-
-  const HeadCache<Element> cache(op, head, op.rows[block.first / group]);
-  score(cache, queries, block.count, first_slot, last_slot);
-  float totals[kBlockQueries];
+  sum(queries);
   for (int q = 0; q < block.count; ++q) {
-    totals[q] = weigh(queries[q], op.sinks ? op.sinks + head * group + (block.first + q) % group : nullptr);
-  }
-  sum_values(cache, queries, block.count);
-  for (int q = 0; q < block.count; ++q) {
-    const float inverse = 1.0f / totals[q];
+    const float inverse = 1.0f / queries[q].total;
     for (int d = 0; d < head_dim; ++d) outputs[q][d] = queries[q].sums[d] * inverse;
   }
 }
 
-inline void attention(const Attention& op, Worker& worker) {
-  with_element(op.cache.format, [&]<class Element>(Element) {
-    write_cache<Element>(op, worker);
-    worker.deal(op.cache.heads * op.block_count);
-    worker.barrier();
-    for (int item; worker.claim(item);) attend<Element>(op, item / op.block_count, op.blocks[item % op.block_count]);
-    worker.barrier();
+template <class Element>
+void attend(const Attention& op, int head, QueryBlock block) {
+  with_queries(op, head, block, [&](Query* queries) {
+    const HeadCache<Element> cache(op.cache, head, queries[0].row);
+    int first_slot = queries[0].first_position;
+    for (int q = 0; q < block.count; ++q) first_slot = smaller(first_slot, queries[q].first_position);
+    score(cache, queries, block.count, first_slot, queries[block.count - 1].row.slot);
+    for (int q = 0; q < block.count; ++q) queries[q].total = weigh(queries[q]);
+    sum_values(cache, queries, block.count);
   });
 }
 

@@ -59,14 +59,23 @@ SOONER_INLINE Floats apply_gate(Gate gate, Floats x, Floats up) {
   return capped / (1.0f + exp(capped * -gate.sharpness)) * partner;
 }
 
+template <class Element>
+SOONER_INLINE float dot(const float* x, const Element* y, int width) {
+  Floats sum{};
+  for (int i = 0; i < width; i += kLanes) {
+    // Rows of the cache are padded with zeros.
+    if constexpr (std::is_same_v<Element, float>) {
+      sum = multiply_add(load_some(x + i, width - i, 0.0f), load_some(y + i, width - i, 0.0f), sum);
+    } else {
+      sum = multiply_add(load_some(x + i, width - i, 0.0f), load(y + i), sum);
+    }
+  }
+  return sum_of(sum);
+}
+
 // What RMSNorm multiplies `x` by, before its weights.
 inline float inverse_rms(const float* x, int width, float epsilon) {
-  Floats squares{};
-  for (int i = 0; i < width; i += kLanes) {
-    const Floats value = load_some(x + i, width - i, 0.0f);
-    squares = multiply_add(value, value, squares);
-  }
-  return 1.0f / __builtin_sqrtf(sum_of(squares) / float(width) + epsilon);
+  return 1.0f / __builtin_sqrtf(dot(x, x, width) / float(width) + epsilon);
 }
 
 }  // namespace sooner::SOONER_VARIANT

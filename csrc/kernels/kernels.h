@@ -100,6 +100,15 @@ struct Placement {
   const float* norm;  // null, or RMSNorm weights to apply on the way
   float epsilon, factor;
   bool accumulate;
+  // It is done for each of several streams, which lie so far apart. Those that go to one place are added up.
+  int streams = 1, from_step = 0, to_step = 0;
+};
+
+// A causal convolution within each block of rows. Each row adds weights of its own, one for each group of channels.
+struct BlockConvolution {
+  Activations in, own_weights, out;  // own weights are [tap][group]
+  int rows, block_rows, taps, group_channels;
+  const float* weights;  // [tap][channel], the first tap for the row itself
 };
 
 // One layer's cache. Keys and values of one (page, head) lie together: keys as [dimension][slot], so that a vector
@@ -166,7 +175,23 @@ struct Attention {
   const QueryBlock* blocks;
   int block_count;
   int score_stride;
-  float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width)
+  float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width), and score_stride more
+  Activations chosen = {};  // if it has a width: what a GroupChoice gave
+  int group_tokens = 0;
+};
+
+// Chooses the groups of tokens that each row attends to, as backends/base.py describes it.
+// A slot's key is its token's own. The value of a group's last slot is the key of the whole group.
+struct GroupChoice {
+  KvLayout cache;
+  int heads, group_tokens, first_position;
+  const float *query_norm, *key_norm;
+  float epsilon;
+  Activations qk, rotations, group_rotations;
+  Activations out;  // 32-bit numbers of groups, rising; left alone where a row has no more groups than that
+  const Row* rows;
+  int row_count;
+  float* scratch;  // as for attention
 };
 
 // A layer that remembers a text in a state of fixed size: a causal convolution if it has taps, or else a delta rule.
@@ -248,8 +273,12 @@ struct Kernels {
   void (*multiply)(Activations x, Activations up, int rows, Gate, Worker&);
   void (*cap)(Activations x, int rows, float limit, Worker&);
   void (*attention)(const Attention&, Worker&);
-  // Multiplies each row by the sigmoid of its score.
+  void (*choose_groups)(const GroupChoice&, Worker&);
+  // Multiplies each of a row's equal parts by the sigmoid of its score.
   void (*weigh)(Activations x, Activations scores, int rows, Worker&);
+  // For each of the equal parts, the signed square root of the dot product.
+  void (*compare)(Activations x, Activations y, Activations out, int rows, Worker&);
+  void (*convolve_blocks)(const BlockConvolution&, Worker&);
   void (*recur)(const Recurrence&, Worker&);
   // As recur, if no visit has a row. It needs only the layout and the walks, and no barrier.
   void (*fold)(const Recurrence&, Worker&);

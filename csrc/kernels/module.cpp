@@ -285,7 +285,7 @@ void bind_program(nb::module_& module) {
             self.embed(table.for_use_by(self.kernels), out);
           },
           nb::keep_alive<1, 2>())
-      .def("rotations", &Program::rotations)
+      .def("rotations", &Program::rotations, "frequencies"_a, "long_frequencies"_a, "scale"_a, "out"_a, "shift"_a = 0)
       .def(
           "linear",
           [](BoundProgram& self, const PackedMatrix& matrix, int in, int out, NormFields norm, bool accumulate) {
@@ -305,16 +305,32 @@ void bind_program(nb::module_& module) {
               float factor, bool accumulate) {
              self.place(in, out, width, from_column, to_column, to_norm(norm), factor, accumulate);
            })
+      .def("place_streams",
+           [](BoundProgram& self, int in, int out, int streams, NormFields norm, float factor) {
+             self.place_streams(in, out, streams, to_norm(norm), factor);
+           })
+      .def("compare", &Program::compare)
+      .def("convolve_blocks", &Program::convolve_blocks)
       .def("multiply", [](BoundProgram& self, int x, int up, GateFields gate) { self.multiply(x, up, to_gate(gate)); })
       .def("cap", &Program::cap)
-      .def("attention",
-           [](BoundProgram& self, int qkv, int rotations, int out, int layer, int heads, Projections projections,
-              std::tuple<int, int, bool> reach, const std::array<std::vector<float>, 3>& norms, float epsilon,
-              const std::vector<float>& scales, int scale_period, const std::vector<float>& sinks) {
-             const auto [window, first_position, looks_ahead] = reach;
-             self.attention(qkv, rotations, out,
-                            {layer, heads, projections, {window, first_position, looks_ahead}, norms[0], norms[1],
-                             norms[2], epsilon, scales, scale_period, sinks});
+      .def(
+          "attention",
+          [](BoundProgram& self, int qkv, int rotations, int out, int layer, int heads, Projections projections,
+             std::tuple<int, int, bool> reach, const std::array<std::vector<float>, 3>& norms, float epsilon,
+             const std::vector<float>& scales, int scale_period, const std::vector<float>& sinks, int chosen,
+             int group_tokens) {
+            const auto [window, first_position, looks_ahead] = reach;
+            self.attention(qkv, rotations, out,
+                           {layer, heads, projections, {window, first_position, looks_ahead}, norms[0], norms[1],
+                            norms[2], epsilon, scales, scale_period, sinks, chosen, group_tokens});
+          },
+          "qkv"_a, "rotations"_a, "out"_a, "layer"_a, "heads"_a, "projections"_a, "reach"_a, "norms"_a, "epsilon"_a,
+          "scales"_a, "scale_period"_a, "sinks"_a, "chosen"_a = -1, "group_tokens"_a = 0)
+      .def("choose_groups",
+           [](BoundProgram& self, int qk, int rotations, int group_rotations, int out, int layer, int heads,
+              int group_tokens, int first_position, NormFields query_norm, NormFields key_norm) {
+             self.choose_groups(qk, rotations, group_rotations, out,
+                                {layer, heads, group_tokens, first_position, to_norm(query_norm), to_norm(key_norm)});
            })
       .def("weigh", &Program::weigh)
       .def("convolve", &Program::convolve)

@@ -55,7 +55,7 @@ void Program::embed(const Matrix& table, int out) {
 }
 
 void Program::rotations(std::vector<float> inverse_frequencies, std::vector<float> long_frequencies, float scale,
-                        int out) {
+                        int out, int shift) {
   const int half = int(inverse_frequencies.size());
   require_dimension(half);
   require(long_frequencies.size() == inverse_frequencies.size(), "the sets of frequencies differ in length");
@@ -65,8 +65,9 @@ void Program::rotations(std::vector<float> inverse_frequencies, std::vector<floa
     for (int row = mine.begin; row < mine.end; ++row) {
       float* rotation = values_[out].rows.row(row);
       const Row& token = pass.batch.rows[row];
+      const float position = float(std::int64_t{token.position} + shift);
       for (int i = 0; i < half; ++i) {
-        const float angle = float(token.position) * (token.is_long ? long_frequencies : inverse_frequencies)[i];
+        const float angle = position * (token.is_long ? long_frequencies : inverse_frequencies)[i];
         rotation[i] = std::cos(angle) * scale;
         rotation[half + i] = std::sin(angle) * scale;
       }
@@ -124,6 +125,46 @@ void Program::place(int in, int out, int width, int from_column, int to_column, 
   });
 }
 
+void Program::place_streams(int in, int out, int streams, Norm norm, float factor) {
+  require_same_rows(in, 0, out, 0);
+  const int from = values_[in].rows.width, to = values_[out].rows.width, total = std::max(from, to);
+  require(streams > 0 && total % streams == 0, "the streams do not fit");
+  const int width = total / streams;
+  require(from == to || std::min(from, to) == width, "the streams do not fit");
+  require_norm(norm.weights, total);
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.place({values_[in].rows, values_[out].rows, row_count(in, pass.batch), width, 0, 0,
+                    data_or_null(norm.weights), norm.epsilon, factor, false, streams, from == total ? width : 0,
+                    to == total ? width : 0},
+                   worker);
+  });
+}
+
+void Program::compare(int x, int y, int out) {
+  require_same_rows(x, 0, y, checked(x, 0).rows.width);
+  require_same_rows(x, 0, out, 0);
+  require(values_[x].rows.width % values_[out].rows.width == 0, "the streams do not fit");
+  require(out != x && out != y, "the result needs a value of its own");
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.compare(values_[x].rows, values_[y].rows, values_[out].rows, row_count(x, pass.batch), worker);
+  });
+}
+
+void Program::convolve_blocks(int in, int own_weights, int out, int block_rows, std::vector<float> weights) {
+  const int channels = checked(in, 0).rows.width, taps = int(weights.size() / channels);
+  require_same_rows(in, 0, out, channels);
+  require_same_rows(in, 0, own_weights, 0);
+  require(out != in && out != own_weights, "the result needs a value of its own");
+  require(block_rows > 0 && taps > 0 && weights.size() % channels == 0, "each tap of each channel needs a weight");
+  const int own = values_[own_weights].rows.width;
+  require(own % taps == 0 && channels % (own / taps) == 0, "the groups do not fit the channels");
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.convolve_blocks({values_[in].rows, values_[own_weights].rows, values_[out].rows, row_count(in, pass.batch),
+                              block_rows, taps, channels / (own / taps), weights.data()},
+                             worker);
+  });
+}
+
 void Program::multiply(int x, int up, Gate gate) {
   require_same_rows(x, 0, up, checked(x, 0).rows.width);
   require(gate.activation != Activation::none, "a gate needs an activation");
@@ -140,9 +181,14 @@ void Program::cap(int x, float limit) {
   });
 }
 
+const KvLayout& Program::checked_cache(int layer) {
+  require(layer >= 0 && std::size_t(layer) < store_.layers().size(), "no such layer");
+  widest_head_ = std::max(widest_head_, store_.layers()[layer].value_width());
+  return store_.layers()[layer];
+}
+
 void Program::attention(int qkv, int rotations, int out, AttentionSpec spec) {
-  require(spec.layer >= 0 && std::size_t(spec.layer) < store_.layers().size(), "no such layer");
-  const int kv_heads = store_.layers()[spec.layer].heads, head_dim = store_.layers()[spec.layer].head_dim;
+  const int kv_heads = checked_cache(spec.layer).heads, head_dim = store_.layers()[spec.layer].head_dim;
   require(spec.heads >= 0 && spec.heads <= 4096 && spec.heads % kv_heads == 0, "KV heads must divide the query heads");
   require(spec.reach.window >= 0 && spec.reach.first_position >= 0, "a window or first position cannot be negative");
   spec.reach.window = std::min<int>(spec.reach.window, kMaxDimension);
@@ -161,10 +207,14 @@ void Program::attention(int qkv, int rotations, int out, AttentionSpec spec) {
     require(values_[rotations].rows.width <= head_dim, "rotations have the wrong width");
   }
 
+  if (spec.chosen != -1) {
+    require_same_rows(qkv, 0, spec.chosen, 0);
+    require(spec.group_tokens > 0 && !spec.reach.window && !spec.reach.looks_ahead, "these groups cannot be chosen");
+  }
+
   const QueryShape wanted{std::max(spec.heads / kv_heads, 1), kv_heads, of_outputs};
   const std::size_t shape = std::find(query_shapes_.begin(), query_shapes_.end(), wanted) - query_shapes_.begin();
   if (shape == query_shapes_.size()) query_shapes_.push_back(wanted);
-  widest_head_ = std::max(widest_head_, store_.layers()[spec.layer].value_width());
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
     const std::vector<Row>& rows = of_outputs ? pass.batch.outputs : pass.batch.rows;
     if (rows.empty()) return;
@@ -188,13 +238,36 @@ void Program::attention(int qkv, int rotations, int out, AttentionSpec spec) {
                         .blocks = pass.blocks[shape].data(),
                         .block_count = spec.heads ? int(pass.blocks[shape].size()) : 0,
                         .score_stride = pass.score_stride,
-                        .scratch = pass.scores + worker.index * pass.scores_per_thread},
+                        .scratch = pass.scores + worker.index * pass.scores_per_thread,
+                        .chosen = spec.chosen == -1 ? Activations{} : values_[spec.chosen].rows,
+                        .group_tokens = spec.group_tokens},
                        worker);
   });
 }
 
+void Program::choose_groups(int qk, int rotations, int group_rotations, int out, Indexer indexer) {
+  const int head_dim = checked_cache(indexer.layer).head_dim;
+  require(indexer.heads > 0 && indexer.heads <= 4096, "the number of heads is out of range");
+  require(indexer.group_tokens > 0 && indexer.first_position >= 0, "these groups cannot be chosen");
+  checked_per_token(qk, (indexer.heads + 1) * head_dim);
+  for (const int value : {rotations, group_rotations}) {
+    require(checked_per_token(value, 0).rows.width <= head_dim, "rotations have the wrong width");
+  }
+  checked_per_token(out, 0);
+  for (const Norm* norm : {&indexer.query_norm, &indexer.key_norm}) require_norm(norm->weights, head_dim);
+  operations_.push_back([=, this](const Pass& pass, Worker& worker) {
+    kernels_.choose_groups({store_.layers()[indexer.layer], indexer.heads, indexer.group_tokens, indexer.first_position,
+                            data_or_null(indexer.query_norm.weights), data_or_null(indexer.key_norm.weights),
+                            indexer.query_norm.epsilon, values_[qk].rows, values_[rotations].rows,
+                            values_[group_rotations].rows, values_[out].rows, pass.batch.rows.data(),
+                            row_count(qk, pass.batch), pass.scores + worker.index * pass.scores_per_thread},
+                           worker);
+  });
+}
+
 void Program::weigh(int x, int scores) {
-  require_same_rows(x, 0, scores, 1);
+  require_same_rows(x, 0, scores, 0);
+  require(values_[x].rows.width % values_[scores].rows.width == 0, "a value has the wrong width");
   operations_.push_back([=, this](const Pass& pass, Worker& worker) {
     kernels_.weigh(values_[x].rows, values_[scores].rows, row_count(x, pass.batch), worker);
   });
@@ -284,7 +357,7 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
     staged_bytes = std::max(staged_bytes, kernels_.experts_scratch(mixture));
   }
   const int score_stride = round_up(batch.longest, kScorePadding) + kScorePadding;
-  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_);
+  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_) + score_stride;
   std::optional<Walks> walks;
   if (largest_strip_) {
     walks.emplace(*states_);

@@ -26,6 +26,14 @@ struct AttentionSpec {
   std::vector<float> scales;
   int scale_period;
   std::vector<float> sinks;
+  int chosen = -1;  // the result of choose_groups, if any
+  int group_tokens = 0;
+};
+
+// As backends/base.py describes it.
+struct Indexer {
+  int layer, heads, group_tokens, first_position;
+  Norm query_norm, key_norm;
 };
 
 // As backends/base.py describes it.
@@ -44,16 +52,23 @@ class Program {
   // Values are numbered buffers of activations, with a row for each token or only for each output.
   int add_value(int width, bool per_output);
   void embed(const Matrix& table, int out);
-  // Rows of a long text take the second set of frequencies.
-  void rotations(std::vector<float> inverse_frequencies, std::vector<float> long_frequencies, float scale, int out);
+  // Rows of a long text take the second set of frequencies. `shift` is added to the positions.
+  void rotations(std::vector<float> inverse_frequencies, std::vector<float> long_frequencies, float scale, int out,
+                 int shift = 0);
   void linear(const Matrix& matrix, int in, int out, Norm norm, bool accumulate);
   void experts(const Matrix& gate_up, const Matrix& down, int in, int scores, int out, Norm norm, int chosen,
                bool renormalises, std::vector<float> scales, bool accumulate);
   void place(int in, int out, int width, int from_column, int to_column, Norm norm, float factor, bool accumulate);
+  // Each side holds all the streams or a single one, which stands for each, or takes their sum.
+  void place_streams(int in, int out, int streams, Norm norm, float factor);
+  void compare(int x, int y, int out);
+  // The weights are [tap][channel].
+  void convolve_blocks(int in, int own_weights, int out, int block_rows, std::vector<float> weights);
   void multiply(int x, int up, Gate gate);
   void cap(int x, float limit);
   // `rotations` may be -1. So may `out` if there are no heads: `qkv` then holds no queries, and is only cached.
   void attention(int qkv, int rotations, int out, AttentionSpec spec);
+  void choose_groups(int qk, int rotations, int group_rotations, int out, Indexer indexer);
   void weigh(int x, int scores);
   // The weights are [tap][channel].
   void convolve(int x, int layer, const std::vector<float>& weights, std::vector<float> bias, bool activates);
@@ -118,6 +133,7 @@ class Program {
   const Value& checked(int value, int width) const;
   const Value& checked_per_token(int value, int width) const;
   void require_same_rows(int value, int width, int other, int other_width) const;
+  const KvLayout& checked_cache(int layer);
   const StateLayout& checked_state(int layer, bool is_convolution);
   Recurrence recurrence(int layer, int x, const Pass& pass, const Worker& worker) const;
   int row_count(int value, const Batch& batch) const;

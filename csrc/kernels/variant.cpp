@@ -1,9 +1,9 @@
 // Compiled once per instruction set, each time into the namespace SOONER_VARIANT.
-#include "attention.h"
 #include "experts.h"
 #include "recurrence.h"
 #include "rows.h"
 #include "sampling.h"
+#include "sparse_attention.h"
 
 #define SOONER_QUOTE(name) #name
 #define SOONER_NAME(name) SOONER_QUOTE(name)
@@ -40,7 +40,10 @@ extern const Kernels kernels{
     .multiply = multiply,
     .cap = cap,
     .attention = attention,
+    .choose_groups = choose_groups,
     .weigh = weigh_rows,
+    .compare = compare,
+    .convolve_blocks = convolve_blocks,
     .recur = recur,
     .fold = fold_in,
     .draw = draw,

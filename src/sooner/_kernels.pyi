@@ -147,7 +147,7 @@ class Program:
     def add_value(self, width: int, per_output: bool, /) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
     def rotations(
-        self, frequencies: Sequence[float], long_frequencies: Sequence[float], scale: float, out: int, /
+        self, frequencies: Sequence[float], long_frequencies: Sequence[float], scale: float, out: int, shift: int = 0
     ) -> None: ...
     def linear(self, matrix: Matrix, source: int, out: int, norm: _Norm, accumulate: bool, /) -> None: ...
     def experts(
@@ -176,6 +176,11 @@ class Program:
         accumulate: bool,
         /,
     ) -> None: ...
+    def place_streams(self, source: int, out: int, streams: int, norm: _Norm, factor: float, /) -> None: ...
+    def compare(self, x: int, y: int, out: int, /) -> None: ...
+    def convolve_blocks(
+        self, source: int, own_weights: int, out: int, block_rows: int, weights: Sequence[float], /
+    ) -> None: ...
     def multiply(self, x: int, partner: int, gate: _Gate, /) -> None: ...
     def cap(self, x: int, limit: float, /) -> None: ...
     def attention(
@@ -192,9 +197,24 @@ class Program:
         scales: Sequence[float],
         scale_period: int,
         sinks: Sequence[float],
-        /,
+        chosen: int = -1,
+        group_tokens: int = 0,
     ) -> None:
         """`rotations` may be -1, and so may `out` without heads. The norms are of queries, keys and values."""
+    def choose_groups(
+        self,
+        qk: int,
+        rotations: int,
+        group_rotations: int,
+        out: int,
+        layer: int,
+        heads: int,
+        group_tokens: int,
+        first_position: int,
+        query_norm: _Norm,
+        key_norm: _Norm,
+        /,
+    ) -> None: ...
     def weigh(self, x: int, scores: int, /) -> None: ...
     def convolve(self, x: int, layer: int, weights: Sequence[float], bias: Sequence[float], activates: bool, /) -> None:
         """The weights are [tap][channel]."""

@@ -333,7 +333,7 @@ BAD_CALLS = [
     ("attention", {"scales": []}, "need a scale"),
     ("attention", {"scale_period": 0}, "need a scale"),
     ("attention", {"sinks": [0.0]}, "a sink"),
-    ("weigh", {"scores": 2}, "wrong width"),
+    ("weigh", {"scores": 3}, "wrong width"),
     ("weigh", {"scores": PER_OUTPUT + 1}, "differ in rows"),
     *[("weigh", {name: NO_VALUE}, "no such value") for name in ("x", "scores")],
     *[(name, {"layer": layer}, "no such layer") for name in ("convolve", "delta_rule") for layer in (-1, 3)],

@@ -18,7 +18,7 @@ TEXT = random_tokens(random.Random(0), 1600)
 PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=8, ignore_eos=True)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "lfm2"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "lfm2", "qwen4_moe_text"])
 def folder(request, tmp_path_factory):
     [settings] = families()[request.param][0].samples.values()
     save_tiny_model(

@@ -13,6 +13,7 @@ from support.tiny import save_tiny_model
 
 TOKENS = random_tokens(random.Random(0), 90)
 SAMPLES = [(kind, name) for kind, (family, _) in families().items() for name in family.samples or ["plain"]]
+SAMPLES = [(kind, name) for kind, name in SAMPLES if not kind.startswith("qwen4")]
 
 
 @pytest.fixture(scope="module", params=SAMPLES, ids=": ".join)

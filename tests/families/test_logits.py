@@ -58,7 +58,8 @@ def test_the_hidden_states_that_drafters_read(sample):
     with torch.no_grad():
         expected = sample.reference(torch.tensor([TOKENS[:50]]), output_hidden_states=True).hidden_states
     for ours, theirs in zip(features.read(layers, [segment], shift=0), expected, strict=True):
-        assert relative_error(ours, theirs[0]) < 2e-4
+        mean_of_streams = theirs[0].unflatten(1, (-1, ours.shape[1])).mean(1)
+        assert relative_error(ours, mean_of_streams) < 2e-4
 
 
 @pytest.mark.parametrize(("wrapper", "kind"), WRAPPED)

@@ -10,8 +10,10 @@ import torch
 from scipy import stats
 
 from sooner import SamplingParams
+from sooner.models.registry import families
 from support.engines import Adversary
 from support.learned import learned_of, load, record_drafts
+from support.tiny import save_tiny_model
 
 PROMPTS = [random.Random(0).choices(range(256), k=length) for length in (70, 33, 16, 1)]
 PARAMS = [
@@ -143,3 +145,20 @@ def test_global_generators_neither_matter_nor_change(target, drafter, verifier):
 def test_features_and_kv_count_against_the_budget(target, drafter):
     bare, drafted = (llm._engine.scheduler.paging.pool.size for llm in (load(target), load(target, drafter)))
     assert drafted < bare / 1.35
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_text", "qwen4_text"])
+def recurrent(request, tmp_path_factory):
+    [settings] = families()[request.param][0].samples.values()
+    save_tiny_model(
+        folder := tmp_path_factory.mktemp("recurrent"), request.param, **settings | {"num_hidden_layers": 8}
+    )
+    return folder, load(folder, kv_cache_gb=0.1).generate(PROMPTS, PARAMS)
+
+
+def test_on_a_recurrent_target(recurrent, drafter):
+    target, plain = recurrent
+    llm = load(target, drafter, draft_tokens=48, kv_cache_gb=0.1, max_batch=4)
+    for cached in (0, 64):
+        counts = run(llm, plain)
+        assert (counts[0].cached_tokens, sum(one.accepted_tokens for one in counts) > 5) == (cached, True)

@@ -6,7 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 from torch.nn import functional
-from transformers.modeling_layers import MtpLayer
+from transformers.masking_utils import create_compression_mask
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
 from sooner import LLM, ModelError, SamplingParams
 from sooner.cli.main import execute
@@ -14,19 +15,22 @@ from sooner.cli.speculative_config import apply_speculative_config
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.models.registry import families
-from sooner.replies import tokens_per_step
 from sooner.weights.opening import open_checkpoint
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
-from support.learned import learned_of, load
+from support.learned import load, record_logits
 from support.tiny import save_tiny_model
+from support.toy_language import fit, speed
 
 PUBLISHED = {
     "enorm.": "pre_fc_norm_embedding.",
     "hnorm.": "pre_fc_norm_hidden.",
     "eh_proj.": "fc.",
+    "e_proj.": "fc_embedding.",
+    "h_proj.": "fc_hidden.",
     "mtp_block.": "layers.0.",
     "post_norm.": "norm.",
+    "hyper_connection_mixer.": "hyper_connection_mixer.",
 }
 PROMPT = random_tokens(random.Random(0), 40)
 PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=30, ignore_eos=True)
@@ -38,11 +42,20 @@ class WithHead(torch.nn.Module):
         [settings] = families()[kind][0].samples.values()
         self.folder, self.model = folder, save_tiny_model(folder, kind, **settings | changes)
         config, base = self.model.config, self.model.model
-        self.head = MtpLayer(config, type(base.layers[0]), type(base.norm), config.layer_types.index("full_attention"))
+        self.head = self.make_head(config, base)
         generator = torch.Generator().manual_seed(1)
         for parameter in self.head.parameters():
             spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
             torch.nn.init.normal_(parameter, 0, spread, generator=generator)
+
+    def make_head(self, config, base):
+        return MtpLayer(config, type(base.layers[0]), type(base.norm), config.layer_types.index("full_attention"))
+
+    def read(self, states):
+        return self.model.lm_head(states)
+
+    def guess(self, states):
+        return self.model.lm_head(states)
 
     def states(self, tokens):
         return self.model.model(tokens, use_cache=False).last_hidden_state
@@ -51,7 +64,10 @@ class WithHead(torch.nn.Module):
         """Each token comes with the state before it."""
         embedded, positions = self.model.model.embed_tokens(tokens), torch.arange(tokens.shape[1])[None]
         rotations = self.model.model.rotary_emb(embedded, positions.expand(3, len(tokens), -1))
-        mask = torch.full((tokens.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+        return self.run_head(embedded, states, rotations, positions)
+
+    def run_head(self, embedded, states, rotations, positions):
+        mask = torch.full((embedded.shape[1],) * 2, -torch.inf).triu(1)[None, None]
         return self.head(embedded, states, rotations, mask, positions, None)
 
     @torch.no_grad()
@@ -61,7 +77,7 @@ class WithHead(torch.nn.Module):
         for end in range(len(text), tokens.shape[1] + 1):
             last = self.next_states(tokens[:, 1:end], states)[:, -1:]
             states = torch.cat([states, last], dim=1)
-        return self.model.lm_head(last)[0, 0]
+        return self.guess(last)[0, 0]
 
     def save(self):
         self.model.save_pretrained(self.folder)
@@ -74,20 +90,46 @@ class WithHead(torch.nn.Module):
         return self.folder
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text"])
+class WithStreamsHead(WithHead):
+    """Its states are the streams that the model's mixer, or the head's own, is given."""
+
+    def make_head(self, config, base):
+        norm, mixer = type(base.hyper_connection_mixer.hc_norm), type(base.hyper_connection_mixer)
+        return MtpLayerHC(config, type(base.layers[0]), norm, mixer, config.layer_types.index("indexed_attention"))
+
+    def read(self, states):
+        return self.model.lm_head(self.model.model.hyper_connection_mixer(states))
+
+    def guess(self, states):
+        return self.model.lm_head(self.head.hyper_connection_mixer(states))
+
+    def states(self, tokens):
+        return streams_in(self.model.model, lambda: self.model.model(tokens, use_cache=False))
+
+    def run_head(self, embedded, states, rotations, positions):
+        mask = create_compression_mask(
+            config=self.model.config, inputs_embeds=embedded, attention_mask=None, cache=None
+        )
+        return streams_in(self.head, lambda: self.head(embedded, states, rotations, mask, positions, None))
+
+
+def streams_in(module, run):
+    seen = []
+    with module.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+        run()
+    return seen[0]
+
+
+def with_head(folder, kind, **changes):
+    return (WithStreamsHead if kind.startswith("qwen4") else WithHead)(folder, kind, **changes)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"])
 def test_its_logits_are_the_oracles_over_steps_with_partly_accepted_trees(tmp_path, kind):
-    oracle = WithHead(tmp_path, kind)
+    oracle = with_head(tmp_path, kind)
     [plain] = load(oracle.save()).generate(PROMPT, PARAMS)
-    llm, seen = load(tmp_path, Adversary([plain]), "mtp:weights=float32", draft_tokens=30, chunk_size=17), []
-    drafter = learned_of(llm)
-    expand = drafter._expand
-
-    def recording(level, logits, lookahead):
-        paths = [(one.context.tokens[:], one.tree.tokens_to(node)) for one, nodes in level.items() for node in nodes]
-        seen.append((*paths[-1], logits[-1].clone()))
-        expand(level, logits, lookahead)
-
-    drafter._expand = recording
+    llm = load(tmp_path, Adversary([plain]), "mtp:weights=float32", draft_tokens=30, chunk_size=17)
+    seen = record_logits(llm)
     [reply] = llm.generate(PROMPT, PARAMS)
     assert reply.token_ids == plain.token_ids
     assert 5 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
@@ -97,40 +139,32 @@ def test_its_logits_are_the_oracles_over_steps_with_partly_accepted_trees(tmp_pa
         assert relative_error(logits, oracle.logits_below(text, path)) < 1e-3
 
 
-def sentences(rng, count, length):
-    """Each letter follows from the two before it, so a guess needs both the token and the state."""
-    rows = [[rng.randrange(7), rng.randrange(1, 7)] for _ in range(count)]
-    for row in rows:
-        while len(row) < length:
-            row.append((row[-1] + 4 * row[-2]) % 7)
-    return torch.tensor(rows) + ord("a")
-
-
-@pytest.fixture(scope="module")
-def fitted(tmp_path_factory):
-    both = WithHead(tmp_path_factory.mktemp("fitted"), "qwen3_5_text", num_hidden_layers=2, full_attention_interval=2)
+def save_fitted(folder, kind):
+    both = with_head(folder, kind, num_hidden_layers=2, full_attention_interval=2)
     with torch.no_grad():
         for name, parameter in both.model.named_parameters():
             if "norm" in name and "linear_attn" not in name:
                 parameter.zero_()
-    optimiser, rng = torch.optim.Adam(both.parameters(), lr=0.004), random.Random(0)
-    for _ in range(150):
-        tokens = sentences(rng, 16, 16)
-        states, loss = both.states(tokens[:, :-1]), 0
-        for depth in range(3):
-            states = both.next_states(tokens[:, depth:-1], states[:, :-1]) if depth else states
-            loss += functional.cross_entropy(both.model.lm_head(states[:, 1:]).mT, tokens[:, depth + 2 :])
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
+
+    def loss_of(tokens):
+        states = both.states(tokens[:, :-1])
+        loss = functional.cross_entropy(both.read(states[:, 1:]).mT, tokens[:, 2:])
+        for depth in (1, 2):
+            states = both.next_states(tokens[:, depth:-1], states[:, :-1])
+            loss += functional.cross_entropy(both.guess(states[:, 1:]).mT, tokens[:, depth + 2 :])
+        return loss
+
+    fit(both, loss_of)
     return both.save()
 
 
-def speed(llm):
-    prompts = sentences(random.Random(1), 4, 4).tolist()
-    replies = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=12))
-    assert [one.prompt_token_ids + one.token_ids for one in replies] == sentences(random.Random(1), 4, 16).tolist()
-    return tokens_per_step([reply.stats for reply in replies])
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    return save_fitted(tmp_path_factory.mktemp("fitted"), "qwen3_5_text")
+
+
+def test_a_fitted_head_on_streams_guesses_right(tmp_path):
+    assert speed(load(save_fitted(tmp_path, "qwen4_text"), "mtp:tree=false", draft_tokens=3)) > 3
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -147,6 +181,9 @@ def test_auto_finds_it_and_other_names_leave_it_out(fitted):
     assert drafters(draft="mtp", verifier="rejection") == "mtp"
     apply_speculative_config({"method": "mtp", "num_speculative_tokens": 2}, flags := {})
     assert flags == {"draft": ["mtp"], "max_draft_tokens": 2}
+    for model, draft in (("org/target", "mtp"), ("org/assistant", "org/assistant")):
+        apply_speculative_config({"method": "mtp", "model": model}, flags := {}, "org/target")
+        assert flags == {"draft": [draft]}
 
 
 def test_auto_leaves_it_out_where_only_the_model_fits(fitted, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from sooner.drafters.neural.block_drafter import BlockDrafter
 from sooner.tree import ROOT
 from support.engines import Adversary
 from support.learned import learned_of, load
+from support.tiny import save_tiny_model
+from support.toy_language import sentences, speed
 
 PYTHON = os.environ.get("SOONER_ORACLE_PYTHON")
 PROMPT = list(b"A prompt of twenty-one")
@@ -28,17 +31,21 @@ LAYOUTS = [
         "zlab-ahead",
     ),
     *("speculators-dflash", "speculators-dflash-reduced", "speculators-dspark", "speculators-dspark-gated"),
+    *("zlab-dflash2", "speculators-dflash2"),
 ]
 
 pytestmark = pytest.mark.skipif(not PYTHON, reason="run by `make test-oracles`")
 
 
+def run_script(name, *arguments):
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    subprocess.run([PYTHON, Path(__file__).parent / "oracles" / name, *arguments], check=True, env=environment)
+
+
 @pytest.fixture(scope="module")
 def references(target, tmp_path_factory):
     folder, [plain] = tmp_path_factory.mktemp("oracles"), load(target).generate(PROMPT, PARAMS)
-    script = Path(__file__).parent / "oracles/write_references.py"
-    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
-    subprocess.run([PYTHON, script, target, json.dumps(PROMPT + plain.token_ids), folder], check=True, env=environment)
+    run_script("write_references.py", target, json.dumps(PROMPT + plain.token_ids), folder)
     return folder, plain
 
 
@@ -73,6 +80,16 @@ def test_draft_logits_step_by_step(target, references, layout, backend):
     for anchor in anchors:
         rows = expected["logits"][anchor]
         assert not isinstance(drafter, BlockDrafter) or len(rows) == drafter.depth
-        torch.testing.assert_close(torch.stack(logits[anchor][: len(rows)]), rows, atol=3e-4, rtol=1e-4)
+        ours = torch.stack(logits[anchor][: len(rows)])
+        torch.testing.assert_close(
+            ours.log_softmax(1) if layout.endswith("dflash2") else ours, rows, atol=3e-4, rtol=1e-4
+        )
         if expected["confidence"]:
             assert confidences[anchor] == pytest.approx(expected["confidence"][anchor].tolist(), abs=1e-4)
+
+
+def test_a_dflash2_that_was_fitted_to_a_toy_language_guesses_right(tmp_path):
+    save_tiny_model(target := tmp_path / "target", initializer_range=0.08)
+    torch.save(sentences(random.Random(0), 400 * 16, 16).view(400, 16, 16), tmp_path / "sentences.pt")
+    run_script("fit_dflash2.py", target, tmp_path / "sentences.pt", tmp_path / "drafter")
+    assert speed(load(target, f"{tmp_path / 'drafter'}:tree=false", draft_tokens=3)) > 3

@@ -19,7 +19,7 @@ def write(folder, name="config.json", **content):
 
 
 def assert_describes_what_transformers_builds(folder):
-    network, inventory, builder = (architecture := Architecture.from_folder(folder)).outline()
+    _, inventory, builder = (architecture := Architecture.from_folder(folder)).outline()
     expected = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(expected)
@@ -30,17 +30,19 @@ def assert_describes_what_transformers_builds(folder):
     )
     small = sum(math.prod(shape) for name, shape in inventory.tensors.items() if "layer_scalar" not in name)
     assert weights + biases + small == sum(parameter.numel() for parameter in model.parameters())
-    assert network.norm.epsilon == (expected.norm_eps if expected.model_type == "lfm2" else expected.rms_norm_eps)
+    assert builder.norm_epsilon == (expected.norm_eps if expected.model_type == "lfm2" else expected.rms_norm_eps)
     assert architecture.config.max_positions == expected.max_position_embeddings
     shared = getattr(expected, "sliding_window", None) if expected.model_type in ONE_WINDOW else None
     attending = [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
     windows = [getattr(attention, "sliding_window", shared) or 0 for attention in attending]
-    assert [cache.window for cache in builder.caches] == windows
+    assert [cache.window for cache in builder.caches if cache.heads] == windows
 
 
 @pytest.mark.parametrize("family", families())
 def test_a_silent_config_means_what_it_does_in_transformers(tmp_path, family):
-    assert_describes_what_transformers_builds(write(tmp_path, model_type=family))
+    index = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 64, "compress_ratio": 4}
+    without_defaults = {f"indexer_{key}": value for key, value in index.items() if family == "qwen4_exp_text"}
+    assert_describes_what_transformers_builds(write(tmp_path, model_type=family, **without_defaults))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

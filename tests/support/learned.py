@@ -1,4 +1,4 @@
-"""Random learned drafters for the tiny model: the original EAGLE-3, z-lab's DFlash and DeepSpec's DSpark layouts."""
+"""Random learned drafters for the tiny model: the original EAGLE-3, z-lab's DFlashes and DeepSpec's DSpark layouts."""
 
 import json
 
@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from sooner import LLM
-from sooner.drafters.neural.learned_drafter import LearnedDrafter
+from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from support.tiny import VOCAB_SIZE
 
 HIDDEN, RANK = 64, 12
@@ -31,6 +31,9 @@ KINDS = {
         "rope_theta": 1e6,
     }
     | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9},
+    "dflash2": _BLOCK
+    | {"architectures": ["DFlash2DraftModel"], "conv_kernel_size": 2, "conv_group_size": 16}
+    | {"selector_rank": RANK, "selector_top_k": 230},
     "dspark": _BLOCK
     | {"architectures": ["Qwen3DSparkModel"], "markov_rank": RANK, "markov_head_type": "gated"}
     | {"enable_confidence_head": True, "confidence_head_with_markov": True},
@@ -53,18 +56,25 @@ def random_tensors(kind):
             ["input_layernorm", "post_attention_layernorm", *["hidden_norm"] * (kind == "eagle")], (HIDDEN,)
         )
         layer |= {} if kind == "eagle" else {f"self_attn.{name}_norm": (16,) for name in "qk"}
+        if kind == "dflash2":
+            layer |= {f"{name}_conv.kernel_projection": (16, HIDDEN) for name in ("attention", "mlp")}
         shapes |= {f"{prefix}.{name}": shape for name, shape in layer.items()}
     shapes |= {"lm_head": (130, HIDDEN)} if kind == "eagle" else {"hidden_norm": (HIDDEN,)}
     if kind == "dspark":
         shapes |= dict.fromkeys(("embed_tokens", "lm_head"), (VOCAB_SIZE, HIDDEN))
         shapes |= {f"markov_head.markov_w{number}": (VOCAB_SIZE, RANK) for number in (1, 2)}
         shapes |= {"markov_head.gate_proj": (RANK, HIDDEN + RANK), "confidence_head.proj": (1, HIDDEN + RANK)}
+    if kind == "dflash2":
+        shapes |= {f"candidate_selector.{role}_codebook": (VOCAB_SIZE, RANK) for role in ("predecessor", "successor")}
+        shapes |= {"candidate_selector.hidden_projection": (RANK, HIDDEN)}
     generator, tensors = torch.Generator().manual_seed(0), {}
     for name, shape in shapes.items():
         noise = torch.randn(shape, generator=generator)
         tensors[f"{name}.weight"] = 1.5 * noise / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.3 * noise
     if kind == "dspark":
         tensors |= {"markov_head.gate_proj.bias": torch.ones(RANK), "confidence_head.proj.bias": -torch.ones(1)}
+    for name in [name for name in shapes if name.endswith("kernel_projection")]:
+        tensors[name.replace("kernel_projection", "base_kernel")] = torch.rand(2, 2, HIDDEN, generator=generator)
     if kind == "eagle":
         tensors |= {"d2t": torch.arange(130), "t2d": torch.arange(VOCAB_SIZE) % 2 == 0}
     return tensors
@@ -85,7 +95,7 @@ def load(target, *drafts, **options):
 
 
 def learned_of(llm):
-    return next(one for one in llm._engine.speculator.ensemble.drafters if isinstance(one, LearnedDrafter))
+    return next(one for one in llm._engine.speculator.ensemble.drafters if isinstance(one, NeuralDrafter))
 
 
 def record_drafts(llm):
@@ -100,3 +110,17 @@ def record_drafts(llm):
 
     drafter.draft = recording
     return trees
+
+
+def record_logits(llm):
+    """For the last row of each of the learned drafter's passes: the text, the guesses after it, and the logits."""
+    drafter, seen = learned_of(llm), []
+    expand = drafter._expand
+
+    def recording(level, logits, lookahead):
+        paths = [(one.context.tokens[:], one.tree.tokens_to(node)) for one, nodes in level.items() for node in nodes]
+        seen.append((*paths[-1], logits[-1].clone()))
+        expand(level, logits, lookahead)
+
+    drafter._expand = recording
+    return seen

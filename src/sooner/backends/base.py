@@ -78,6 +78,7 @@ class KvSpec:
     """One layer's cache, which later layers may read too."""
 
     heads: int
+    """Of the layer that writes it. 0 for an indexer's."""
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
@@ -114,6 +115,8 @@ class Rope:
     short_length: int | None = None
     long_frequencies: tuple[float, ...] = field(default=(), repr=False)
     """Every token of a text that is longer than `short_length` turns by these instead (LongRoPE)."""
+    shift: int = 0
+    """Added to each position."""
 
 
 class Norm(NamedTuple):
@@ -148,6 +151,22 @@ class AttentionSpec:
     sinks: torch.Tensor | None = None
     """For each head, a score that joins the softmax and has no value."""
     scale_period: int = 1
+
+
+class Indexer(NamedTuple):
+    """Lets a token attend to the best few whole groups of tokens, and to the unfinished one.
+
+    A group's key is the normed mean of its tokens' keys, turned as its first token. Its score is the sum of its
+    positive products with the heads' queries. Ties go to the earliest.
+    """
+
+    cache: int
+    heads: int
+    group_tokens: int
+    groups: int
+    """How many are chosen."""
+    query_norm: Norm
+    key_norm: Norm
 
 
 class Convolution(NamedTuple):
@@ -215,7 +234,18 @@ class Ops(Protocol[Value]):
         """With `x` as the gate, which it may overwrite."""
 
     def weigh(self, x: Value, scores: Value) -> Value:
-        """Each row times the sigmoid of its one score. May overwrite `x`."""
+        """Each of a row's equal parts times the sigmoid of its score. May overwrite `x`."""
+
+    def repeat(self, x: Value, streams: int) -> Value:
+        """So many copies side by side."""
+
+    def norm_streams(self, x: Value, streams: int, norm: Norm) -> Value:
+        """A copy in which each of a row's equal parts is normalised by itself."""
+
+    def sum_streams(self, x: Value, streams: int, factor: float = 1.0) -> Value: ...
+
+    def compare_streams(self, x: Value, y: Value, streams: int) -> Value:
+        """For each stream, the square root of the dot product's size, at least 0.001, with its sign."""
 
     def cap(self, x: Value, limit: float) -> Value:
         """`limit * tanh(x / limit)`, which may overwrite `x`."""
@@ -246,11 +276,22 @@ class Ops(Protocol[Value]):
         If it caches nothing, it may be given the rows of the outputs alone.
         """
 
+    def sparse_attention(
+        self, qkv: Value, qk: Value, rotations: Value, group_rotations: Value, spec: AttentionSpec, indexer: Indexer
+    ) -> Value:
+        """As `attention`. A row of `qk`, which it overwrites, is the indexer's queries and then its key."""
+
     def cache(self, kv: Value, rotations: Value | None, spec: AttentionSpec) -> None:
         """Only caches each token's key and value. Overwrites `kv`."""
 
     def convolve(self, x: Value, spec: Convolution) -> Value:
         """Of the first columns. The others stay as they are. May overwrite `x`."""
+
+    def convolve_blocks(self, x: Value, own_weights: Value, weights: torch.Tensor, block_rows: int) -> Value:
+        """Causal within each run of so many rows. `weights` are (taps, channels), the first tap for the row itself.
+
+        A row adds its own weights to them: for each tap, one for each group of neighbouring channels.
+        """
 
     def delta_rule(self, x: Value, rates: Value, spec: DeltaRule) -> Value:
         """A row of `x` is queries, keys, values and gates. One of `rates` is all heads' first, then their second.
@@ -319,6 +360,7 @@ class ForwardPass(Protocol):
 class Backend(ABC):
     description: str
     batch_invariant: bool
+    has_all_operations = True
     device = torch.device("cpu")
     row_buckets: Sequence[int] = ()
     """Row counts up to which a pass costs about the same."""

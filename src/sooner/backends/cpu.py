@@ -19,6 +19,7 @@ from sooner.backends.base import (
     DeltaRule,
     ForwardPass,
     Gate,
+    Indexer,
     KvSpec,
     KvStore,
     MatrixSpec,
@@ -152,6 +153,27 @@ class _Recorder:
         self._program.weigh(x.index, scores.index)
         return x
 
+    def repeat(self, x: _Buffer, streams: int) -> _Buffer:
+        return self._place_streams(x, x.width * streams, streams)
+
+    def norm_streams(self, x: _Buffer, streams: int, norm: Norm) -> _Buffer:
+        return self._place_streams(x, x.width, streams, norm)
+
+    def sum_streams(self, x: _Buffer, streams: int, factor: float = 1.0) -> _Buffer:
+        return self._place_streams(x, x.width // streams, streams, factor=factor)
+
+    def _place_streams(
+        self, x: _Buffer, width: int, streams: int, norm: Norm | None = None, factor: float = 1.0
+    ) -> _Buffer:
+        out = self._buffer(width, per_output=x.per_output)
+        self._program.place_streams(x.index, out.index, streams, _norm_fields(norm), factor)
+        return out
+
+    def compare_streams(self, x: _Buffer, y: _Buffer, streams: int) -> _Buffer:
+        out = self._buffer(streams, per_output=x.per_output)
+        self._program.compare(x.index, y.index, out.index)
+        return out
+
     def cap(self, x: _Buffer, limit: float) -> _Buffer:
         self._program.cap(x.index, limit)
         return x
@@ -163,7 +185,7 @@ class _Recorder:
 
     def rotations(self, rope: Rope) -> _Buffer:
         out, short = self._buffer(2 * len(rope.inverse_frequencies)), rope.inverse_frequencies
-        self._program.rotations(short, rope.long_frequencies or short, rope.scale, out.index)
+        self._program.rotations(short, rope.long_frequencies or short, rope.scale, out.index, rope.shift)
         return out
 
     def linear(self, x: _Buffer, matrix: _kernels.Matrix, norm: Norm | None = None) -> _Buffer:
@@ -191,16 +213,34 @@ class _Recorder:
         self._program.experts(gate_up, down, *values, _norm_fields(norm), *choice, residual is not None)
         return out
 
-    def attention(self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec) -> _Buffer:
+    def attention(self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec, *choice: int) -> _Buffer:
         cache = self._caches[spec.cache]
-        out = self._buffer(cache.heads * cache.head_dim, per_output=qkv.per_output)
-        self._attend(qkv, rotations, spec, cache.heads, out.index)
+        heads = qkv.width // cache.head_dim if spec.projections == "none" else cache.heads
+        out = self._buffer(heads * cache.head_dim, per_output=qkv.per_output)
+        self._attend(qkv, rotations, spec, heads, out.index, *choice)
         return out
+
+    def sparse_attention(
+        self,
+        qkv: _Buffer,
+        qk: _Buffer,
+        rotations: _Buffer,
+        group_rotations: _Buffer,
+        spec: AttentionSpec,
+        indexer: Indexer,
+    ) -> _Buffer:
+        chosen = self._buffer(indexer.groups)
+        values = (qk.index, rotations.index, group_rotations.index, chosen.index)
+        shape = (indexer.cache, indexer.heads, indexer.group_tokens, spec.reach.first_position)
+        self._program.choose_groups(*values, *shape, _norm_fields(indexer.query_norm), _norm_fields(indexer.key_norm))
+        return self.attention(qkv, rotations, spec, chosen.index, indexer.group_tokens)
 
     def cache(self, kv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec) -> None:
         self._attend(kv, rotations, spec, heads=0, out=-1)
 
-    def _attend(self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec, heads: int, out: int) -> None:
+    def _attend(
+        self, qkv: _Buffer, rotations: _Buffer | None, spec: AttentionSpec, heads: int, out: int, *choice: int
+    ) -> None:
         norms = (spec.query_norm, spec.key_norm, spec.value_norm)
         self._program.attention(
             qkv.index,
@@ -215,6 +255,7 @@ class _Recorder:
             spec.scales,
             spec.scale_period,
             _floats(spec.sinks if heads else None),
+            *choice,
         )
 
     def convolve(self, x: _Buffer, spec: Convolution) -> _Buffer:
@@ -222,6 +263,11 @@ class _Recorder:
             x.index, spec.state, _floats(spec.weights.T.flatten()), _floats(spec.bias), spec.activates
         )
         return x
+
+    def convolve_blocks(self, x: _Buffer, own_weights: _Buffer, weights: torch.Tensor, block_rows: int) -> _Buffer:
+        out = self._buffer(x.width, per_output=x.per_output)
+        self._program.convolve_blocks(x.index, own_weights.index, out.index, block_rows, _floats(weights.flatten()))
+        return out
 
     def delta_rule(self, x: _Buffer, rates: _Buffer, spec: DeltaRule) -> _Buffer:
         out = self._buffer(len(spec.decay_rates) * len(spec.norm.weight))

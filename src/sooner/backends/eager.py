@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from sooner.backends.base import AttentionSpec, Convolution, DeltaRule, Gate, KvSpec, Norm, Rope, Routing
+from sooner.backends.base import AttentionSpec, Convolution, DeltaRule, Gate, Indexer, KvSpec, Norm, Rope, Routing
 from sooner.backends.block_formats import BlockFormat, MatrixFormat, MixedFormat
 from sooner.backends.quantise import round_inputs
 
@@ -61,13 +61,13 @@ class EagerOps(ABC):
         return table.weight[self._tokens].float()
 
     def join(self, parts: Sequence[tuple[torch.Tensor, Norm | None]]) -> torch.Tensor:
-        return torch.cat([_normalise(x, norm) for x, norm in parts], dim=1)
+        return torch.cat([normalise(x, norm) for x, norm in parts], dim=1)
 
     def columns(self, x: torch.Tensor, first: int, width: int) -> torch.Tensor:
         return x[:, first : first + width].clone()
 
     def add(self, x: torch.Tensor, y: torch.Tensor, norm: Norm | None = None, factor: float = 1.0) -> torch.Tensor:
-        return x + _normalise(y, norm) * factor
+        return x + normalise(y, norm) * factor
 
     def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
         return x * factor
@@ -79,7 +79,21 @@ class EagerOps(ABC):
         return _ACTIVATIONS[gate.activation](x) * partner
 
     def weigh(self, x: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return x * scores.sigmoid()
+        return x * scores.sigmoid().repeat_interleave(x.shape[1] // scores.shape[1], dim=1)
+
+    def repeat(self, x: torch.Tensor, streams: int) -> torch.Tensor:
+        return x.repeat(1, streams)
+
+    def norm_streams(self, x: torch.Tensor, streams: int, norm: Norm) -> torch.Tensor:
+        norms = (Norm(weight, norm.epsilon) for weight in norm.weight.chunk(streams))
+        return self.join(list(zip(x.chunk(streams, dim=1), norms, strict=True)))
+
+    def sum_streams(self, x: torch.Tensor, streams: int, factor: float = 1.0) -> torch.Tensor:
+        return torch.stack(x.chunk(streams, dim=1)).sum(0) * factor
+
+    def compare_streams(self, x: torch.Tensor, y: torch.Tensor, streams: int) -> torch.Tensor:
+        products = torch.unflatten(x * y, 1, (streams, -1)).sum(2)
+        return products.abs().clamp(min=1e-6).sqrt() * products.sign()
 
     def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
         return torch.tanh(x / limit) * limit
@@ -90,11 +104,11 @@ class EagerOps(ABC):
             frequencies = torch.where(
                 self._are_long[:, None], frequencies.new_tensor(rope.long_frequencies), frequencies
             )
-        angles = self._positions.float()[:, None] * frequencies
+        angles = (self._positions + rope.shift).float()[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
 
     def linear(self, x: torch.Tensor, matrix: Weights, norm: Norm | None = None) -> torch.Tensor:
-        y = _product(_normalise(x, norm), matrix.weight, matrix.bias, matrix.format)
+        y = _product(normalise(x, norm), matrix.weight, matrix.bias, matrix.format)
         if matrix.gate is None:
             return y.float()
         gates, partners = y.chunk(2, dim=1)
@@ -127,21 +141,42 @@ class EagerOps(ABC):
     def cache(self, kv: torch.Tensor, rotations: torch.Tensor | None, spec: AttentionSpec) -> None:
         heads = kv.unflatten(1, (-1, self._caches[spec.cache].head_dim))
         keys, values = heads.chunk(2, dim=1) if spec.projections == "keys_and_values" else (heads, heads)
-        keys = _rotate(_normalise(keys, spec.key_norm), rotations)
-        self._store(spec.cache, keys, _normalise(values, spec.value_norm))
+        keys = rotate(normalise(keys, spec.key_norm), rotations)
+        self._store(spec.cache, keys, normalise(values, spec.value_norm))
 
     def attention(self, qkv: torch.Tensor, rotations: torch.Tensor | None, spec: AttentionSpec) -> torch.Tensor:
-        shape = (self._caches[spec.cache].heads, self._caches[spec.cache].head_dim)
+        cache = self._caches[spec.cache]
+        shape = (qkv.shape[1] // cache.head_dim if spec.projections == "none" else cache.heads, cache.head_dim)
         width = shape[0] * shape[1]
         if spec.projections != "none":
             self.cache(qkv[:, width:], rotations, spec)
-        queries = _rotate(_normalise(qkv[:, :width].unflatten(1, shape), spec.query_norm), rotations)
+        queries = rotate(normalise(qkv[:, :width].unflatten(1, shape), spec.query_norm), rotations)
         is_narrowed = len(queries) < len(self._positions)
         if is_narrowed:  # The other rows attend with zeros, and are dropped again.
             queries = queries.new_zeros(len(self._positions), *shape).index_put((self._outputs,), queries)
         periods = (self._positions // spec.scale_period).clamp(max=len(spec.scales) - 1)
         attended = self._attend(queries * queries.new_tensor(spec.scales)[periods, None, None], spec).flatten(1)
         return self.select_outputs(attended) if is_narrowed else attended
+
+    def sparse_attention(
+        self,
+        qkv: torch.Tensor,
+        qk: torch.Tensor,
+        rotations: torch.Tensor,
+        group_rotations: torch.Tensor,
+        spec: AttentionSpec,
+        indexer: Indexer,
+    ) -> torch.Tensor:
+        raise NotImplementedError("only a pass over requests has an index")
+
+    def convolve_blocks(
+        self, x: torch.Tensor, own_weights: torch.Tensor, weights: torch.Tensor, block_rows: int
+    ) -> torch.Tensor:
+        taps, channels = weights.shape
+        own = torch.unflatten(own_weights, 1, (taps, -1))
+        padded = functional.pad(x.view(-1, block_rows, channels), (0, 0, taps - 1, 0))
+        earlier = padded.unfold(1, taps, 1).flip(3).flatten(0, 1).mT
+        return (earlier * (weights.to(x) + own.repeat_interleave(channels // own.shape[2], dim=2))).sum(1)
 
     def convolve(self, x: torch.Tensor, spec: Convolution) -> torch.Tensor:
         raise NotImplementedError("only a pass over requests has states")
@@ -184,11 +219,11 @@ def _product(
     return functional.linear(x, weight.float(), bias)
 
 
-def _normalise(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+def normalise(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.to(x.device), norm.epsilon) if norm else x
 
 
-def _rotate(heads: torch.Tensor, rotations: torch.Tensor | None) -> torch.Tensor:
+def rotate(heads: torch.Tensor, rotations: torch.Tensor | None) -> torch.Tensor:
     if rotations is None:
         return heads
     half = rotations.shape[1] // 2

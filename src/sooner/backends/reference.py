@@ -12,6 +12,7 @@ from sooner.backends.base import (
     Convolution,
     DeltaRule,
     ForwardPass,
+    Indexer,
     KvSpec,
     KvStore,
     MatrixSpec,
@@ -20,7 +21,7 @@ from sooner.backends.base import (
     StateShape,
 )
 from sooner.backends.blocks import Rows, dequantised
-from sooner.backends.eager import EagerOps, Weights, attend
+from sooner.backends.eager import EagerOps, Weights, attend, normalise, rotate
 from sooner.backends.quantise import BITS, round_weights
 from sooner.backends.reference_states import ReferenceStates
 from sooner.cache.pages import PAGE_TOKENS, physical_slots
@@ -104,6 +105,8 @@ class _PagedOps(EagerOps):
     def __init__(self, segments: Sequence[Segment], inputs: Sequence[torch.Tensor], store: _ReferenceKvStore) -> None:
         self._layers, self._states, self._segments = store.layers, store.states, segments
         self._views = [_view_of(segment) for segment in segments]
+        self._chosen: list[torch.Tensor] = []
+        """During sparse attention, what each segment's tokens see."""
         rows = [
             (token, position, len(view.visible) - row <= view.segment.outputs, view.segment.is_long)
             for view in self._views
@@ -113,6 +116,32 @@ class _PagedOps(EagerOps):
         ]
         tokens, positions, outputs, are_long = torch.tensor(rows, device=store.device).unbind(1)
         super().__init__(store.caches, tokens, positions, inputs, outputs.bool(), are_long.bool())
+
+    def sparse_attention(
+        self,
+        qkv: torch.Tensor,
+        qk: torch.Tensor,
+        rotations: torch.Tensor,
+        group_rotations: torch.Tensor,
+        spec: AttentionSpec,
+        indexer: Indexer,
+    ) -> torch.Tensor:
+        heads, cache = qk.unflatten(1, (indexer.heads + 1, -1)), self._layers[indexer.cache]
+        self._store(indexer.cache, heads[:, -1:], heads[:, -1:])
+        rows = zip(rotate(normalise(heads[:, :-1], indexer.query_norm), rotations), group_rotations, strict=True)
+        for view in self._views:
+            slots, chosen = torch.tensor(view.slots(self._caches[indexer.cache], 0)), view.visible.clone()
+            for visible, (queries, turn) in zip(chosen, rows, strict=False):
+                path = visible.nonzero().flatten()[spec.reach.first_position :]
+                groups = path[: len(path) - len(path) % indexer.group_tokens].view(-1, indexer.group_tokens)
+                if groups.numel() == len(path) > 0:  # A group's key is the value of its last slot.
+                    pooled = normalise(cache[slots[groups[-1]], 0].float().mean(0, keepdim=True), indexer.key_norm)
+                    cache[slots[path[-1]], 1] = rotate(pooled, turn[None])[0].to(cache.dtype)
+                scores = (cache[slots[groups[:, -1]], 1, 0].float() @ queries.T).relu().sum(1).cpu()
+                visible[groups[scores.argsort(descending=True, stable=True)[indexer.groups :]]] = False
+            self._chosen.append(chosen)
+        attended, self._chosen = self.attention(qkv, rotations, spec), []
+        return attended
 
     def convolve(self, x: torch.Tensor, spec: Convolution) -> torch.Tensor:
         assert self._states
@@ -135,8 +164,9 @@ class _PagedOps(EagerOps):
 
     def _attend(self, queries: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
         (window, first, looks_ahead), results = spec.reach, []
-        for view, own in zip(self._views, queries.split([len(view.visible) for view in self._views]), strict=True):
-            visible = view.visible | looks_ahead
+        seen = self._chosen or [view.visible for view in self._views]
+        for view, own, visible in zip(self._views, queries.split(list(map(len, seen))), seen, strict=True):
+            visible = visible | looks_ahead
             if window:
                 visible &= (view.positions[-len(visible) :, None] - view.positions).abs() < window
             # Pages that the window has passed may hold anything by now.

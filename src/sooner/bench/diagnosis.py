@@ -45,14 +45,14 @@ class Diagnosis:
     has_template: bool
     uses_template: bool
 
-    def report(self, choice: ModelChoice, config: LearnedConfig) -> Iterator[str]:
+    def report(self, choice: ModelChoice, config: LearnedConfig | None) -> Iterator[str]:
         """A line for each trial as it ends, then the conclusion."""
         rates: dict[str, float] = {}
         for trial in self._trials(config):
             if (rate := self._first_guess_rate(choice, trial)) is not None:
                 rates[trial.change] = rate
                 yield f"{rate:6.0%}  {trial.change}"
-                if len(rates) == 1 and rate >= POOR and not config.assumptions:
+                if len(rates) == 1 and rate >= POOR and not (config and config.assumptions):
                     return
         best = max(rates, key=rates.__getitem__)
         if rates[best] >= next(iter(rates.values())) + CLEAR_GAIN:
@@ -62,16 +62,16 @@ class Diagnosis:
         else:
             yield "None of the usual causes explains that. Was it trained for this very model, and on such text?"
 
-    def _trials(self, config: LearnedConfig) -> Iterator[_Trial]:
+    def _trials(self, config: LearnedConfig | None) -> Iterator[_Trial]:
         yield _Trial("as it is", {}, self.uses_template)
-        for shift in (-1, 1):
-            layers = [layer + shift for layer in config.feature_layers]
-            yield _Trial(
-                f"with the setting layers=[{','.join(map(str, layers))}]", {"layers": layers}, self.uses_template
-            )
-        for base in ROPE_BASES:
-            if base != config.rope_theta:
-                yield _Trial(f"with the setting rope_theta={base}", {"rope_theta": base}, self.uses_template)
+        if config:
+            for shift in (-1, 1):
+                layers = [layer + shift for layer in config.feature_layers]
+                listed = ",".join(map(str, layers))
+                yield _Trial(f"with the setting layers=[{listed}]", {"layers": layers}, self.uses_template)
+            for base in ROPE_BASES:
+                if base != config.rope_theta:
+                    yield _Trial(f"with the setting rope_theta={base}", {"rope_theta": base}, self.uses_template)
         if not self.uses_template:
             template = "the model's chat template" if self.has_template else "a ChatML template (--chat-template)"
             yield _Trial(f"with {template}", {}, uses_template=True)

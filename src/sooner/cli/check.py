@@ -131,13 +131,19 @@ def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
     terminal.write("".join(f"{line}\n" for line in lines))
 
 
-def _learned_drafters(engine: "Engine", flags: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig"]]:
+def _learned_drafters(engine: "Engine", flags: EngineFlags) -> list[tuple[str, "ModelChoice", "LearnedConfig | None"]]:
+    """An assistant has no settings to get wrong."""
+    from sooner.drafters.neural.assistant_drafter import AssistantDrafter
     from sooner.drafters.neural.learned_drafter import LearnedDrafter
     from sooner.models.learned.network import Network
     from sooner.speculation.draft_choices import read_draft_option
     from sooner.speculation.learned_setup import is_learned
 
-    learned = [drafter for drafter in engine.speculator.ensemble.drafters if isinstance(drafter, LearnedDrafter)]
-    configs = [(one.name, one.network.config) for one in learned if isinstance(one.network, Network)]
+    configs: list[tuple[str, LearnedConfig | None]] = []
+    for drafter in engine.speculator.ensemble.drafters:
+        if isinstance(drafter, AssistantDrafter):
+            configs.append((drafter.name, None))
+        elif isinstance(drafter, LearnedDrafter) and isinstance(drafter.network, Network):
+            configs.append((drafter.name, drafter.network.config))
     choices = [choice for choice in read_draft_option(flags.get("draft", "auto")).models if is_learned(choice, False)]
     return [(name, choice, config) for (name, config), choice in zip(configs, choices, strict=True)]

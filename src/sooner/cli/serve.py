@@ -97,7 +97,7 @@ def serve(
     if generation_config != "auto":
         engine["ignore_settings"] = ["all"]
     if speculative_config is not None:
-        apply_speculative_config(parse_json("speculative_config", speculative_config), engine)
+        apply_speculative_config(parse_json("speculative_config", speculative_config), engine, model)
     if ray_address is not None and replicas is None:
         raise OptionError("--ray-address needs --replicas; say how many to run")
     fleet = None if replicas is None else Fleet(model, Options(**engine), replicas, ray_address)

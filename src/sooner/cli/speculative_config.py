@@ -35,7 +35,7 @@ _MODEL = re.compile(r".*/|.*\.gguf|[^:=]+:[^:=]+(?::|$)")
 """A path or a Hub name, a GGUF file, or a name with a tag."""
 
 
-def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> None:
+def apply_speculative_config(config: dict[str, Any], engine: EngineFlags, served: str | None = None) -> None:
     """Its drafter joins those of `--draft`."""
     config = {key: value for key, value in config.items() if value is not None}
     for key in config:
@@ -44,7 +44,7 @@ def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> Non
         elif key not in _KNOWN:
             raise OptionError(f"--speculative-config has no key {key!r} here; {suggest(key, [*_KNOWN, *_IGNORED])}")
     drafts = engine.get("draft", [])
-    drafter = _drafter(config)
+    drafter = _drafter(config, served)
     if drafter.partition(":")[0] in ("ngram", "suffix"):
         # Those of --draft stay as they would be alone, and requests can still bring a prediction.
         has_model = any(_MODEL.match(draft) and ".py:" not in draft for draft in drafts)
@@ -59,11 +59,13 @@ def apply_speculative_config(config: dict[str, Any], engine: EngineFlags) -> Non
             engine.setdefault("draft_tokens", count)
 
 
-def _drafter(config: dict[str, Any]) -> str:
+def _drafter(config: dict[str, Any], served: str | None) -> str:
     model = config.get("model")
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model" if model else None)
-    if method in ("mtp", "qwen3_5_mtp", "qwen3_next_mtp"):
-        return "mtp"
+    if str(method).endswith("mtp"):  # With another model, vLLM means Gemma 4's assistant.
+        if model in (None, served):
+            return "mtp"
+        method = "draft_model"
     if method not in _METHODS:
         raise OptionError(
             f"--speculative-config's method {method!r} is not available; choose from {', '.join(_METHODS)}"

@@ -57,6 +57,8 @@ class DraftContext:
     """The request's sampling rules. None where no model runs."""
     marks: set[int] = field(default_factory=set)
     """The numbers of pages after which other requests are likely to part from this one."""
+    window_pages: list[int] = field(default_factory=list)
+    """Those of the layers with a window, if they have their own."""
 
     def sample_children(self, tree: DraftTree, parent: int, probs: Row, count: int = 1) -> list[int]:
         """Add `count` children, drawn from `probs` with the request's draft noise, and return their nodes.

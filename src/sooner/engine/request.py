@@ -35,7 +35,16 @@ class Request(PagedText):
         super().__init__(tokens, params.cache_salt, short_length)
         self.params, self.policy, self.prompt_length = params, policy, len(tokens)
         self.context = DraftContext(
-            number, tokens, len(tokens), params, policy.seed, prediction, self.pages, policy=policy, marks=self.marks
+            number,
+            tokens,
+            len(tokens),
+            params,
+            policy.seed,
+            prediction,
+            self.pages,
+            policy=policy,
+            marks=self.marks,
+            window_pages=self.window_pages,
         )
         """The drafters' view of it."""
         self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))

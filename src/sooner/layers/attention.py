@@ -35,19 +35,22 @@ class Attention(AddingBranch):
         sinks: bool = False,
         gated: bool = False,
         keys_as_values: bool = False,
-        reads: "Attention | None" = None,
+        reads: int | None = None,
         inputs: int | None = None,
     ) -> None:
         """`output_bias` is as `bias` unless given, and `scale` is the usual one; `AttentionSpec` tells of several.
 
-        With `reads`, it has queries alone, and attends to that layer's keys and values. If it is `gated`, each head's
+        With `reads`, it has queries alone, and attends to the cache of that number. If it is `gated`, each head's
         query is followed by as many scores, whose sigmoids scale its result.
         """
+        is_reader = reads is not None
         own_queries, own_keys = b.shard.heads(heads.queries), b.shard.heads(heads.keys)
         queries, keys = _rows(heads.queries, own_queries, heads.size), _rows(heads.keys, own_keys, heads.size)
         projections: Literal["keys_and_values", "keys_as_values", "none"]
-        projections = "none" if reads else "keys_as_values" if keys_as_values else "keys_and_values"
-        self.kv_parts = dict.fromkeys(() if reads else ("k_proj",) if keys_as_values else ("k_proj", "v_proj"), keys)
+        projections = "none" if is_reader else "keys_as_values" if keys_as_values else "keys_and_values"
+        self.kv_parts = dict.fromkeys(
+            () if is_reader else ("k_proj",) if keys_as_values else ("k_proj", "v_proj"), keys
+        )
         stored_queries: tuple[int, *tuple[range, ...]] = queries
         self.gates = None
         if gated:
@@ -61,7 +64,7 @@ class Attention(AddingBranch):
         self.output = b.matrix(
             {"o_proj": b.hidden_size}, queries, has_bias=bias if output_bias is None else output_bias
         )
-        if reads:  # Some checkpoints keep the projections that sharing has made useless.
+        if is_reader:  # Some checkpoints keep the projections that sharing has made useless.
             b.ignore("k_proj", "v_proj", "k_norm")
 
         reach = window if isinstance(window, Reach) else Reach(window, b.first_position)
@@ -70,23 +73,26 @@ class Attention(AddingBranch):
         b.ropes.update([rope] if rope else [])
         self.rope, self.writes_cache = rope, reads is None
         self.spec: AttentionSpec = AttentionSpec(
-            cache=reads.spec.cache if reads else b.cache(len(own_queries), len(own_keys), heads.size, reach.window),
+            cache=b.cache(len(own_queries), len(own_keys), heads.size, reach.window) if reads is None else reads,
             scales=tuple(scale) if isinstance(scale, Sequence) else (scale,),
             scale_period=scale_period,
             reach=reach,
             projections=projections,
             query_norm=b.norm("q_norm", heads.size) if qk_norm else None,
-            key_norm=b.norm("k_norm", heads.size) if qk_norm and not reads else None,
+            key_norm=b.norm("k_norm", heads.size) if qk_norm and not is_reader else None,
             value_norm=Norm(torch.ones(heads.size), b.norm_epsilon) if value_norm else None,
             sinks=b.tensor("sinks", heads.queries)[own_queries.start : own_queries.stop] if sinks else None,
         )
 
     def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
-        rotations = forward.rotations(self.rope)
-        attended = forward.ops.attention(forward.ops.linear(x, self.qkv, norm), rotations, self.spec)
+        attended = self._attend(forward, x, norm)
         if self.gates is not None:
             attended = forward.ops.multiply(forward.ops.linear(x, self.gates, norm), attended, SIGMOID)
         return forward.project(attended, self.output, residual)
+
+    def _attend(self, forward: Forward[Value], x: Value, norm: Norm | None) -> Value:
+        rotations = forward.rotations(self.rope)
+        return forward.ops.attention(forward.ops.linear(x, self.qkv, norm), rotations, self.spec)
 
 
 def _rows(count: int, kept: range, size: int) -> tuple[int, range]:

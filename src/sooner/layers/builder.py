@@ -8,7 +8,7 @@ import torch
 
 from sooner.backends.base import KvSpec, Matrix, Norm, Rope, StateShape
 from sooner.backends.quantise import GROUP
-from sooner.weights.wanted import Part, Supplier, WantedMatrix
+from sooner.weights.wanted import Part, Supplier, WantedMatrix, WantedNgrams
 
 
 class Shard(NamedTuple):
@@ -52,6 +52,7 @@ class Builder:
     """Attention passes over those before it."""
     states: list[StateShape] = field(default_factory=list)
     caches: list[KvSpec] = field(default_factory=list)
+    ngram_tables: list[WantedNgrams] = field(default_factory=list)
     ropes: set[Rope] = field(default_factory=set)
     ignored: list[str] = field(default_factory=list)
     prefix: str = ""

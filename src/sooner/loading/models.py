@@ -20,6 +20,7 @@ from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.models.devices import CPU, free_memory, make_backend
 from sooner.models.layout import DecoderLayout
+from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
@@ -41,7 +42,7 @@ class Loaded(NamedTuple):
     runner: str
     """How the first model runs, in words."""
     models: list[Model]
-    networks: list[Network]
+    networks: list[Network | AssistantNetwork]
     """Of the first model's learned drafters."""
     mtp: MtpNetwork | None
     sampler: Sampler

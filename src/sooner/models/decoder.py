@@ -1,22 +1,28 @@
 """A model of any native family, on any back end."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from sooner.backends.base import Backend, Matrix, Ops, Segment
+from sooner.backends.base import Backend, ForwardPass, Matrix, Segment
 from sooner.cache.pages import physical_slots
 from sooner.cache.states import StateUse
 from sooner.layers.forward import Forward
 from sooner.models.base import KeptPath, Model
 from sooner.models.features import FeatureStore
 from sooner.models.layout import DecoderLayout
+from sooner.models.learned.assistant import AssistantLayout
+from sooner.models.recent_tokens import RecentTokens
 from sooner.models.trails import Trails
 from sooner.weights.reader import Loader
 
 
 class Decoder(Model):
+    final_states: torch.Tensor
+    """With an assistant: what the head read for each row of the last logits."""
+
     def __init__(
         self,
         layout: DecoderLayout,
@@ -25,7 +31,7 @@ class Decoder(Model):
         sum_ranks: Callable[[torch.Tensor], None] | None = None,
     ) -> None:
         """Reads the weights, telling `on_loaded` the size of each matrix."""
-        config, rank = layout.config, layout.shard.rank
+        config = layout.config
         self.vocab_size, self.max_positions = config.vocab_size, config.max_positions
         network = layout.architecture.build(Loader(layout.reader, backend, on_loaded), layout.shard)
         self.embedding: Matrix | None = network.embedding.table if layout.shard.size == 1 else None
@@ -36,27 +42,41 @@ class Decoder(Model):
         if states:
             self.state_bytes, self.guess_bytes = states.slot_bytes, states.trail_row_bytes
         self.page_bytes, self.window_page_bytes = self._kv.page_bytes, self._kv.window_page_bytes
+        self._ngram_tables = tables = layout.ngram_tables
+        self._recent = RecentTokens(max(table.wanted.longest for table in tables)) if tables else None
+        self.page_bytes += self._recent.page_bytes if self._recent else 0
         self.window = max(cache.window for cache in layout.caches) if self.window_page_bytes else 0
         self.short_length, self.expert_share = layout.short_length, layout.expert_share
         self.row_buckets, self.reads_placeholders = backend.row_buckets, backend.guesses is not None
-        self._features = features = FeatureStore(config.hidden_size, layout.caches[0].dtype, backend.device)
-
-        def run(ops: Ops[Any]) -> list[Any]:
-            return network(Forward(ops, rank, sum_ranks), features.layers)
-
-        self._backend, self._run = backend, run
-        self._forward = backend.compile(run, self._kv)
+        self._features = FeatureStore(network.feature_width, layout.caches[0].dtype, backend.device)
+        self._backend, self._network, self._gives_final = backend, network, False
+        self._begin = partial(Forward[Any], rank=layout.shard.rank, sum_ranks=sum_ranks)
+        self._compile()
 
     def share_features(self, layers: Collection[int]) -> FeatureStore:
         """From now on, keep these hidden states beside the KV. Call it before `allocate`."""
+        self.page_bytes -= self._features.page_bytes
         self._features.layers = sorted({*self._features.layers, *layers})
-        self._forward = self._backend.compile(self._run, self._kv)
-        self.page_bytes = self._kv.page_bytes + self._features.page_bytes
+        self._compile()
+        self.page_bytes += self._features.page_bytes
         return self._features
+
+    def add_assistant(self, layout: AssistantLayout) -> ForwardPass:
+        """Its pass, which reads this model's embedding and cache. From now on, `forward` leaves `final_states`."""
+        assistant, embed, begin = (
+            layout.build(Loader(layout.reader, self._backend)),
+            self._network.embedding,
+            self._begin,
+        )
+        self._gives_final = True
+        self._compile()
+        return self._backend.compile(lambda ops: assistant(forward := begin(ops), embed(forward)), self._kv)
 
     def allocate(self, pages: int, window_pages: int = 0) -> None:
         self._kv.allocate(pages, window_pages)
         self._features.allocate(pages)
+        if self._recent:
+            self._recent.allocate(pages)
 
     def allocate_states(self, slots: int) -> None:
         if self._kv.states:
@@ -65,7 +85,13 @@ class Decoder(Model):
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         if self._trails:
             segments = [*map(self._trails.prepare, segments)]
-        logits, *features = self._forward(segments)
+        inputs = []
+        if self._recent:
+            recent = self._recent.add(segments)
+            inputs = [table.look_up(recent) for table in self._ngram_tables]
+        logits, *features = self._forward(self._renumber(segments), *inputs)
+        if self._gives_final:
+            self.final_states = features.pop()
         if features:
             self._features.write(segments, features)
         return logits
@@ -87,6 +113,16 @@ class Decoder(Model):
     def wait(self) -> None:
         self._kv.wait()
 
+    def _compile(self) -> None:
+        network, begin, layers, gives_final = self._network, self._begin, self._features.layers, self._gives_final
+        self._forward = self._backend.compile(
+            lambda ops: network(begin(ops), layers, gives_final=gives_final), self._kv
+        )
+
+    def _renumber(self, segments: Sequence[Segment]) -> Sequence[Segment]:
+        """With the tokens as the rows of its own part of the embedding."""
+        return segments
+
     def _fold(self, paths: Sequence[tuple[StateUse, Sequence[int]]]) -> None:
         assert self._trails
         self._trails.fold(paths)
@@ -95,3 +131,5 @@ class Decoder(Model):
         self._kv.move(sources, targets, windowed=windowed)
         if not windowed:
             self._features.move(sources, targets)
+            if self._recent:
+                self._recent.move(sources, targets)

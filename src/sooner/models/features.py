@@ -1,6 +1,6 @@
 """The target's hidden states, kept in its pages for learned drafters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,7 +15,8 @@ class FeatureStore:
     Layer i is transformers' `hidden_states[i]`: that layer's input, or past the last, the final norm's output.
     """
 
-    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, width: Callable[[int], int], dtype: torch.dtype, device: torch.device) -> None:
+        """`width` is given a layer."""
         self.layers: list[int] = []
         self._width = width
         self._dtype = dtype
@@ -24,10 +25,10 @@ class FeatureStore:
 
     @property
     def page_bytes(self) -> int:
-        return len(self.layers) * PAGE_TOKENS * self._width * self._dtype.itemsize
+        return PAGE_TOKENS * sum(map(self._width, self.layers)) * self._dtype.itemsize
 
     def allocate(self, pages: int) -> None:
-        self._tables = {layer: self._zeros(pages * PAGE_TOKENS) for layer in self.layers}
+        self._tables = {layer: self._zeros(pages * PAGE_TOKENS, self._width(layer)) for layer in self.layers}
 
     def write(self, segments: Sequence[Segment], features: Sequence[torch.Tensor]) -> None:
         slots = _slots_of(segments, shift=0)
@@ -51,10 +52,10 @@ class FeatureStore:
         slots = upload(_slots_of(segments, shift), self._device)
         return [self._tables[layer][slots] for layer in layers]
 
-    def _zeros(self, rows: int) -> torch.Tensor:
+    def _zeros(self, rows: int, width: int) -> torch.Tensor:
         if self._device.type != "cpu":
-            return torch.zeros((rows, self._width), dtype=self._dtype, device=self._device)
-        return torch.from_numpy(map_zeros(rows * self._width * self._dtype.itemsize)).view(self._dtype).view(rows, -1)
+            return torch.zeros((rows, width), dtype=self._dtype, device=self._device)
+        return torch.from_numpy(map_zeros(rows * width * self._dtype.itemsize)).view(self._dtype).view(rows, -1)
 
 
 def _slots_of(segments: Sequence[Segment], shift: int) -> list[int]:

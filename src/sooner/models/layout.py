@@ -14,6 +14,7 @@ from sooner.models.base import ExpertShare
 from sooner.models.transformer import EMBEDDING, HEAD, Transformer
 from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.ngram_table import NgramTable
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import refuse_unused
 from sooner.weights.wanted import WantedMatrix
@@ -30,6 +31,7 @@ class DecoderLayout:
         self._outline = self.architecture.outline(shard)
         self._shapes = self.reader.shapes(self._outline.inventory)
         checkpoint.require(self._shapes)
+        self.ngram_tables = [NgramTable(wanted, self.reader) for wanted in self._outline.builder.ngram_tables]
 
         matrices = self._outline.inventory.matrices
         self._sizes = {wanted: self.reader.spec(wanted).bytes for wanted in matrices}
@@ -94,13 +96,14 @@ class DecoderLayout:
         return torch.cat([run.clone() for run in self.reader.runs(table)])
 
     def read_final_norm(self) -> torch.Tensor:
-        """The weights of a norm that gives the model's own logits through its head."""
+        """The weights of a norm that gives the model's own logits through its head. Ones if it has no such norm."""
         network = self.architecture.build(_NormsAlone(self.reader))
-        return network.norm.weight * network.logit_factor
+        return (network.norm.weight if network.norm else torch.ones(self.config.hidden_size)) * network.logit_factor
 
     def refuse_unused(self) -> None:
         used = {*self._shapes, self.reader.stored_name(f"{HEAD}.weight")}  # A tied head may be stored too.
         used.update(map(self.reader.stored_name, (f"{module}weight" for module in self._outline.builder.ignored)))
+        used.update(*(table.stored_names for table in self.ngram_tables))
         refuse_unused(self.checkpoint.folder, self.checkpoint.names, used, self.checkpoint.spell)
 
     def _read_bytes(self, wanted: WantedMatrix) -> float:

@@ -108,6 +108,8 @@ class Ranks:
 
     def least_free_memory(self) -> int:
         """Call it once, when all weights are loaded."""
+        with self._leader.in_step():
+            self._leader.group.tell(None)  # No more assistants.
         self._collect(None)
         return int(min(self._collect(_own_free_memory(self._device, self._size))))
 
@@ -140,6 +142,7 @@ def follow(store: distributed.Store, rank: int, local_rank: int, *, is_local: bo
         return
     if any("error" in report for report in group.collect({"backend": type(backend).__name__})):
         return
+    decoder.load_assistants()
     group.collect(None)
     group.collect(_own_free_memory(device, job.size))
     for number in signals.STOPPING:  # torchrun signals all ranks, and the leader may have requests to finish.

@@ -1,16 +1,23 @@
 """The decoder over several ranks. The leader sends each step to the others, and alone gets logits and features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
-from sooner.backends.base import Backend, Segment
+from sooner.backends.base import Backend, ForwardPass, Segment
 from sooner.cache.states import StateUse
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
+from sooner.models.learned.assistant import AssistantLayout
+from sooner.parallel import torchrun
 from sooner.parallel.group import Group
 from sooner.parallel.leader import STOP, Leader
 from sooner.system import signals
+from sooner.weights.folder import find_model
+from sooner.weights.opening import open_checkpoint
 
 _ALLOCATE, _ALLOCATE_STATES, _FORWARD = "allocate", "allocate_states", "forward"
 
@@ -24,18 +31,32 @@ class DecoderShard(Decoder):
         on_loaded: Callable[[int], object] = lambda size: None,
     ) -> None:
         super().__init__(layout, backend, on_loaded, sum_ranks=group.sum)
-        self._shard, self._group = layout.shard, group
+        self._shard, self._group, self._architecture = layout.shard, group, layout.architecture
+        self._assistants: list[ForwardPass] = []
+
+    def add_assistant(self, layout: AssistantLayout) -> ForwardPass:
+        self._assistants.append(super().add_assistant(layout.for_rank(self._shard)))
+        return partial(self._assist, len(self._assistants) - 1)
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        logits = super().forward(segments)
+        if not len(logits):
+            return logits.new_empty((0, self.vocab_size))
+        return self._group.gather(logits[:, : self._shard.most_tokens(self.vocab_size)])[:, : self.vocab_size]
+
+    def _renumber(self, segments: Sequence[Segment]) -> Sequence[Segment]:
         own, width = self._shard.tokens(self.vocab_size), self._shard.most_tokens(self.vocab_size)
-        renumbered = [
+        return [
             one._replace(tokens=[token - own.start if token in own else width for token in one.tokens])
             for one in segments
         ]
-        logits = super().forward(renumbered)
-        if not len(logits):
-            return logits.new_empty((0, self.vocab_size))
-        return self._group.gather(logits[:, :width])[:, : self.vocab_size]
+
+    def load_assistants(self) -> None:
+        """Those that the leader names, until it names none."""
+        while named := self._group.listen():
+            name, weights = named
+            with open_checkpoint(find_model(name, progress=False)) as checkpoint:
+                self.add_assistant(AssistantLayout(checkpoint, self._architecture, weights))
 
     def follow(self) -> None:
         """Does as the leader says, until it says stop."""
@@ -43,16 +64,25 @@ class DecoderShard(Decoder):
             command, *arguments = self._group.listen()
             if command == STOP:
                 return
-            if command != _FORWARD:
+            if command == _FORWARD:
+                self._follow_pass(*arguments)
+            else:
                 (self.allocate if command == _ALLOCATE else self.allocate_states)(*arguments)
                 self._group.collect(None)
-            else:
-                moves, folds, segments = arguments
-                for move in moves:
-                    self._move(*move)
-                for paths in folds:
-                    self._fold([(StateUse(*use), nodes) for use, nodes in paths])
-                self.forward([Segment(*fields)._replace(state=use and StateUse(*use)) for *fields, use in segments])
+
+    def _follow_pass(self, moves: list[Any], folds: list[Any], fields: list[Any], assistant: int | None) -> None:
+        for move in moves:
+            self._move(*move)
+        for paths in folds:
+            self._fold([(StateUse(*use), nodes) for use, nodes in paths])
+        segments = [Segment(*others)._replace(state=use and StateUse(*use)) for *others, use in fields]
+        if assistant is None:
+            self.forward(segments)
+        else:
+            self._assist(assistant, segments, torch.zeros(len(segments), self._architecture.config.hidden_size))
+
+    def _assist(self, number: int, segments: Sequence[Segment], states: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self._assistants[number](self._renumber(segments), states)
 
 
 class LeadingDecoder(DecoderShard):
@@ -82,10 +112,16 @@ class LeadingDecoder(DecoderShard):
             self._group.collect(None)
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
-        with signals.postponed(), self._leader.in_step():
-            self._group.tell([_FORWARD, self._moves, self._folds, segments])
-            self._moves, self._folds = [], []
+        with self._in_pass(segments, assistant=None):
             return super().forward(segments)
+
+    def add_assistant(self, layout: AssistantLayout) -> ForwardPass:
+        layout.for_rank(self._shard)  # A misfit is then the same error as on one rank.
+        folder = layout.checkpoint.folder
+        is_named = torchrun.size() > 1 and layout.name != str(folder)  # Other hosts have caches of their own.
+        with self._leader.in_step():
+            self._group.tell([f"{layout.name}@{folder.name}" if is_named else str(folder.resolve()), layout.weights])
+            return super().add_assistant(layout)
 
     def wait(self) -> None:
         with signals.postponed(), self._leader.in_step():
@@ -93,6 +129,17 @@ class LeadingDecoder(DecoderShard):
 
     def close(self) -> None:
         self._leader.close()
+
+    def _assist(self, number: int, segments: Sequence[Segment], states: torch.Tensor) -> Sequence[torch.Tensor]:
+        with self._in_pass(segments, number):
+            return super()._assist(number, segments, states)
+
+    @contextmanager
+    def _in_pass(self, segments: Sequence[Segment], assistant: int | None) -> Iterator[None]:
+        with signals.postponed(), self._leader.in_step():
+            self._group.tell([_FORWARD, self._moves, self._folds, segments, assistant])
+            self._moves, self._folds = [], []
+            yield
 
     def _fold(self, paths: Sequence[tuple[StateUse, Sequence[int]]]) -> None:
         self._folds.append(paths)

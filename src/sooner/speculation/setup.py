@@ -10,6 +10,7 @@ from sooner.drafters.neural.draft_model import DraftModel
 from sooner.drafters.neural.recurrent_draft_model import RecurrentDraftModel
 from sooner.errors import ModelError, OptionError, suggest
 from sooner.models.base import Model
+from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
 from sooner.speculation.draft_choices import MTP, ModelChoice
@@ -48,7 +49,9 @@ def check_shape(choice: ModelChoice, verifier: Verifier) -> None:
         )
 
 
-def make_model_drafter(model: Model | Network | MtpNetwork, choice: ModelChoice, verifier: Verifier) -> Drafter:
+def make_model_drafter(
+    model: Model | Network | MtpNetwork | AssistantNetwork, choice: ModelChoice, verifier: Verifier
+) -> Drafter:
     samples = choice.samples(verifier.takes_samples)
     branches = verifier.takes_sampled_trees if choice.tree is None else choice.tree
     if isinstance(model, MtpNetwork):
@@ -56,7 +59,7 @@ def make_model_drafter(model: Model | Network | MtpNetwork, choice: ModelChoice,
     is_loaded = not isinstance(choice.model, str | os.PathLike)
     given = (choice.model.name_or_path or type(choice.model).__name__) if is_loaded else choice.model
     name = Path(given).name if os.path.isfile(given) else Path(given).resolve().name  # A cache's links lead to hashes.
-    if isinstance(model, Network):
+    if not isinstance(model, Model):
         return make_drafter(model, name, branches=branches, samples=samples)
     if not model.can_roll_back:
         raise ModelError(f"{name} cannot take back a wrong guess, so it cannot draft; use another draft model, or none")

@@ -8,12 +8,10 @@ import torch
 
 from sooner import plotting
 from sooner.errors import FileError
-from sooner.speculation.draft_choices import ModelChoice
-from sooner.speculation.learned_setup import open_layout
 from sooner.train import blueprint, report
 from sooner.train.cache import HELD_OUT, Cache, list_entries, read_texts
 from sooner.train.export import Exporter
-from sooner.train.plan import Display, Plan
+from sooner.train.plan import Display, Plan, open_trainable
 from sooner.train.preparation import fill_cache
 from sooner.train.recipe import KINDS, Recipe
 from sooner.train.student import Student
@@ -45,7 +43,7 @@ def _fit(plan: Plan, team: Team, cache: Cache) -> History:
         tensors, ids = blueprint.new_tensors(plan.method, settings, plan.target, census, recipe.seed)
         _exporter(plan, settings, ids).write(recipe.work / "start", tensors, torch.float32)
     team.agree()
-    layout = plan.init or open_layout(ModelChoice(recipe.work / "start"), plan.source, plan.stack, False)
+    layout = plan.init or open_trainable(str(recipe.work / "start"), plan.source, plan.stack, False)
     if threads := plan.engine.get("threads"):
         torch.set_num_threads(threads)
     student = Student(layout, plan.target, census.feature_scales, plan.device)

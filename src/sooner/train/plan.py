@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from sooner.errors import FileError, ModelError, OptionError
 from sooner.models.devices import choose_device
 from sooner.models.layout import DecoderLayout
-from sooner.models.sources import inspect_model
+from sooner.models.learned.layout import LearnedLayout
+from sooner.models.sources import Source, inspect_model
 from sooner.options import Options
 from sooner.speculation.draft_choices import ModelChoice
 from sooner.speculation.learned_setup import is_learned, open_layout
@@ -45,9 +46,7 @@ class Plan:
         self.max_length = min(recipe.max_length, self.config.max_positions)
         self.corpus = Corpus(recipe, source.tokenizer, self.max_length, self.config.vocab_size)
 
-        if recipe.init and not is_learned(ModelChoice(recipe.init), options.progress):
-            raise OptionError(f"{recipe.init} is no EAGLE-3, DFlash or DSpark drafter; give one of those as --init")
-        self.init = open_layout(ModelChoice(recipe.init), source, stack, options.progress) if recipe.init else None
+        self.init = open_trainable(recipe.init, source, stack, options.progress) if recipe.init else None
         found = self.init and next(name for name, kind in KINDS.items() if kind == self.init.config.kind)
         if found and recipe.method not in (None, found):
             raise OptionError(f"{recipe.init} is a {found} drafter, not {recipe.method}; drop --method")
@@ -61,3 +60,11 @@ class Plan:
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
+
+
+def open_trainable(name: str, target: Source, stack: ExitStack, progress: bool) -> LearnedLayout:
+    choice = ModelChoice(name)
+    layout = open_layout(choice, target, stack, progress) if is_learned(choice, progress) else None
+    if not isinstance(layout, LearnedLayout) or layout.config.kind not in KINDS.values():
+        raise OptionError(f"{name} is no EAGLE-3, DFlash or DSpark drafter; give one of those as --init")
+    return layout

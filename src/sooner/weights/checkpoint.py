@@ -11,6 +11,7 @@ import torch
 from sooner.backends.block_formats import BlockFormat
 from sooner.backends.blocks import Rows
 from sooner.errors import ModelError, one_line
+from sooner.weights.disk_table import StoredRows
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TYPES = FLOAT_TYPES | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
@@ -56,6 +57,10 @@ class Checkpoint(ABC):
     def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[Rows]:
         """Some rows of the last dimension, in runs that are each valid until the next is taken."""
         yield self.read(name, shape).flatten(0, -2)[rows.start : rows.stop]
+
+    def locate_rows(self, name: str) -> StoredRows:
+        """Of a table that stays on disk."""
+        raise ModelError(f"{name} cannot be read row by row from {self.folder}; use the model in safetensors")
 
     def fingerprint(self) -> str:
         """Tells these weights from others, for whatever is stored or shared."""

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from sooner.errors import ModelError, one_line
 from sooner.weights.checkpoint import TYPES, Checkpoint
+from sooner.weights.disk_table import StoredRows
 from sooner.weights.folder import explain_damage, weight_files
 
 _SAMPLED_BYTES = 4096
@@ -60,6 +61,10 @@ class SafetensorsCheckpoint(Checkpoint):
         dtype, (file, offset, _) = self._allowed_type(name, TYPES), self._places[name]
         for run in self._read_bytes(name, file, offset, shape[-1] * dtype.itemsize, rows):
             yield run.view(dtype)
+
+    def locate_rows(self, name: str) -> StoredRows:
+        dtype, (rows, width), (file, offset, _) = self._allowed_type(name, TYPES), self.shape(name), self._places[name]
+        return StoredRows(Path(file.name), offset, rows, width * dtype.itemsize, lambda run: run.view(dtype).float())
 
 
 def _open(path: Path) -> Any:

@@ -48,6 +48,19 @@ class WantedMatrix:
         return MatrixSpec(outputs, len(self.kept_inputs), dtype, self.gate, max(self.experts, 1))
 
 
+class WantedNgrams(NamedTuple):
+    """A table that stays on disk. Each n-gram of 2 to `longest` tokens picks one of its rows for each head."""
+
+    name: str
+    longest: int
+    heads: int
+    """For each length."""
+    width: int
+    """Of a token's rows side by side."""
+    boundary: int
+    """No n-gram reaches back past this token. It also stands for those before the text."""
+
+
 class Supplier(Protocol):
     def matrix(self, wanted: WantedMatrix) -> Matrix: ...
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from dflash import DFlashDraftModel
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 from speculators import SpeculatorsConfig, VerifierConfig
-from speculators.models import dflash, dspark, eagle3
+from speculators.models import dflash, dflash2, dspark, eagle3
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
 torch.set_grad_enabled(False)
@@ -44,7 +44,7 @@ def features(layers):
 def randomise(model):
     for name, parameter in model.named_parameters():
         mean, spread = (0, 1.5 / parameter.shape[1] ** 0.5) if parameter.ndim == 2 else (name.endswith("weight"), 0.3)
-        parameter.normal_(mean, spread)
+        parameter.normal_(mean + 0.5 * name.endswith("base_kernel"), spread)
     return model.float().eval()
 
 
@@ -52,6 +52,11 @@ def widen(logits):
     if logits.shape[-1] == VOCAB:
         return logits
     return torch.full((*logits.shape[:-1], VOCAB), -torch.inf).index_copy(-1, KEPT, logits)
+
+
+def among(tokens, scores):
+    """Only the differences between a row's scores are known."""
+    return torch.full((len(tokens), VOCAB), -torch.inf).scatter(1, tokens, scores.log_softmax(1))
 
 
 def save(name, model, logits, confidence=None):
@@ -85,7 +90,8 @@ def write_zlab(name, layers, nested, **settings):
         **settings,
     )
     config._attn_implementation = "sdpa"
-    model, logits = randomise(DFlashDraftModel(config)), {}
+    is_second = "selector_rank" in nested
+    model, logits = randomise((DFlash2DraftModel if is_second else DFlashDraftModel)(config)), {}
     for anchor in ANCHORS:
         block = MODEL.get_input_embeddings()(torch.tensor([[TEXT[0, anchor], *[MASK] * (BLOCK - 1)]]))
         states = model(
@@ -94,6 +100,10 @@ def write_zlab(name, layers, nested, **settings):
             target_hidden=features(layers)[:, :anchor],
         )
         logits[anchor] = model.compute_logits(states, MODEL.lm_head)[0, 1:]
+        if is_second:  # It walks its own way, so each slot is asked by itself, after the true token.
+            slots = states[0, 1:, None]
+            _, tokens, chances = model.propose(slots, TEXT[0, anchor : anchor + BLOCK - 1], MODEL.lm_head, 1.0)
+            logits[anchor] = among(tokens[:, 0], chances[:, 0].log())
     save(name, model, logits)
 
 
@@ -133,11 +143,11 @@ def write_speculators_eagle(name, layer_config, layers, is_reduced, **settings):
 
 
 def write_speculators_block(name, is_dspark, is_reduced, layer_settings, **settings):
-    classes = (
-        (dspark.DSparkSpeculatorConfig, dspark.DSparkDraftModel)
-        if is_dspark
-        else (dflash.DFlashSpeculatorConfig, dflash.DFlashDraftModel)
-    )
+    classes = dflash.DFlashSpeculatorConfig, dflash.DFlashDraftModel
+    if is_dspark:
+        classes = dspark.DSparkSpeculatorConfig, dspark.DSparkDraftModel
+    if is_second := "selector_rank" in settings:
+        classes = dflash2.DFlash2SpeculatorConfig, dflash2.DFlash2DraftModel
     layers, layer_config = [1, 4, 7], transformers.Qwen3Config(**GEOMETRY, num_hidden_layers=2, **layer_settings)
     settings |= {"block_size": BLOCK, "mask_token_id": MASK, "aux_hidden_state_layer_ids": layers}
     model, logits, confidence = speculator(*classes, layer_config, is_reduced, **settings), {}, {}
@@ -152,7 +162,9 @@ def write_speculators_block(name, is_dspark, is_reduced, layer_settings, **setti
             rows = rows + model.markov_head.block_bias(prev_token_ids=previous, hidden_states=states)
             read = [states, model.markov_head.prev_embeddings(previous)][: 1 + model.config.confidence_head_with_markov]
             confidence[anchor] = model.confidence_head(torch.cat(read, dim=-1))[0].sigmoid()
-        logits[anchor] = rows[0]
+        logits[anchor] = (
+            among(*model.candidate_selector.select(rows[0], states[0], previous[0])) if is_second else rows[0]
+        )
     save(name, model, logits, confidence)
 
 
@@ -192,6 +204,9 @@ write_speculators_block("speculators-dflash", False, False, sliding(500))
 write_speculators_block(
     "speculators-dflash-reduced", False, True, sliding(500), sliding_window_non_causal=True, sample_from_anchor=True
 )
+second = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 16}
+write_zlab("zlab-dflash2", [2, 6], second | scaled, is_causal=False, **sliding(7))
+write_speculators_block("speculators-dflash2", False, False, sliding(500), **second)
 heads = {"markov_rank": 12, "enable_confidence_head": True}
 write_speculators_block(
     "speculators-dspark", True, True, {}, markov_head_type="vanilla", confidence_head_with_markov=True, **heads

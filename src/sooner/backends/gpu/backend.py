@@ -19,6 +19,7 @@ _PROGRAMS_PER_PROCESSOR = 4
 
 
 class TritonBackend(Backend):
+    has_all_operations = False
     batch_invariant = True
     row_buckets = BUCKETS
     guesses: torch.Tensor

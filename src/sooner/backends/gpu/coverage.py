@@ -14,6 +14,8 @@ _LACKING = {
     "experts": "experts",
     "weigh": "gated shared experts",
     "convolve": "convolutions",
+    "repeat": "residual streams",
+    "sparse_attention": "sparse attention",
     "delta_rule": "the delta rule",
 }
 
@@ -37,7 +39,7 @@ class _Probe:
     def __getattr__(self, name: str) -> Callable[..., object]:
         if name in _LACKING:
             self.missing.add(_LACKING[name])
-        return lambda *arguments: arguments[0]
+        return lambda *arguments, **named: arguments[0]
 
     def linear(self, x: object, matrix: MatrixSpec, norm: object = None) -> object:
         if matrix.gate and matrix.gate != SILU:

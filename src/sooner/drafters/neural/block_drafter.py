@@ -1,4 +1,4 @@
-"""DFlash and DSpark."""
+"""DFlash, DFlash2 and DSpark."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ MAX_SIBLINGS = 128
 class BlockDrafter(LearnedDrafter):
     """One pass gives logits for each slot of a block.
 
-    DFlash's slots are independent, and make a DDTree. DSpark corrects a slot's logits by the token before it, so its
-    tree grows node by node, each from its own parent, without running the backbone again.
+    DFlash's slots are independent, and make a DDTree. The others correct a slot's logits by the token before it, so
+    their trees grow node by node, each from its own parent, without running the backbone again.
     """
 
     width = 8
@@ -48,7 +48,7 @@ class BlockDrafter(LearnedDrafter):
     def _guess_blocks(self, builders: Sequence[TreeBuilder]) -> None:
         self._absorb([(one.context, self._progress.first_missing(one.context), one.start - 1) for one in builders])
         places = [(builder.pages, builder.start - 1, builder.context.tokens[-1]) for builder in builders]
-        self._logits, self._states = self._network.guess(places)
+        self._blocks = self._network.guess(places)
         for place, builder in enumerate(builders):
             self._progress.advance(builder.context, builder.start - 1)
             builder.states[ROOT] = place * self.depth
@@ -64,7 +64,8 @@ class BlockDrafter(LearnedDrafter):
             for depth in range(builder.max_depth)
         ]
         widths = [_siblings(builder) for builder in builders]
-        rows = iter(builders[0].policy.sampler.rank(self._network.widen(self._logits), draws, max(widths), SHARPNESS))
+        logits = self._network.widen(self._blocks.logits)
+        rows = iter(builders[0].policy.sampler.rank(logits, draws, max(widths), SHARPNESS))
         for builder, width in zip(builders, widths, strict=True):
             ranked = [(tokens[:width], probs) for tokens, probs in itertools.islice(rows, builder.max_depth)]
             if len(sound := list(itertools.takewhile(lambda row: row[0], ranked))) < len(ranked):
@@ -77,11 +78,11 @@ class BlockDrafter(LearnedDrafter):
 
     def _logits_below(self, level: Level) -> torch.Tensor:
         rows, previous = self._slots([(builder, node) for builder, nodes in level.items() for node in nodes])
-        return self._network.widen(self._logits[rows] + self._network.markov_bias(self._states[rows], previous))
+        return self._network.logits_after(self._blocks, rows, previous)
 
     def _confidences(self, parents: Sequence[tuple[TreeBuilder, int]]) -> torch.Tensor | None:
         rows, previous = self._slots(parents)
-        return self._network.confidences(self._states[rows], previous)
+        return self._network.confidences(self._blocks.states[rows], previous)
 
     def _slots(self, parents: Sequence[tuple[TreeBuilder, int]]) -> tuple[torch.Tensor, Sequence[int]]:
         rows, previous = zip(*itertools.starmap(_slot_after, parents), strict=True)

@@ -4,6 +4,8 @@ The small models share the keys and values of their last layers, and give each l
 runs experts beside each MLP.
 """
 
+from dataclasses import replace
+
 from sooner.backends.base import Norm, Value
 from sooner.errors import OptionError
 from sooner.layers.attention import Attention
@@ -54,31 +56,13 @@ SAMPLES = {
 def build(c: Config, b: Builder) -> Transformer:
     c.refuse("use_bidirectional_attention", unless=(None, "vision"))
     inputs = LayerInputs(c, b / "model") if c.count("hidden_size_per_layer_input") else None
-    first_shared, last = c.num_layers - c.count("num_kv_shared_layers"), c.num_layers - 1
-    writers: dict[str, Attention] = {}
+    first_shared, writers = c.num_layers - c.count("num_kv_shared_layers"), shared_caches(c)
 
     def layer(c: Config, b: Builder, index: int) -> list[Step]:
-        kind = FULL if index == last else c.layer_type(index, is_other=(index + 1) % 6 > 0)
-        is_shared, keys_as_values = index >= first_shared, kind == FULL and c.flag("attention_k_eq_v")
+        kind, is_shared = layer_kind(c, index), index >= first_shared
         if is_shared and kind not in writers:
             raise OptionError(f"num_kv_shared_layers leaves no {kind} layer to share")
-        if kind == FULL and "per_layer_config" not in c.settings:
-            keys = (keys_as_values and c.get("num_global_key_value_heads")) or c.heads.keys
-            c = c.replace(head_dim=c.get("global_head_dim"), num_key_value_heads=keys)
-        attention = Attention(
-            b / "self_attn",
-            c.heads,
-            c.rope(kind),
-            c.window(kind),
-            bias=c.flag("attention_bias"),
-            qk_norm=True,
-            value_norm=True,
-            scale=1.0,
-            keys_as_values=keys_as_values,
-            reads=writers[kind] if is_shared else None,
-        )
-        if not is_shared:
-            writers[kind] = attention
+        attention = attention_of(c, b, kind, c.window(kind), writers[kind] if is_shared else None)
         units = c.intermediate_size * (2 if is_shared and c.flag("use_double_wide_mlp") else 1)
         mlp = Mlp(b / "mlp", units, c.gate("hidden_activation"))
         steps = sandwich_norm(b, attention, ExpertsBeside(c, b, mlp) if c.flag("enable_moe_block") else mlp)
@@ -88,6 +72,39 @@ def build(c: Config, b: Builder) -> Transformer:
 
     cap = c.get("final_logit_softcapping") and c.number("final_logit_softcapping")
     return Transformer(c, b, layer, embedding_factor=c.hidden_size**0.5, after_embedding=inputs, logit_cap=cap)
+
+
+def layer_kind(c: Config, index: int) -> str:
+    return FULL if index == c.num_layers - 1 else c.layer_type(index, is_other=(index + 1) % 6 > 0)
+
+
+def shared_caches(c: Config) -> dict[str, int]:
+    """The last cache of each kind, which later layers and an assistant read."""
+    return {layer_kind(c, index): index for index in range(c.num_layers - c.count("num_kv_shared_layers"))}
+
+
+def of_kind(c: Config, kind: str) -> Config:
+    """With the heads that such a layer has."""
+    if kind != FULL or "per_layer_config" in c.settings:
+        return c
+    keys = (c.flag("attention_k_eq_v") and c.get("num_global_key_value_heads")) or c.heads.keys
+    return c.replace(head_dim=c.get("global_head_dim"), num_key_value_heads=keys)
+
+
+def attention_of(c: Config, b: Builder, kind: str, window: int, reads: int | None, shift: int = 0) -> Attention:
+    c = of_kind(c, kind)
+    return Attention(
+        b / "self_attn",
+        c.heads,
+        replace(c.rope(kind), shift=shift),
+        window,
+        bias=c.flag("attention_bias"),
+        qk_norm=True,
+        value_norm=True,
+        scale=1.0,
+        keys_as_values=kind == FULL and c.flag("attention_k_eq_v"),
+        reads=reads,
+    )
 
 
 class ExpertsBeside:

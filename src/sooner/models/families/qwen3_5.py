@@ -58,29 +58,34 @@ def build(c: Config, b: Builder) -> Transformer:
 
 
 def layer(c: Config, b: Builder, index: int) -> list[Step]:
-    return block(c, b, c.layer_type(index, is_other=(index + 1) % c.size("full_attention_interval") > 0, other=LINEAR))
+    return block(c, b, layer_kind(c, index))
+
+
+def layer_kind(c: Config, index: int) -> str:
+    return c.layer_type(index, is_other=(index + 1) % c.size("full_attention_interval") > 0, other=LINEAR)
 
 
 def block(c: Config, b: Builder, kind: str) -> list[Step]:
-    c.refuse("hidden_act", unless=("silu", "swish"))
     mixer: Branch
     if kind == LINEAR:
         mixer = DeltaNet(b / "linear_attn", c.delta_shape(), c.taps("linear_conv_kernel_dim"), SILU)
     else:
         rope = c.rope(may_be_partial=True)  # On text, its three axes of position are one.
         mixer = Attention(b / "self_attn", c.heads, rope, bias=c.flag("attention_bias"), qk_norm=True, gated=True)
-    has_experts = c.count("num_experts")
-    return pre_norm(
-        b, mixer, WithSharedExpert(c, b / "mlp") if has_experts else Mlp(b / "mlp", c.intermediate_size, SILU)
-    )
+    return pre_norm(b, mixer, feed_forward(c, b / "mlp"))
+
+
+def feed_forward(c: Config, b: Builder, *, renormalises: bool = True) -> Branch:
+    c.refuse("hidden_act", unless=("silu", "swish"))
+    return WithSharedExpert(c, b, renormalises) if c.count("num_experts") else Mlp(b, c.intermediate_size, SILU)
 
 
 class WithSharedExpert(AddingBranch):
-    def __init__(self, c: Config, b: Builder) -> None:
+    def __init__(self, c: Config, b: Builder, renormalises: bool) -> None:
         self.shared = Mlp(b / "shared_expert", c.size("shared_expert_intermediate_size"), SILU)
         self.score = b.matrix({"shared_expert_gate": 1}, role="router")
         mixture = c.mixture("num_experts", "num_experts_per_tok", "moe_intermediate_size")
-        self.experts = Experts(b, mixture, SILU, router="gate")
+        self.experts = Experts(b, mixture, SILU, router="gate", renormalises=renormalises)
 
     def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
         shared = forward.ops.weigh(self.shared(forward, x, norm), forward.ops.linear(x, self.score, norm))

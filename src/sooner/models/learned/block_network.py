@@ -1,7 +1,7 @@
-"""The network of DFlash and DSpark, which guesses a whole block in one pass."""
+"""The network of DFlash, DFlash2 and DSpark, which guesses a whole block in one pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,17 @@ from sooner.backends.memory import upload
 from sooner.cache.pages import pages_for
 from sooner.errors import ModelError
 from sooner.models.learned.layout import LearnedLayout
-from sooner.models.learned.network import Network
+from sooner.models.learned.network import Network, spread
+
+
+class Blocks(NamedTuple):
+    """A row for each slot."""
+
+    logits: torch.Tensor
+    states: torch.Tensor
+    """Normed. For DFlash2, as its selector sees them."""
+    candidates: torch.Tensor | None = None
+    """For DFlash2, the only tokens that the logits are of."""
 
 
 class BlockNetwork(Network):
@@ -21,6 +31,8 @@ class BlockNetwork(Network):
         self._mask: Any = settings.get("mask_token_id")
         if type(self._mask) is not int or not 0 <= self._mask < self.vocab_size:
             raise ModelError(f"drafter {layout.name} has the mask_token_id {self._mask!r}; set one of the model's ids")
+        if config.refinements and not backend.has_all_operations:
+            raise ModelError(f"the GPU kernels lack the convolutions of {layout.name}; use device=cpu, or plain DFlash")
         self.depth = config.block_depth
         if (scale := settings.get("input_embedding_scale", 1)) != 1:
             spec = MatrixSpec(config.hidden_size, config.hidden_size, torch.float32)
@@ -30,15 +42,18 @@ class BlockNetwork(Network):
 
         tensors = {name: layout.checkpoint.read(name, shape).to(self.device) for name, shape in layout.tensors.items()}
         self._previous = tensors.get("markov_head.markov_w1.weight")
+        self._codebooks = [tensors[name] for name in tensors if "codebook" in name]
         self._confidence = [tensors[name].float().flatten() for name in tensors if name.startswith("confidence")]
         self._products: dict[str, ForwardPass] = {
-            name: self._product(layout, backend, name) for name in ("markov", "gate") if name in self._matrices
+            name: self._product(layout, backend, name)
+            for name in ("markov", "gate", "selector")
+            if name in self._matrices
         }
         self.is_conditional = bool(self._products or self._confidence)
         """Whether a slot's guesses depend on the token before it."""
 
-    def guess(self, places: Sequence[tuple[Sequence[int], int, int]]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits and normed states, `depth` rows for each (pages, position of the newest token, that token)."""
+    def guess(self, places: Sequence[tuple[Sequence[int], int, int]]) -> Blocks:
+        """`depth` rows for each (pages, position of the newest token, that token)."""
         size = self.config.block_size
         logits, states = self._block(
             [
@@ -50,16 +65,24 @@ class BlockNetwork(Network):
             logits *= multiplier
         if (cap := self.config.settings.get("final_logit_softcapping", 0)) > 0:
             logits = _by_row(torch.tanh, logits / cap) * cap
-        return logits, states
+        if shape := self.config.refinements:
+            best = logits.topk(shape.candidates)
+            return Blocks(best.values, self._multiply("selector", states), best.indices)
+        return Blocks(logits, states)
 
-    def markov_bias(self, states: torch.Tensor, previous: Sequence[int]) -> torch.Tensor | float:
-        if self._previous is None:
-            return 0.0
-        embedded = self._embed_previous(previous)
-        if "gate" in self._products:
-            gates = self._multiply("gate", torch.cat([states, embedded], dim=1))
-            embedded *= _by_row(torch.sigmoid, gates)
-        return self._multiply("markov", embedded)
+    def logits_after(self, blocks: Blocks, rows: torch.Tensor, previous: Sequence[int]) -> torch.Tensor:
+        """Over the target's vocabulary, for these rows of the blocks, given the token before each."""
+        logits, states = blocks.logits[rows], blocks.states[rows]
+        if blocks.candidates is not None:
+            (before, after), tokens = self._codebooks, blocks.candidates[rows]
+            context = before[self._reveal(previous)] * states
+            return spread(logits + (after[tokens] * context[:, None]).sum(2), tokens, self.vocab_size)
+        if self._previous is not None:
+            embedded = self._embed_previous(previous)
+            if "gate" in self._products:
+                embedded *= _by_row(torch.sigmoid, self._multiply("gate", torch.cat([states, embedded], dim=1)))
+            logits += self._multiply("markov", embedded)
+        return self.widen(logits)
 
     def confidences(self, states: torch.Tensor, previous: Sequence[int]) -> torch.Tensor | None:
         """The log-odds that each slot's first guess passes, if the guesses before it did."""
@@ -72,10 +95,13 @@ class BlockNetwork(Network):
 
     def _embed_previous(self, previous: Sequence[int]) -> torch.Tensor:
         assert self._previous is not None
+        return self._previous[self._reveal(previous)].float()
+
+    def _reveal(self, previous: Sequence[int]) -> torch.Tensor:
         tokens = upload(previous, self.device)
-        if self._guesses is not None:
-            tokens = torch.where(tokens < 0, self._guesses[(-1 - tokens).clamp(min=0)], tokens)
-        return self._previous[tokens].float()
+        if self._guesses is None:
+            return tokens
+        return torch.where(tokens < 0, self._guesses[(-1 - tokens).clamp(min=0)], tokens)
 
     def _product(self, layout: LearnedLayout, backend: Backend, name: str) -> ForwardPass:
         width = layout.outline.matrices[name].inputs

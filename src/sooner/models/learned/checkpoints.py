@@ -12,6 +12,7 @@ from sooner.weights.checkpoint import TYPES, Checkpoint
 from sooner.weights.folder import PICKLED_FILE, read_json, weight_files
 
 _TELLING_KEYS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config", "target_layer_ids")
+_TELLING_CLASSES = ("eagle", "dflash", "dspark", "gemma4assistant", "gemma4unifiedassistant")
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
@@ -21,7 +22,7 @@ def is_learned_drafter(folder: Path) -> bool:
         return False
     config = read_json(folder / "config.json")
     classes = str(config.get("architectures")).lower()
-    if any(key in config for key in _TELLING_KEYS) or any(name in classes for name in ("eagle", "dflash", "dspark")):
+    if any(key in config for key in _TELLING_KEYS) or any(name in classes for name in _TELLING_CLASSES):
         return True
     if (folder / "tokenizer.json").exists() and config.get("num_hidden_layers") != 1:
         return False  # A language model, which need not be opened.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sooner.backends.base import Reach, Rope
 from sooner.checks import check_integer, check_number
@@ -15,18 +15,27 @@ from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import model_name, read_json
 
 Json = Mapping[str, Any]
-Kind = Literal["EAGLE-3", "DFlash", "DSpark"]
+Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "DSpark"]
 
 MAX_BLOCK = 256
 _DFLASH_KEYS = (
     *("mask_token_id", "target_layer_ids", "block_size", "num_target_layers", "causal", "is_causal"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping", "sample_from_anchor"),
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
-    "confidence_head_alpha",
+    *("confidence_head_alpha", "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
 )
 _DFLASH_VALUES = (("projector_type", "dspark"), ("attention_mode", "gqa"), ("attention_mode", "mha"))
 """With other values, these keys name other variants."""
-_OTHER_VARIANTS = ("dflash2", "lilicorr", "dspine", "xpress", "dfly", "domino", "peagle", "medusa")
+_OTHER_VARIANTS = ("lilicorr", "dspine", "xpress", "dfly", "domino", "peagle", "medusa")
+
+
+class Refinements(NamedTuple):
+    """What DFlash2 adds: convolutions within the block, and a selector among each slot's best candidates."""
+
+    taps: int
+    group_channels: int
+    rank: int
+    candidates: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,7 @@ class LearnedConfig:
     heads: Heads
     draft_vocab_size: int
     markov_rank: int
+    refinements: Refinements | None
     norm_eps: float
     rope: Rope
     rope_theta: float
@@ -125,8 +135,19 @@ class LearnedConfig:
         draft_vocab_size = size("draft_vocab_size", target.vocab_size, target.vocab_size)
         if kind == "EAGLE-3" and "lm_head.weight" not in checkpoint and draft_vocab_size == target.vocab_size:
             assumptions.append("that it shares the model's lm_head")
+        refinements = None
+        if kind == "DFlash2":
+            refinements = Refinements(
+                size("conv_kernel_size", at_most=MAX_BLOCK),
+                size("conv_group_size"),
+                size("selector_rank"),
+                size("selector_top_k", at_most=target.vocab_size),
+            )
+            if hidden_size % refinements.group_channels or draft_vocab_size != target.vocab_size:
+                raise OptionError("conv_group_size must divide hidden_size, and the vocabulary be the model's")
         return cls(
             kind=kind,
+            refinements=refinements,
             settings=settings,
             prefixes=prefixes,
             hidden_size=hidden_size,
@@ -158,19 +179,20 @@ class LearnedConfig:
 def _kind(settings: Json, checkpoint: Checkpoint) -> Kind:
     declared = settings.get("speculators_model_type")
     classes = str(settings.get("architectures")).lower()
-    other = declared if declared not in (None, "eagle3", "dflash", "dspark") else None
+    other = declared if declared not in (None, "eagle3", "dflash", "dflash2", "dspark") else None
     other = other or next((name for name in _OTHER_VARIANTS if name in classes), None)
     if settings.get("markov_rank") and settings.get("markov_head_type", "vanilla") not in ("vanilla", "gated"):
         other = f"DSpark with the {settings['markov_head_type']} head"
     if other is None and "hidden_norm.weight" in checkpoint:
-        return "DSpark" if settings.get("markov_rank") else "DFlash"
+        is_refined = "dflash2" in classes or "selector_rank" in settings
+        return "DFlash2" if is_refined else "DSpark" if settings.get("markov_rank") else "DFlash"
     if other is None and any(f"{prefix}.hidden_norm.weight" in checkpoint for prefix in ("midlayer", "layers.0")):
         if settings.get("use_aux_hidden_state") is False:
             raise UnsupportedSettingError("use_aux_hidden_state=false")
         return "EAGLE-3"
     if other is None and (declared or "draft_vocab_size" in settings or "block_size" in settings):
         raise OptionError("it lacks the tensor hidden_norm.weight; download it again")
-    raise OptionError(f"{other or 'EAGLE-1 or EAGLE-2'} is not supported; use an EAGLE-3, DFlash or DSpark drafter")
+    raise OptionError(f"{other or 'EAGLE-1 or EAGLE-2'} is not supported; use EAGLE-3, DFlash, DFlash2 or DSpark")
 
 
 def _flatten(stored: Json) -> Json:

@@ -1,5 +1,7 @@
 """Which tensors make up a learned drafter. All are accounted for, since a misread one would go unnoticed."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -17,6 +19,17 @@ from sooner.weights.wanted import Inventory, Supplier
 _TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
 
 
+def account(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], kind: str, others: tuple[str, ...]) -> None:
+    """The checkpoint must hold these weights, and beside them only tensors whose names end as `others`."""
+    checkpoint.require(shapes)
+    for name in checkpoint.names:
+        if name not in shapes and not name.endswith(others):
+            raise ModelError(
+                f"drafter {model_name(checkpoint.folder)} has the tensor {name}, which plain {kind} does not use; "
+                "that variant is not supported, so use another drafter"
+            )
+
+
 class LearnedLayout:
     def __init__(self, config: LearnedConfig, checkpoint: Checkpoint, target: Config, weights: str) -> None:
         self.config, self.checkpoint, self.target, self.weights = config, checkpoint, target, weights
@@ -28,11 +41,12 @@ class LearnedLayout:
         self.tensors = self._head_tensors()
         """Those that are read as they are."""
         self.shapes = self.reader.shapes(inventory) | self.tensors
-        self._account()
+        account(checkpoint, self.shapes, config.kind, ("d2t", "t2d", *_TRAINING_ONLY))
 
         fc = inventory.matrices[0]
         self.caches = [replace(cache, dtype=self.reader.kv_type(fc)) for cache in self.outline.builder.caches]
         self.bytes = sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices)
+        self.bytes += 2 * sum(map(math.prod, self.tensors.values()))
         if "head" not in self.outline.matrices:
             self.bytes += MatrixSpec(self.vocab_size, config.hidden_size, self.reader.spec(fc).dtype).bytes
 
@@ -55,19 +69,14 @@ class LearnedLayout:
         tensors: dict[str, tuple[int, ...]] = {}
         if rank:
             tensors["markov_head.markov_w1.weight"] = (self.target.vocab_size, rank)
+        if config.refinements:
+            for name in (f"candidate_selector.{role}_codebook" for role in ("predecessor", "successor")):
+                stored = name if name in self.checkpoint else f"{name}.weight"
+                tensors[stored] = (self.vocab_size, config.refinements.rank)
         if config.block_size and config.settings.get("enable_confidence_head", config.flag("confidence_head_alpha")):
             width = config.hidden_size + rank * config.flag("confidence_head_with_markov")
             tensors |= {"confidence_head.proj.weight": (1, width), "confidence_head.proj.bias": (1,)}
         return tensors
-
-    def _account(self) -> None:
-        self.checkpoint.require(self.shapes)
-        for name in self.checkpoint.names:
-            if name not in self.shapes and name not in ("d2t", "t2d") and not name.endswith(_TRAINING_ONLY):
-                raise ModelError(
-                    f"drafter {self.name} has the tensor {name}, which plain {self.config.kind} does not use; "
-                    "that variant is not supported, so use another drafter"
-                )
 
     def target_ids(self) -> torch.Tensor | None:
         """The target's id for each of the drafter's, or None if they are the same."""

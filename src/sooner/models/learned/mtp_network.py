@@ -7,7 +7,7 @@ import torch
 from sooner.backends.base import Backend, Ops, Value
 from sooner.layers.builder import Builder
 from sooner.layers.forward import Forward
-from sooner.layers.mtp import MtpHead
+from sooner.layers.mtp import Mtp
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
 from sooner.weights.reader import Loader
@@ -15,7 +15,7 @@ from sooner.weights.wanted import Inventory, Supplier
 
 
 def has_mtp(target: DecoderLayout) -> bool:
-    return target.network.mtp is not None and "mtp.fc.weight" in target.reader
+    return target.network.mtp is not None and "mtp.pre_fc_norm_hidden.weight" in target.reader
 
 
 class MtpLayout:
@@ -31,7 +31,7 @@ class MtpLayout:
             sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices) + head.bytes * self.copies_head
         )
 
-    def build(self, supplier: Supplier) -> tuple[MtpHead, Builder]:
+    def build(self, supplier: Supplier) -> tuple[Mtp, Builder]:
         config, mtp = self.target.config, self.target.network.mtp
         assert mtp
         builder = Builder(supplier, config.hidden_size, config.norm_eps, first_position=1)
@@ -45,15 +45,16 @@ class MtpNetwork:
 
     def __init__(self, layout: MtpLayout, target: Decoder, backend: Backend) -> None:
         whole = layout.target
-        self.feature_layers = (whole.config.num_layers,)
+        self.feature_layers = (whole.network.mtp_feature,)
         self.kv, self.features = backend.kv_store(layout.caches), target.share_features(self.feature_layers)
         mtp, _ = layout.build(Loader(layout.reader, backend))
         embedding = whole.reader.load(whole.embedding, backend) if target.embedding is None else target.embedding
         head = whole.copy_head(layout.weights, backend) if layout.copies_head or target.head is None else target.head
+        width = whole.network.feature_width(*self.feature_layers)
 
         def run(ops: Ops[Value]) -> list[Value]:
-            states = mtp(Forward(ops), ops.embed(embedding), ops.input(whole.config.hidden_size))
-            return [ops.linear(states, head), states]
+            mixed, states = mtp(Forward(ops), ops.embed(embedding), ops.input(width))
+            return [ops.linear(mixed, head), states]
 
         self.from_features = self.from_states = backend.compile(run, self.kv)
 

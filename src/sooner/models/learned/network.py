@@ -12,6 +12,11 @@ from sooner.models.learned.layout import LearnedLayout
 from sooner.weights.reader import Loader
 
 
+def spread(logits: torch.Tensor, tokens: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """Over the whole vocabulary, from the logits of each row's own few tokens."""
+    return logits.new_full((len(logits), vocab_size), -np.inf).scatter_(1, tokens, logits)
+
+
 class Network(ABC):
     def __init__(self, layout: LearnedLayout, target: Decoder, target_layout: DecoderLayout, backend: Backend) -> None:
         self.config = config = layout.config

@@ -7,8 +7,9 @@ from sooner.layers.attention import Attention
 from sooner.layers.builder import Builder
 from sooner.layers.forward import Forward
 from sooner.layers.mlp import Mlp
+from sooner.layers.residual import Branch, Residual
 from sooner.models.config import Config
-from sooner.models.learned.config import LearnedConfig
+from sooner.models.learned.config import LearnedConfig, Refinements
 from sooner.weights.wanted import Supplier
 
 
@@ -45,6 +46,8 @@ class Passes:
             self.matrices["markov"] = matrix("markov_head.markov_w2", config.draft_vocab_size, rank)
         if rank and config.settings.get("markov_head_type") == "gated":
             self.matrices["gate"] = b.matrix({"markov_head.gate_proj": rank}, config.hidden_size + rank, has_bias=True)
+        if config.refinements:
+            self.matrices["selector"] = matrix("candidate_selector.hidden_projection", config.refinements.rank)
 
     def eagle_from_features(self, ops: Ops[Value]) -> list[Value]:
         """Takes the features before each token. Gives logits, and the states to recycle."""
@@ -111,9 +114,34 @@ class _Layer:
         has_mlp_bias = has_any("mlp", "gate_proj.bias", "up_proj.bias", "down_proj.bias")
         self._mlp = Mlp(b / "mlp", config.intermediate_size, SILU, bias=has_mlp_bias)
         self.context_kv = None if is_eagle else (b / "self_attn").matrix(self.attention.kv_parts, has_bias=bias)
+        self._convolved: list[Residual] = []
+        if shape := config.refinements:
+            branches = {"attention": (self.before_attention, self.attention), "mlp": (self._before_mlp, self._mlp)}
+            for name, (norm, branch) in branches.items():
+                self._convolved.append(Residual(norm, _Convolved(b / f"{name}_conv", shape, config.block_size, branch)))
 
     def __call__(self, forward: Forward[Value], x: Value) -> Value:
+        if self._convolved:
+            attention, mlp = self._convolved
+            return mlp(forward, attention(forward, x))
         return self.feed_forward(forward, self.attention(forward, x, self.before_attention, residual=x))
 
     def feed_forward(self, forward: Forward[Value], x: Value) -> Value:
         return self._mlp(forward, x, self._before_mlp, residual=x)
+
+
+class _Convolved:
+    """A branch between two convolutions within the block. Its input gives each row weights of its own for both."""
+
+    def __init__(self, b: Builder, shape: Refinements, block_size: int, branch: Branch) -> None:
+        self._branch, self.writes_cache, self._block_size = branch, branch.writes_cache, block_size
+        self._weights = b.tensor("base_kernel", 2, shape.taps, b.hidden_size)
+        self._own_width = shape.taps * b.hidden_size // shape.group_channels
+        self._own = b.matrix({"kernel_projection": 2 * self._own_width})
+
+    def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None) -> Value:
+        ops, width = forward.ops, self._own_width
+        own = ops.linear(x := ops.join([(x, norm)]), self._own)
+        x = ops.convolve_blocks(x, ops.columns(own, 0, width), self._weights[0], self._block_size)
+        x = self._branch(forward, x, None)
+        return ops.convolve_blocks(x, ops.columns(own, width, width), self._weights[1], self._block_size)

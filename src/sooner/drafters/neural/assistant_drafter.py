@@ -1,0 +1,56 @@
+"""Gemma 4's assistant, with EAGLE-2's dynamic tree."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sooner.backends.base import Segment
+from sooner.drafters.base import DraftContext, Outcome
+from sooner.drafters.neural.neural_drafter import Level, NeuralDrafter
+from sooner.drafters.neural.tree_builder import TreeBuilder
+from sooner.models.learned.assistant_network import AssistantNetwork
+from sooner.tree import ROOT
+
+
+class AssistantDrafter(NeuralDrafter):
+    """A guess sees the target's cache, and knows of the guesses before it only through its state."""
+
+    width = 8
+    depth = 8
+
+    def __init__(self, network: AssistantNetwork, name: str, *, branches: bool, samples: bool) -> None:
+        super().__init__(name, branches=branches, samples=samples)
+        self._network = network
+        self._states: dict[DraftContext, torch.Tensor] = {}
+        """The target's last hidden state before each request's newest token."""
+
+    def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
+        self._builders = {}
+        for outcome in outcomes:
+            last = [ROOT, *outcome.tree.follow(outcome.new_tokens[:-1])][-1]
+            self._states[outcome.context] = self._network.target.final_states[outcome.first_row + 1 + last].clone()
+
+    def release(self, context: DraftContext) -> None:
+        self._states.pop(context, None)
+        self._builders.pop(context, None)
+
+    def _begin(self, context: DraftContext, place: int) -> TreeBuilder | None:
+        if context not in self._states:
+            return None
+        return TreeBuilder(context, self.depth, branches=self._branches, pages=(), slots=self.width * self.depth)
+
+    def _root_logits(self, builders: Sequence[TreeBuilder]) -> torch.Tensor:
+        return self._logits_below({builder: [ROOT] for builder in builders})
+
+    def _logits_below(self, level: Level) -> torch.Tensor:
+        rows = [(builder, node) for builder, nodes in level.items() for node in nodes]
+        segments, above = [], []
+        for builder, node in rows:
+            context, tree = builder.context, builder.tree
+            token = context.tokens[-1] if node == ROOT else tree.tokens[node]
+            segments.append(Segment(context.pages, builder.start - 2, [token], [ROOT], 1, context.window_pages))
+            above.append(self._states[context] if node == ROOT else builder.states[tree.parents[node]])
+        logits, states = self._network(segments, torch.stack(above))
+        for (builder, node), state in zip(rows, states.clone(), strict=True):
+            builder.states[node] = state
+        return logits
