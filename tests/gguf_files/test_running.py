@@ -187,6 +187,16 @@ def test_the_fingerprint_follows_weights_types_and_metadata_but_not_the_path(con
     assert len(set(found)) == 4
 
 
+def test_a_batch_is_not_resumed_with_other_weights_or_another_modelfile(converted, tmp_path, stores):
+    _, *model = converted()
+    for tag, types, system in (("a", ["Q8_0"], b"Hi"), ("b", ["Q4_0"], b"Hi"), ("c", ["Q8_0"], b"Ho")):
+        content = save(tmp_path / "model.gguf", *model, types).read_bytes()
+        stores.pull(f"library/tiny/{tag}", model=content, system=system)
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "max_tokens": 2}')
+    flags = ["--input", str(prompts), "--output", str(tmp_path / "replies.jsonl"), "--threads", "1"]
+    assert [execute(["run", f"tiny:{tag}", *flags]) for tag in "aabc"] == [0, 0, 1, 1]
+
+
 def test_a_drafter_is_trained_for_it(converted, tmp_path):
     _, metadata, tensors = converted()
     tensors["token_embd.weight"] = tensors["token_embd.weight"] * 40  # A token then follows from the one before it.

@@ -14,6 +14,7 @@ from sooner.data.framing import Framing
 from sooner.errors import OptionError, RequestError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
+from sooner.weights import ollama
 from sooner.weights.folder import find_model
 from sooner.weights.opening import open_checkpoint
 
@@ -65,7 +66,10 @@ class Asking:
     @cached_property
     def _origin(self) -> object:
         options = [one for one in _changed(vars(Options(**self.engine)), Options()) if one[0] in _SHAPING_OPTIONS]
-        with open_checkpoint(find_model(self.model, progress=False)) as checkpoint:
+        path = find_model(self.model, progress=False)
+        if manifest := ollama.manifest_of(self.model, path):  # Several of Ollama's models can share one file.
+            options += [(kind, manifest.text(kind)) for kind in ("system", "messages", "params")]
+        with open_checkpoint(path) as checkpoint:
             return checkpoint.fingerprint(), options
 
 
