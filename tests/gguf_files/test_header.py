@@ -110,3 +110,11 @@ def test_random_damage_gives_one_line_and_takes_little_memory(path):
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     assert len(messages) > 500
     assert not any("\n" in message for message in messages)
+
+
+def test_a_vocabulary_that_was_seen_before_is_not_taken_for_another_of_its_length(tmp_path):
+    lists = [["a", "bc"], ["a", "bc"], ["ab", "c"], ["a", "bcd"], ["a", ""]]
+    files = [write_gguf(tmp_path / f"{at}.gguf", {"tokens": one, "next": at}) for at, one in enumerate(lists)]
+    read = [read_header(file).metadata for file in files]
+    assert [one.digest("tokens") == read[0].digest("tokens") for one in read] == [True, True, False, False, False]
+    assert [(one["next"], one["tokens"]) for one in read] == list(enumerate(lists))

@@ -1,5 +1,6 @@
 """What each model on this machine is, and whether it runs natively. No weights are read, and nothing is written."""
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,6 +32,8 @@ class Native:
     step_weights: float
     """How many of them a token reads."""
     has_mtp: bool
+    vocabulary_digest: bytes
+    """Models that share it have the same vocabulary, though others may too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +117,11 @@ def _inspect(path: Path) -> Native:
     architecture = Architecture.from_folder(path)
     with open_checkpoint(path) as checkpoint:
         if path.is_file():
-            check_supported(StoredTokenizer(path))
-        elif not (path / "tokenizer.json").is_file():
+            check_supported(tokenizer := StoredTokenizer(path))
+            digest = tokenizer.vocabulary_digest
+        elif (path / "tokenizer.json").is_file():
+            digest = hashlib.sha256((path / "tokenizer.json").read_bytes()).digest()
+        else:
             raise ModelError("has no tokenizer.json")
         if "lm_head.weight" in checkpoint and any(name.endswith("embed_tokens.weight") for name in checkpoint.names):
             architecture = architecture.with_settings(tie_word_embeddings=False)  # Saves comparing the two.
@@ -126,7 +132,7 @@ def _inspect(path: Path) -> Native:
             mtp = MtpLayout(layout, "auto") if has_mtp(layout) else None
     read = [matrix for matrix in architecture.outline().inventory.matrices if matrix.role != "table"]
     weights = sum(sum(part.outputs for part in one.parts) * one.inputs * (one.chosen or 1) for one in read)
-    return Native(architecture.config, weights, mtp is not None)
+    return Native(architecture.config, weights, mtp is not None, digest)
 
 
 def _check_settings(stored: Stored) -> None:

@@ -1,9 +1,8 @@
 """Which of the models on this machine can draft for which."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from sooner.errors import SoonerError
@@ -29,11 +28,20 @@ def find_drafters(targets: Iterable[Entry], candidates: Sequence[Entry]) -> dict
     for learned in (one for one in candidates if one.kind == "drafter" and natives):
         for target in _fitted_by(learned, natives):
             drafters[target].append(learned.stored.name)
-    tokenizers = _Tokenizers()
-    small = [(one, one.native) for one in candidates if one.native]
-    for draft, draft_native in sorted(small, key=lambda pair: (pair[1].step_weights, pair[0].stored.bytes)):
+    small = {one: one.native for one in candidates if one.native}
+    paths = {native.vocabulary_digest: one.stored.path for one, native in (small | natives).items()}
+    read = cache(lambda digest: _read_vocabulary(paths[digest]))
+
+    @cache
+    def match(ours: bytes, theirs: bytes) -> bool:
+        if ours == theirs:
+            return True
+        target, draft = read(ours), read(theirs)
+        return target is not None and draft is not None and target.explain_mismatch(draft) is None
+
+    for draft, own in sorted(small.items(), key=lambda pair: (pair[1].step_weights, pair[0].stored.bytes)):
         for target, native in natives.items():
-            if _may_serve(draft_native, native) and tokenizers.match(target.stored.path, draft.stored.path):
+            if _may_serve(own, native) and match(native.vocabulary_digest, own.vocabulary_digest):
                 drafters[target].append(draft.stored.name)
     return drafters
 
@@ -55,28 +63,7 @@ def _fitted_by(learned: Entry, targets: dict[Entry, Native]) -> list[Entry]:
     return fitted
 
 
-class _Tokenizers:
-    """Most of a family's models have the very same vocabulary, so each is kept and compared once."""
-
-    def __init__(self) -> None:
-        self._digests: dict[Path, bytes | None] = {}
-        self._vocabularies: dict[bytes, Vocabulary] = {}
-        self._verdicts: dict[tuple[bytes, bytes], bool] = {}
-
-    def match(self, target: Path, draft: Path) -> bool:
-        ours, theirs = self._digest(target), self._digest(draft)
-        if not ours or not theirs:
-            return False
-        if (ours, theirs) not in self._verdicts:
-            self._verdicts[ours, theirs] = not self._vocabularies[ours].explain_mismatch(self._vocabularies[theirs])
-        return self._verdicts[ours, theirs]
-
-    def _digest(self, path: Path) -> bytes | None:
-        if path not in self._digests:
-            self._digests[path] = None
-            with suppress(SoonerError):
-                vocabulary = StoredTokenizer(path).vocabulary if path.is_file() else read_vocabulary(path)
-                digest = hashlib.sha256(json.dumps([vocabulary.pieces, sorted(vocabulary.added)]).encode()).digest()
-                self._digests[path] = digest
-                self._vocabularies.setdefault(digest, vocabulary)
-        return self._digests[path]
+def _read_vocabulary(path: Path) -> Vocabulary | None:
+    with suppress(SoonerError):
+        return StoredTokenizer(path).vocabulary if path.is_file() else read_vocabulary(path)
+    return None

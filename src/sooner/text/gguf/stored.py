@@ -116,6 +116,11 @@ class StoredTokenizer:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.pieces, self.added)
 
+    @property
+    def vocabulary_digest(self) -> bytes:
+        """Quick, as it decodes no token."""
+        return b"".join(self._metadata.digest(f"tokenizer.ggml.{name}") for name in ("model", "tokens", "token_type"))
+
     @cached_property
     def templates(self) -> dict[str, str]:
         stem = "tokenizer.chat_template"

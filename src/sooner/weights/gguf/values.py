@@ -1,5 +1,6 @@
 """The numbers, strings and arrays of a GGUF header. Every length is held against what is left of the file."""
 
+import hashlib
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,8 @@ _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 256 << 20
 """Ten times what the largest vocabularies take."""
 _MOST_STRINGS = 4 << 20
+_WALKED: dict[int, tuple[int, bytes]] = {}
+"""By count, the size and digest of the last array of strings. A family's files share their vocabulary."""
 
 
 class DamageError(Exception):
@@ -44,6 +47,11 @@ class Metadata(Mapping[str, Any]):
         """The length of an array, without decoding it. None if there is no such array."""
         value = self._values.get(key)
         return value.keywords["count"] if isinstance(value, partial) else len(value) if type(value) is list else None
+
+    def digest(self, key: str) -> bytes:
+        """Equal digests mean equal values. An array is not decoded for it."""
+        value = self._values.get(key)
+        return _digest(value.args[0] if isinstance(value, partial) else ascii(value).encode())
 
 
 class Cursor:
@@ -81,12 +89,21 @@ class Cursor:
         if count > _MOST_STRINGS:
             raise DamageError(f"is damaged (it claims an array of {count:,} strings)")
         content, length, end = self._content, _LENGTH.unpack_from, self.position
+        size, digest = _WALKED.get(count, (0, b""))
+        if _digest(content[end : end + size]) == digest:
+            return partial(_strings, self.take(size), count=count)
         try:
             for _ in range(count):
                 end += 8 + length(content, end)[0]
         except (struct.error, OverflowError):
             end = len(content) + 1
-        return partial(_strings, self.take(end - self.position), count=count)
+        strings = self.take(end - self.position)
+        _WALKED[count] = len(strings), _digest(strings)
+        return partial(_strings, strings, count=count)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
 
 
 def _code(kind: int) -> str:
