@@ -77,6 +77,7 @@ def test_a_pasted_vllm_line(flags):
             "Match",
         ),
         ('"model": "org/small", "num_speculative_tokens": 3', "", ["prediction", "suffix", "recycle"], "Match"),
+        ('"method": "ngram"', "--draft qwen3:0.6b", ["ngram", "prediction", "suffix", "recycle"], "Match"),
         ('"model": "org/small", "draft_sample_method": "probabilistic"', "", [], "Rejection"),
         ('"model": "org/small", "rejection_sample_method": "block"', "", [], "Block"),
         (
@@ -92,7 +93,9 @@ def test_speculative_config(flags, config, more, drafters, verifier):
     chosen = read_verifier_option(opened.get("verifier", "match"))
     choices = read_draft_option(opened["draft"], takes_samples=chosen.takes_samples)
     assert ([drafter.name for drafter in choices.drafters], type(chosen).__name__) == (drafters, f"{verifier}Verifier")
-    assert [choice.model for choice in choices.models] == ["org/small"] * ("org/small" in config + more)
+    assert [choice.model for choice in choices.models] == [
+        name for name in ("org/small", "qwen3:0.6b") if name in config + more
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -216,6 +217,12 @@ def test_streams_grammars_and_markers(load, stored):
     matcher = LLMatcher(index, LLMatcher.grammar_from_regex(text))
     assert matcher.consume_tokens(forced)
     assert matcher.is_accepting()
+
+
+def test_an_added_token_that_the_model_has_no_row_for_is_left_out(tmp_path):
+    metadata = {f"tokenizer.ggml.{key}": one for key, one in sentencepiece(added=[("<image>", CONTROL)]).items()}
+    path = write_gguf(tmp_path / "model.gguf", metadata, {"token_embd.weight": np.zeros((267, 2), np.float32)})
+    assert Tokenizer.from_folder(path).vocabulary.pieces[266:] == ["b"]
 
 
 def test_named_templates_and_markers_stored_as_ordinary_tokens(load):

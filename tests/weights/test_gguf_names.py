@@ -174,6 +174,7 @@ def test_where_ollamas_store_is(stores, tmp_path, monkeypatch):
     shared = stores.pull("library/qwen3/8b", stores.service, model=b"GGUF")
     assert find_model("qwen3:8b") == shared
     assert refusal("qwen3:4b").endswith("run `ollama pull qwen3:4b`, or use qwen3:8b")
+    assert refusal("qwen3").endswith("; or use qwen3:8b")
     chosen = stores.pull("library/qwen3/8b", tmp_path / "disk", model=b"GGUF")
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "disk"))
     assert find_model("qwen3:8b") == chosen
@@ -212,6 +213,8 @@ def test_lm_studios_copy_saves_a_download(hub, stores, tmp_path):
     assert fetched(stores) == []
     assert stores.cache in find_model("org/model:BF16").parents  # LM Studio's lacks a part.
     assert stores.cache in find_model("org/model:Q4_K_M@main").parents
+    hub.files = {"M-MXFP4.gguf": b"GGUF"}
+    assert write(stores.lm_studio / "org/model/M-MXFP4.gguf") == find_model("org/model")
     moved = write(tmp_path / "disk/me/mine/mine.gguf")
     write(stores.home / ".lmstudio-home-pointer", f"{tmp_path / 'studio'}\n".encode())
     write(tmp_path / "studio/settings.json", json.dumps({"downloadsFolder": str(tmp_path / "disk")}).encode())

@@ -27,7 +27,9 @@ DEFAULT_PARAMS = SamplingParams(temperature=0, max_tokens=96)
 
 
 def bench(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder; with --url, its name there.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A path, or a Hub or Ollama name; with --url, its name there.")
+    ],
     workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A JSON Lines, CSV or text file of prompts.")],
     *,
     config: Annotated[

@@ -36,7 +36,7 @@ SHOWN_DEPTHS = 8
 
 
 def check(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a Hub or Ollama name.")],
     *,
     input_file: Annotated[
         str | None, typer.Option("--input", metavar="FILE", help=f"Use the first {MAX_PROMPTS} prompts of this file.")

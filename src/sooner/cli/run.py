@@ -22,7 +22,7 @@ from sooner.sampling.params import SamplingParams
 
 
 def run(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a Hub or Ollama name.")],
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="Without it: a chat, or what is piped in.")
     ] = None,

@@ -36,7 +36,7 @@ _THINK_TAG_PARSERS = ("auto", "deepseek_r1", "qwen3")
 
 
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a Hub or Ollama name.")],
     *,
     host: Annotated[str, option("ADDRESS", "0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, option("N", "0 takes a free one.")] = 8000,

@@ -45,7 +45,7 @@ class RecipeFlags(TypedDict, total=False):
 
 
 def train(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a Hub or Ollama name.")],
     *,
     data: Annotated[str, option("FILE", "Prompts or conversations, as JSON Lines, JSON, CSV or text.")],
     out: Annotated[str, option("DIR", "The drafter's folder. Work in progress lies in DIR.work.")],

@@ -1,6 +1,7 @@
 """From a model's name to its folder or its GGUF file."""
 
 import difflib
+import glob
 import json
 import os
 from collections.abc import Callable, Collection
@@ -68,10 +69,12 @@ def _find(name: str | os.PathLike[str], found: Path | None, needs: _Needs) -> Pa
     # The Hub comes first, so that pulling a namesake into another store does not change what a name means.
     try:
         return _find_on_hub(text, found, needs)
-    except ModelError:
+    except ModelError as error:
         if not found and (file := gguf_files.find_stored(text)):
             return file
-        raise
+        raise ModelError(f"{error}{gguf_files.suggest_stored(text)}") from error
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename} ({error.strerror}); check its permissions") from None
 
 
 def _is_gguf_only(names: Collection[str], needs: _Needs) -> bool:
@@ -102,7 +105,7 @@ def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
             commit = hub.Commit(repo, wanted, is_cached=bool(cached or has_gguf))
             if _is_gguf_only(commit.names, needs):
                 cached, lacking = None, []  # Its config.json, if it has one, is of no use.
-                return gguf_files.find_untagged(name, progress, commit)
+                return gguf_files.find_untagged(name, commit, progress)
             if not commit.small_files:
                 raise ModelError(f"{repo} {_explain_format(commit.names)}")
             folder = commit.fetch_small_files()
@@ -214,6 +217,10 @@ def _explain_format(names: Collection[str]) -> str:
 
 
 def _nearest(path: Path) -> str | None:
-    siblings = [one.name for one in path.parent.glob("*") if os.path.isdir(one) or gguf_names.is_gguf(one.name)]
+    siblings = [
+        one
+        for one in glob.glob("*", root_dir=path.parent)
+        if os.path.isdir(path.parent / one) or gguf_names.is_gguf(one)
+    ]
     nearest = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
     return f"did you mean {str(path.parent / nearest[0])!r}?" if nearest else None

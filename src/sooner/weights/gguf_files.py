@@ -47,17 +47,16 @@ def find_tagged(name: str, progress: bool) -> Path | None:
     if "/" in parsed["repo"] and hub.is_name(parsed["repo"]):
         repo, wanted, revision = _split(local)
         return (not revision and lm_studio.find(repo, wanted)) or hub_gguf.find(repo, wanted, revision, progress)
-    if name[0].isalnum():
+    if ollama.is_name(name):
         raise ModelError(ollama.explain_absence(name))
     return None
 
 
-def find_untagged(name: str, progress: bool, commit: hub.Commit | None = None) -> Path:
-    """For a repository that has turned out to hold only GGUF. `commit` saves asking the Hub again."""
+def find_untagged(name: str, commit: hub.Commit, progress: bool) -> Path:
+    """For a repository that has turned out to hold only GGUF."""
     repo, tag, revision = _split(name)
-    if not revision and (file := lm_studio.find(repo, tag)):
-        return file
-    return hub_gguf.fetch(commit, tag, revision, progress) if commit else hub_gguf.find(repo, tag, revision, progress)
+    chosen = Path(gguf_names.choose(repo, commit.names, tag)).name
+    return (not revision and lm_studio.find(repo, chosen)) or hub_gguf.fetch(commit, tag, revision, progress)
 
 
 def find_stored(name: str) -> Path | None:
@@ -71,9 +70,15 @@ def find_stored(name: str) -> Path | None:
     return manifest.weights() if not file and (manifest := ollama.find(name)) else file
 
 
+def suggest_stored(name: str) -> str:
+    """For the end of an error."""
+    others = [*ollama.other_tags(name), *lm_studio.other_tags(name)]
+    return f"; or use {' or '.join(others)}" if others else ""
+
+
 def is_mistyped_path(name: str) -> bool:
     """Some repositories are named like files, but no owner is a folder here."""
-    return gguf_names.is_gguf(name) and Path(name).parent.is_dir()
+    return gguf_names.is_gguf(name) and os.path.isdir(Path(name).parent)
 
 
 def name_in_store(path: Path) -> str | None:

@@ -1,5 +1,7 @@
 """What the names of GGUF files tell: which are models, which belong together, and how each is quantised."""
 
+import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -33,8 +35,10 @@ def parts(name: str) -> list[str]:
 
 def files_in(folder: Path) -> list[str]:
     """Quantisations in several parts usually have a subfolder each."""
-    found = [*folder.glob("*.[gG][gG][uU][fF]"), *folder.glob("*/*.[gG][gG][uU][fF]")]
-    return [path.relative_to(folder).as_posix() for path in found if path.is_file()]
+    found = (name for depth in ("", "*/") for name in glob.glob(f"{depth}*.[gG][gG][uU][fF]", root_dir=folder))
+    return [
+        name for name in found if os.path.isfile(folder / name)
+    ]  # Unlike pathlib's, these pass over the unreadable.
 
 
 def models(names: Iterable[str]) -> list[str]:

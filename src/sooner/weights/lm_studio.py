@@ -37,6 +37,13 @@ def find(repo: str, tag: str | None) -> Path | None:
     return None
 
 
+def other_tags(repo: str) -> list[str]:
+    folders = {name: folder for name, folder in repositories().items() if name.lower() == repo.lower()}
+    return [
+        f"{name}:{tag}" for name, one in folders.items() for tag in gguf_names.tags(gguf_names.files_in(one)).values()
+    ]
+
+
 def name_of_file(path: Path) -> str | None:
     root = store()
     if root not in path.parents[2:4]:

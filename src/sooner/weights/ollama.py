@@ -152,6 +152,15 @@ def name_of_blob(path: Path) -> str | None:
     return min(owners, key=lambda one: ("from" in one.layer("model"), one.path.name == _TAG)).name if owners else None
 
 
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def other_tags(model: str) -> list[str]:
+    names = [one.name for store in stores() for one in manifests(store)]
+    return [name for name in names if name.lower().rpartition(":")[0] == model.lower()]
+
+
 def explain_absence(name: str) -> str:
     for store in stores():
         try:
@@ -160,8 +169,6 @@ def explain_absence(name: str) -> str:
             return f"Ollama's store {store} cannot be read; join the group that owns it, or set OLLAMA_MODELS"
         except OSError:
             continue
-    stem = name.rpartition(":")[0].lower()
-    names = [one.name for store in stores() for one in manifests(store)]
-    others = [one for one in names if one.lower().rpartition(":")[0] == stem]
+    others = other_tags(name.rpartition(":")[0])
     remedy = f"use {' or '.join(others)}" if others else "set OLLAMA_MODELS if its store is elsewhere"
     return f"{name!r} is not a file or in Ollama's store; run `ollama pull {name}`, or {remedy}"

@@ -13,7 +13,7 @@ from sooner.weights.gguf.header import read_header
 T = TypeVar("T")
 
 SPACE = "▁"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _NAMED = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -30,7 +30,8 @@ _GEMMA4_PRE_TOKENIZERS = ("gemma4", "granite-embed-multi-311m")
 
 class StoredTokenizer:
     def __init__(self, path: Path) -> None:
-        self._path, self._metadata = path, read_header(path).metadata
+        header = read_header(path)
+        self._path, self._metadata, self._embedding = path, header.metadata, header.tensors.get("token_embd.weight")
         self.architecture = str(self._metadata.get("general.architecture"))
         self.pre = self.setting("pre", "default")
         self.model = "gemma4" if self.pre in _GEMMA4_PRE_TOKENIZERS else self.setting("model", "none")
@@ -60,23 +61,26 @@ class StoredTokenizer:
         return ModelError(f"{model_name(self._path)} has {what}; set tokenizer to the model that it was made from")
 
     @cached_property
-    def _types(self) -> list[int]:
+    def _types(self) -> dict[int, int]:
+        """Of the tokens that are not ordinary."""
         count = len(self.array("tokens", (str,), 1))
-        return self.array("token_type", (int,), count) if self.has("token_type") else [_NORMAL] * count
+        types = self.array("token_type", (int,), count)[:count] if self.has("token_type") else []
+        return {token: kind for token, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
 
     @cached_property
     def pieces(self) -> list[str]:
-        """Without those that only pad the list to the embedding's rows."""
+        """Without those that only pad the list to the embedding's rows, or that were added beyond them."""
         pieces = list(self.array("tokens", (str,), 1))
-        while pieces and _PADDING.fullmatch(pieces[-1]):
+        rows = self._embedding.shape[0] if self._embedding else len(pieces)
+        while pieces and (_PADDING.fullmatch(pieces[-1]) or (len(pieces) > rows and len(pieces) - 1 in self._types)):
             pieces.pop()
-        if self.model != "gpt2":  # Gemma's runs of spaces come from merges, but are stored as added tokens.
-            runs = {
-                token: pieces[token] for token in self._typed(pieces, _USER_DEFINED) if not pieces[token].strip(" ")
-            }
-            present = set(pieces) if runs else set()
-            for token, run in runs.items():
-                pieces[token] = run if SPACE * len(run) in present else SPACE * len(run)
+        # Gemma's runs of spaces come from merges, but are stored as added tokens.
+        runs = [token for token in self._typed(pieces, _USER_DEFINED) if not pieces[token].strip(" ")]
+        if runs and self.model != "gpt2":
+            present = set(pieces)
+            for token in runs:
+                if (run := SPACE * len(pieces[token])) not in present:
+                    pieces[token] = run
         return pieces
 
     @cached_property
@@ -131,4 +135,4 @@ class StoredTokenizer:
         return {name: source for name, source in templates.items() if source}
 
     def _typed(self, pieces: list[str], kind: int) -> list[int]:
-        return [token for token, one in enumerate(self._types[: len(pieces)]) if one == kind and pieces[token]]
+        return [token for token, one in self._types.items() if one == kind and token < len(pieces) and pieces[token]]
