@@ -1,7 +1,9 @@
 """Races `sooner serve` against llama-server. They take turns, and each is started afresh for every measurement.
 
 Sooner runs untuned, with the draft model added. llama.cpp tries its likeliest modes in the first round, and keeps the
-best. Every measurement is appended to RESULTS, from which a stopped race resumes and race_report.py draws its tables.
+best. With --weights Q4_K_M or another type, both engines run that file of the peer's, and its draft.gguf.
+
+Every measurement is appended to RESULTS, from which a stopped race resumes and race_report.py draws its tables.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import harness
-from llama_cpp_peer import FORMATS, LlamaCpp
+from llama_cpp_peer import FORMATS, IkLlamaCpp, LlamaCpp
 
 WITHOUT_DRAFT_MODEL = ("plain", "n-gram", "short n-gram")
 WARM_UP = [{"role": "user", "content": "Name three rivers."}]
@@ -64,10 +66,14 @@ def start(mode: str, weights: str, trial: Trial, arguments: argparse.Namespace) 
     if mode != "Sooner":
         return arguments.llama_cpp.serving(weights, mode, trial.concurrency)
     is_plain = trial.modes == ("plain",) and trial.concurrency == 1
-    return harness.serving(arguments.model, "--weights", weights, "--draft", "none" if is_plain else arguments.draft)
+    model, draft, flags = arguments.model, arguments.draft, ["--weights", weights]
+    if weights not in FORMATS:
+        model, flags = str(arguments.llama_cpp.file(weights)), ["--served-model-name", arguments.model]
+        draft = draft if draft == "auto" else str(arguments.llama_cpp.file("draft"))
+    return harness.serving(model, *flags, "--draft", "none" if is_plain else draft)
 
 
-def comparisonants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
+def contestants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
     tried = [one for one in earlier if one["round"] == 0 and one["mode"] != "Sooner"]
     modes = [max(tried, key=lambda one: one["total_tok_s"])["mode"]] if round_number else trial.modes
     yield from ["Sooner", *modes] if round_number % 2 else [*modes, "Sooner"]
@@ -75,17 +81,19 @@ def comparisonants(round_number: int, trial: Trial, earlier: list[dict[str, Any]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("llama_cpp", type=LlamaCpp, help=LlamaCpp.LAYOUT)
+    parser.add_argument("peer", help=LlamaCpp.LAYOUT)
     parser.add_argument("spec_bench")
     parser.add_argument("editing")
     parser.add_argument("results", type=Path)
     parser.add_argument("--model", default=harness.LARGE)
     parser.add_argument("--draft", default=harness.SMALL, help="with `auto`, neither engine has a draft model")
+    parser.add_argument("--ik", action="store_true", help="the peer is ik_llama.cpp")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--weights", nargs="+", default=list(FORMATS))
     parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
     parser.add_argument("--client", help="a script to time with, in place of `sooner bench --url`; see `measure`")
     arguments = parser.parse_args()
+    arguments.llama_cpp = (IkLlamaCpp if arguments.ik else LlamaCpp)(arguments.peer)
 
     arguments.results.touch()
     for round_number in range(arguments.rounds):
@@ -93,10 +101,12 @@ def main() -> None:
             for name in arguments.trials:
                 trial = TRIALS[name]
                 if arguments.draft == "auto" and len(trial.modes) > 1:
-                    trial = trial._replace(modes=WITHOUT_DRAFT_MODEL)
+                    trial = trial._replace(
+                        modes=tuple(filter(arguments.llama_cpp.MODES.__contains__, WITHOUT_DRAFT_MODEL))
+                    )
                 lines = map(json.loads, arguments.results.read_text().splitlines())
                 earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
-                for mode in comparisonants(round_number, trial, earlier):
+                for mode in contestants(round_number, trial, earlier):
                     if any((one["round"], one["mode"]) == (round_number, mode) for one in earlier):
                         continue
                     with start(mode, weights, trial, arguments) as url:

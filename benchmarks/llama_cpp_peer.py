@@ -1,4 +1,4 @@
-"""Runs a native build of llama.cpp on the same model."""
+"""Runs a native build of llama.cpp, or of its fork ik_llama.cpp, on the same model."""
 
 import socket
 import subprocess
@@ -7,25 +7,31 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from sooner.system.hardware import physical_cores
 
 FORMATS = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
-MODES = {
-    "plain": "",
-    "n-gram": "--spec-default",
-    "short n-gram": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
-    "draft model": "-md DRAFT --spec-type draft-simple --spec-draft-n-max 3",
-    "both": "-md DRAFT --spec-type ngram-simple,draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5 "
-    "--spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 31",
-}
+"""The peer's file for each of Sooner's formats. Any other name is that of a file which both engines run."""
 
 
 class LlamaCpp:
-    LAYOUT = "a folder with llama.cpp's bin/, and BF16.gguf, Q8_0.gguf, Q4_0.gguf and draft.gguf"
+    NAME = "llama.cpp"
+    LAYOUT = "a folder with llama.cpp's bin/, a file for each type such as Q8_0.gguf, and draft.gguf"
+    MODES: ClassVar = {
+        "plain": "",
+        "n-gram": "--spec-default",
+        "short n-gram": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
+        "draft model": "-md DRAFT --spec-type draft-simple --spec-draft-n-max 3",
+        "both": "-md DRAFT --spec-type ngram-simple,draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5 "
+        "--spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 31",
+    }
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+
+    def file(self, weights: str) -> Path:
+        return self._folder / f"{FORMATS.get(weights, weights)}.gguf"
 
     def run(self, program: str, weights: str, *flags: object) -> str:
         done = subprocess.run(self._command(program, weights, *flags), capture_output=True, text=True, check=True)
@@ -35,7 +41,7 @@ class LlamaCpp:
     def serving(self, weights: str, mode: str, slots: int = 1) -> Iterator[str]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        flags = [self._folder / "draft.gguf" if word == "DRAFT" else word for word in MODES[mode].split()]
+        flags = [self.file("draft") if word == "DRAFT" else word for word in self.MODES[mode].split()]
         context = max(4096, 512 * slots)
         command = self._command("llama-server", weights, "--port", port, "-np", slots, "-c", context, *flags)
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -44,14 +50,26 @@ class LlamaCpp:
                 while not _is_ready(url):
                     if process.poll() is not None:
                         raise SystemExit(f"this failed: {' '.join(command)}")
-                    time.sleep(0.1)
+                    time.sleep(0.02)
                 yield url
             finally:
                 process.terminate()
 
     def _command(self, program: str, weights: str, *flags: object) -> list[str]:
-        model = self._folder / f"{FORMATS[weights]}.gguf"
+        model = self.file(weights)
         return [str(word) for word in (self._folder / "bin" / program, "-m", model, "-t", physical_cores(), *flags)]
+
+
+class IkLlamaCpp(LlamaCpp):
+    NAME = "ik_llama.cpp"
+    _DRAFT = "-md DRAFT --spec-type draft:n_max=4,p_min=0.0"
+    _SUFFIX = "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=5"
+    MODES: ClassVar = {
+        "plain": "-rtr --jinja",
+        "short n-gram": f"-rtr --jinja {_SUFFIX}",
+        "draft model": f"-rtr --jinja {_DRAFT}",
+        "both": f"-rtr --jinja {_SUFFIX} {_DRAFT}",
+    }
 
 
 def _is_ready(url: str) -> bool:

@@ -1,4 +1,4 @@
-"""Peak resident memory of loading a model and answering, against 1.15 x weights + KV pages in use + 0.5 GB."""
+"""Peak resident memory of loading a model and answering, against 1.1 x weights + KV pages in use + 0.5 GB."""
 
 import argparse
 import resource
@@ -28,7 +28,7 @@ def main() -> None:
     weights, kv = sizes[0] / 1e9, sum(map(bool, engine.scheduler.paging.pool.generations)) * page_bytes / 1e9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     print(harness.describe(loaded))
-    print(f"Weights {weights:.2f} GB, KV {kv:.2f} GB: peak {peak:.2f} GB, bound {1.15 * weights + kv + 0.5:.2f} GB")
+    print(f"Weights {weights:.2f} GB, KV {kv:.2f} GB: peak {peak:.2f} GB, bound {1.1 * weights + kv + 0.5:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -17,11 +17,14 @@ from torch.nn import functional
 
 from sooner.backends.base import Segment
 from sooner.cache.pages import pages_for
+from sooner.options import WEIGHTS
 
 WINDOW = 512
 
 
 def ours(model: str, weights: str, text: str, windows: int) -> float:
+    """A format that is not Sooner's own names a GGUF file in the folder `model`."""
+    model, weights = (model, weights) if weights in WEIGHTS else (f"{model}/{weights}.gguf", "auto")
     with closing(harness.load_engine(model, draft="none", weights=weights)) as loaded:
         tokens, loss = loaded.engine.tokenizer.encode(text), 0.0
         for start in range(0, windows * WINDOW, WINDOW):

@@ -74,13 +74,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     results = [json.loads(line) for line in arguments.results.read_text().splitlines()]
+    formats = {one["weights"]: NAMES.get(one["weights"], one["weights"]) for one in results}
     raced = [row for row in ROWS if any(one["trial"] == row[0] for one in results)]
-    rows = [[trial + label, *(cell(results, trial, weights, key) for weights in NAMES)] for trial, key, label in raced]
+    rows = [
+        [trial + label, *(cell(results, trial, weights, key) for weights in formats)] for trial, key, label in raced
+    ]
     for trial in ("Chat", "Code editing"):
         rows.append(
-            [f"llama.cpp's mode: {trial.lower()}", *(paired(results, trial, one, "total_tok_s")[2] for one in NAMES)]
+            [f"The peer's mode: {trial.lower()}", *(paired(results, trial, one, "total_tok_s")[2] for one in formats)]
         )
-    harness.print_table(["Sooner / llama.cpp", *NAMES.values()], rows)
+    harness.print_table(["Sooner / the peer", *formats.values()], rows)
     if arguments.chart:
         draw(results, arguments.chart)
 
