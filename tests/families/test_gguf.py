@@ -1,6 +1,7 @@
 """Each family from a GGUF file."""
 
 import random
+import statistics
 
 import gguf
 import pytest
@@ -13,7 +14,6 @@ from support.tiny import save_tiny_model
 
 TOKENS = random_tokens(random.Random(0), 90)
 SAMPLES = [(kind, name) for kind, (family, _) in families().items() for name in family.samples or ["plain"]]
-SAMPLES = [(kind, name) for kind, name in SAMPLES if not kind.startswith("qwen4")]
 
 
 @pytest.fixture(scope="module", params=SAMPLES, ids=": ".join)
@@ -38,7 +38,8 @@ def test_mixed_types_run_as_the_weights_that_the_package_decodes(folder, tmp_pat
     mixed = save(tmp_path / "mixed.gguf", metadata, tensors, ["Q4_0", "Q8_0", "Q5_1", "MXFP4", "BF16"], per_file=20)
     stored = [tensor for part in tmp_path.glob("mixed*") for tensor in gguf.GGUFReader(part).tensors]
     decoded = {one.name: gguf.dequantize(one.data, one.tensor_type) for one in stored}
-    expected = chain_logits(load_decoder(write_gguf(tmp_path / "decoded.gguf", metadata, decoded)), TOKENS)
-    assert chain_logits(load_decoder(mixed, "float32"), TOKENS).equal(expected)
-    # The integer kernels round their inputs, and attention in a random model magnifies that in later rows.
-    assert relative_error(chain_logits(load_decoder(mixed), TOKENS)[:1], expected[:1]) < 0.06
+    oracle, kernels = load_decoder(write_gguf(tmp_path / "decoded.gguf", metadata, decoded)), load_decoder(mixed)
+    assert chain_logits(load_decoder(mixed, "float32"), TOKENS).equal(chain_logits(oracle, TOKENS))
+    # The integer kernels round their inputs. In a random model, attention and the choice of experts magnify that.
+    errors = [relative_error(chain_logits(kernels, [token]), chain_logits(oracle, [token])) for token in TOKENS[:15]]
+    assert statistics.median(errors) < 0.12

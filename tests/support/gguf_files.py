@@ -25,6 +25,9 @@ def write_gguf(path, metadata, tensors=None, *, per_file=0, **options):
     writer = _Writer(path, metadata.pop("general.architecture", "llama"), split_max_tensors=per_file, **options)
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.get_type(value)
+        if isinstance(value, list) and value and type(value[0]) is int and max(value) >= 2**31:
+            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64)
+            continue
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
     for name, tensor in (tensors or {}).items():
         kind, rows = tensor if isinstance(tensor, tuple) else (None, tensor)

@@ -16,6 +16,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "gemma4"),
     **{name: name for name in ("granite", "granitemoe", "lfm2", "phi3", "qwen2", "qwen3", "smollm3")},
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), "qwen4exp"),
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
     "ministral3": "mistral3",
@@ -24,6 +25,8 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
 }
 FIXED = {
+    "qwen4_text": {"output_gate_type": "sigmoid"},
+    **{name: {"output_gate_type": "sigmoid", "norm_topk_prob": True} for name in ("qwen4_moe_text", "qwen4_exp_text")},
     "gemma3_text": {"query_pre_attn_scalar": 24, "sliding_window_pattern": 6, "num_hidden_layers": 6},
     "gpt_oss": {"swiglu_limit": 7.0},
     "lfm2": {"conv_bias": False},
@@ -71,12 +74,28 @@ _KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }
 _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "truncate": "yarn_truncate"}
 _YARN_KEYS |= {"mscale_all_dim": "yarn_log_multiplier", "factor": "factor"}
 _MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_MERGED |= {f"hc_{one}_down_inject": (f"hc_{one}_down", f"hc_{one}_inject") for one in ("attn", "ffn")}
+_QWEN4_NAMES = {
+    "hc_norm": "norm",
+    r"^model\.layers": "blk",
+    r"^model\.hyper_connection_mixer\.": "output_hc_",
+    r"attn_hyper_connection\.": "hc_attn_",
+    r"mlp_hyper_connection\.": "hc_ffn_",
+    r"input_mix_weight_|block_|(?<=inject)_weight|self_attn\.|layer(?=norm)": "",
+    r"ple\.(\w+?)(_proj)?\.": r"ple_\1.",
+}
+"""The package does not know this architecture."""
 _MTP = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
 
 
@@ -86,12 +105,16 @@ def convert(folder):
     stored = safetensors.torch.load_file(folder / "model.safetensors")
     architecture = ARCHITECTURES[config["model_type"]]
     keys, tensors = _settings(architecture, config, stored)
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known_as = architecture
+    if architecture == "qwen4exp":
+        keys |= _take_qwen4(config, stored, tensors)
+        known_as = "qwen35moe" if "num_experts" in config else "qwen35"
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == known_as)
     table = gguf.get_tensor_name_map(number, keys["block_count"])
     for name, tensor in _stack_experts(stored).items():
         for own, part in _change(architecture, config, name, tensor.float()):
             tensors[table.get_name(own, (".weight", ".bias")) or own] = part
-    for layer in range(keys["block_count"]) if architecture == "qwen35" else ():
+    for layer in range(keys["block_count"]) if architecture in ("qwen35", "qwen4exp") else ():
         for merged, parts in _MERGED.items():
             if (names := [f"blk.{layer}.{part}.weight" for part in parts])[0] in tensors:
                 tensors[f"blk.{layer}.{merged}.weight"] = torch.cat([*map(tensors.pop, names)])
@@ -137,6 +160,31 @@ def _settings(architecture, config, stored):
         keys["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
     rope_keys, tensors = _rope(config, ropes.get("full_attention", ropes), head_dim)
     return keys | rope_keys, tensors
+
+
+def _take_qwen4(config, stored, tensors):
+    """Moves what Qwen3.5 lacks from `stored` to `tensors`, or to the keys that it returns."""
+    ratios = [config["indexer_compress_ratio"] * (kind != "linear_attention") for kind in config["layer_types"]]
+    keys = {"attention.compress_ratios": ratios}
+    for layer in config.get("ple_layer_ids") or ():
+        module = f"model.layers.{layer - 1}.ple.ple_embedding."
+        shards = [stored.pop(f"{module}ngram_embedding.shard_{at}.weight") for at in range(config["split_ngram_parts"])]
+        tensors["per_layer_token_embd.weight"] = torch.cat(shards)
+        keys |= {"ple.layers": [layer - 1], "embedding_length_per_layer_input": shards[0].shape[1]}
+        keys |= {f"ple.{name}": config[name] for name in ("ngram_size", "heads_per_ngram", "eos_token_id")}
+        keys["ple.conv_kernel"] = config["ple_conv_kernel_size"]
+        for name in ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes"):
+            keys[f"ple.{name.replace('ngram_heads', 'head')}"] = stored.pop(module + name).tolist()
+    for name in [name for name in stored if re.search(r"hyper_connection|\.indexer\.|\.ple\.", name)]:
+        tensor = stored.pop(name).squeeze() + ("norm" in name)
+        for pattern, replacement in _QWEN4_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if "index_qk" in name:
+            parts = tensor.tensor_split([-config["indexer_head_dim"]])
+            tensors |= {name.replace("index_qk", one): part for one, part in zip("qk", parts, strict=True)}
+        else:
+            tensors[name] = tensor
+    return keys
 
 
 def _rope(config, rope, head_dim):

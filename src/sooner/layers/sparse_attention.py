@@ -23,7 +23,7 @@ class SparseAttention(Attention):
     def __init__(self, b: Builder, heads: Heads, rope: Rope, index: IndexShape, **details: Any) -> None:
         super().__init__(b, heads, rope, **details)
         b = b / "indexer"
-        self._qk = b.matrix({"index_qk_proj": (index.heads + 1) * index.size})
+        self._qk = b.matrix({"q_proj": index.heads * index.size, "k_proj": index.size}, fused="index_qk_proj")
         norms = b.norm("q_layernorm", index.size), b.norm("k_layernorm", index.size)
         self._indexer = Indexer(b.cache(0, 1, index.size, 0), index.heads, index.group_tokens, index.groups, *norms)
         self._group_rope = replace(rope, shift=1 - index.group_tokens)

@@ -24,6 +24,14 @@ def _experts_in(module: str, router: str) -> dict[str, str]:
     return experts | {"ffn_gate_inp": module + router}
 
 
+def _mixer_in(stored: str, module: str) -> dict[str, str]:
+    parts = {"norm": "hc_norm", "inject": "block_inject_weight"}
+    parts |= {part: f"input_mix_weight_{part}" for part in ("down", "up")}
+    return {f"{stored}_{part}": f"{module}.{name}" for part, name in parts.items()}
+
+
+NGRAM_TABLE = "model.ngram_embedding"
+"""Until its layer is known."""
 _MIXTURE = _experts_in("mlp.", "gate")
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 _GEMMA4 = {
@@ -65,6 +73,18 @@ _QWEN3_5 = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_QWEN4 = {
+    **_QWEN3_5,
+    **_mixer_in("hc_attn", "attn_hyper_connection"),
+    **_mixer_in("hc_ffn", "mlp_hyper_connection"),
+    **_mixer_in("output_hc", "model.hyper_connection_mixer"),
+    **_mixer_in("nextn.hc_head", "mtp.hyper_connection_mixer"),
+    **{f"indexer.{part}_proj": f"self_attn.indexer.{part}_proj" for part in "qk"},
+    **{f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"},
+    **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
+    **{f"ple_{part}": f"ple.{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    "per_layer_token_embd": NGRAM_TABLE,
+}
 _GRANITE = Dialect(settings.granite, _experts_in("block_sparse_moe.", "router"), pairs_neighbours=True)
 
 DIALECTS = {
@@ -83,6 +103,7 @@ DIALECTS = {
     "qwen3moe": Dialect(settings.qwen3_moe, _MIXTURE),
     "qwen35": Dialect(settings.qwen3_5, _QWEN3_5, adds_one=True),
     "qwen35moe": Dialect(settings.qwen3_5, _QWEN3_5, adds_one=True),
+    "qwen4exp": Dialect(settings.qwen4, _QWEN4, adds_one=True),
     "smollm3": Dialect(settings.smollm3, pairs_neighbours=True),
 }
 """By `general.architecture`."""

@@ -14,6 +14,7 @@ from sooner.backends.gguf_types import GGUF_FORMATS
 from sooner.backends.quantise import GROUP
 from sooner.errors import ModelError
 from sooner.weights.checkpoint import FLOAT_TYPES, Checkpoint
+from sooner.weights.disk_table import StoredRows
 from sooner.weights.gguf.model import inconsistent, read_model, unsupported
 from sooner.weights.gguf.views import View
 
@@ -45,6 +46,8 @@ class GgufCheckpoint(Checkpoint):
 
     def dtype(self, name: str) -> torch.dtype | BlockFormat:
         view = self._views[self._present(name)]
+        if view.values is not None:
+            return torch.int64
         if (kind := view.info.type) in FLOAT_TYPES:
             return FLOAT_TYPES[kind]
         if kind not in GGUF_FORMATS or (view.rows and len(view.shape) == 1):
@@ -71,6 +74,8 @@ class GgufCheckpoint(Checkpoint):
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         self._check_shape(name, shape)
         view = self._views[name]
+        if view.values is not None:
+            return torch.tensor(view.values, dtype=torch.int64)
         if view.rows and len(shape) == 1:
             whole = next(self._decoded(name, view, self._stored_rows(name, view, range(1))))
             tensor = dequantised(whole)[0, view.rows(shape[0])]
@@ -83,6 +88,17 @@ class GgufCheckpoint(Checkpoint):
         self._check_shape(name, shape)
         view = self._views[name]
         return self._decoded(name, view, (self._reordered_rows if view.rows else self._stored_rows)(name, view, rows))
+
+    def locate_rows(self, name: str) -> StoredRows:
+        view = self._views[name]
+        kind = view.info.type
+
+        def decode(run: torch.Tensor) -> torch.Tensor:
+            return (
+                run.view(FLOAT_TYPES[kind]).float() if kind in FLOAT_TYPES else Blocks.from_gguf(kind, run).dequantise()
+            )
+
+        return StoredRows(view.info.file, view.info.offset, view.shape[0], view.row_bytes, decode)
 
     def _stored_rows(self, name: str, view: View, rows: range) -> Iterator[torch.Tensor]:
         return self._read_bytes(name, self._files[view.info.file], view.info.offset, view.row_bytes, rows)

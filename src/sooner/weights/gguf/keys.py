@@ -74,6 +74,11 @@ class Keys:
             raise OptionError(f"{self._prefix}{key} must give a whole number for each of {self.blocks} layers")
         return [int(item) for item in items[: self.layers]]
 
+    def integers(self, key: str) -> list[int]:
+        if not isinstance(items := self.get(key, default=[]), list):
+            raise OptionError(f"{self._prefix}{key} must be a list")
+        return [check_integer(f"each of {self._prefix}{key}", item, 0, 2**63 - 1) for item in items]
+
     def expect(self, key: str, *allowed: Any) -> None:
         if (value := self.get(key)) is not None and value not in allowed:
             raise self.refusal(key)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sooner.errors import ModelError, OptionError
-from sooner.weights.checkpoint import FLOAT_TYPES
+from sooner.weights.checkpoint import TYPES
 from sooner.weights.folder import model_name
 from sooner.weights.gguf.architectures import DIALECTS
 from sooner.weights.gguf.header import Header, read_header
@@ -30,7 +30,7 @@ class GgufModel(NamedTuple):
 
     @property
     def is_quantised(self) -> bool:
-        return any(view.info.type not in FLOAT_TYPES for view in self.views.values())
+        return any(view.info.type not in TYPES for view in self.views.values())
 
 
 def read_model(path: Path) -> GgufModel:

@@ -8,6 +8,11 @@ from sooner.weights.gguf.rope import plain_rope, read_rope
 Settings = dict[str, Any]
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_HASHING = {
+    "layer_multipliers": "layer_multipliers",
+    "head_offsets": "ngram_heads_offsets",
+    "head_vocab_sizes": "ngram_heads_vocab_sizes",
+}
 _GEMMA3_27B_LAYERS, _GEMMA3_STRETCHED_CONTEXT = 62, 131072
 
 
@@ -124,6 +129,38 @@ def qwen3_5(keys: Keys) -> Settings:
         "linear_num_key_heads": keys.size("ssm.group_count"),
         "linear_num_value_heads": keys.size("ssm.time_step_rank"),
         "linear_value_head_dim": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
+    }
+
+
+def qwen4(keys: Keys) -> Settings:
+    listed = enumerate(keys.per_layer("attention.compress_ratios"))
+    ratios = {ratio for layer, ratio in listed if f"blk.{layer}.attn_output.weight" in keys.tensors}
+    if len(ratios) != 1 or 0 in ratios:
+        raise keys.refusal("attention.compress_ratios")
+    settings = qwen3_5(keys) | {
+        "model_type": "qwen4_exp_text" if keys.count("expert_count") else "qwen4_text",
+        "output_gate_type": "sigmoid",  # No key holds this, and llama.cpp knows no other.
+        "hc_count": keys.size("hyper_connection.count"),
+        "hc_lowrank": keys.size("hyper_connection.low_rank"),
+        "indexer_kv_heads": 1,
+        "indexer_n_heads": keys.size("attention.indexer.head_count"),
+        "indexer_head_dim": keys.size("attention.indexer.key_length"),
+        "indexer_budget": keys.size("attention.indexer.top_k"),
+        "indexer_compress_ratio": ratios.pop(),
+    }
+    if not (layers := keys.integers("ple.layers")):
+        return settings
+    if len(layers) > 1:
+        raise keys.refusal("ple.layers")
+    longest, heads = keys.size("ple.ngram_size"), keys.size("ple.heads_per_ngram")
+    return settings | {
+        "ple_layer_ids": [layers[0] + 1],
+        "ngram_size": longest,
+        "heads_per_ngram": heads,
+        "ple_embed_dim": keys.size("embedding_length_per_layer_input") * heads * (longest - 1),
+        "ple_conv_kernel_size": keys.size("ple.conv_kernel"),
+        "eos_token_id": keys.count("ple.eos_token_id"),
+        "ngram_hashing": {name: keys.integers(f"ple.{key}") for key, name in _HASHING.items()},
     }
 
 

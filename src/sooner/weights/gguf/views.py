@@ -10,7 +10,7 @@ import torch
 
 from sooner.errors import OptionError
 from sooner.weights.gguf import rope
-from sooner.weights.gguf.architectures import Dialect
+from sooner.weights.gguf.architectures import NGRAM_TABLE, Dialect
 from sooner.weights.gguf.header import TensorInfo
 from sooner.weights.gguf.keys import UnsupportedError
 from sooner.weights.gguf.names import Names
@@ -25,7 +25,7 @@ _IDLE = re.compile(
 )
 _BY_VALUE_HEAD = re.compile(r"linear_attn\.(in_proj_[zab]\.weight|A_log|dt_bias)$")
 _BY_CHANNEL = re.compile(r"linear_attn\.(in_proj_qkv|conv1d)\.weight$")
-_SHIFTED_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
+_SHIFTED_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden|_key|_query|_conv)?\.weight$")
 
 
 class View(NamedTuple):
@@ -38,6 +38,8 @@ class View(NamedTuple):
     column_run: int = 0
     """How many columns stay together."""
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None
+    values: list[int] | None = None
+    """Of a tensor that the converter has made into metadata."""
 
     @property
     def row_bytes(self) -> int:
@@ -61,6 +63,23 @@ def find_views(
                 raise OptionError(f"{source} repeats {views[name].source}")
             view = View(source, info, info.shape)
             views[name] = view if ".experts." in name else _undo(name, view, dialect, settings)
+    return _with_qwen4(views, settings) if "hc_count" in settings else views
+
+
+def _with_qwen4(views: dict[str, View], settings: Mapping[str, Any]) -> dict[str, View]:
+    if both := views.pop("mtp.fc.weight", None):  # The converter joins the two side by side.
+        width = both.shape[-1] // 2
+        for name, first in (("embedding", 0), ("hidden", width)):
+            columns = partial(_from_column, first)
+            half = both._replace(shape=(*both.shape[:-1], width), columns=columns, column_run=width)
+            views[f"mtp.fc_{name}.weight"] = half
+    if table := views.pop(f"{NGRAM_TABLE}.weight", None):
+        if "ple_layer_ids" not in settings:
+            raise OptionError(f"no layer reads {table.source}")
+        module = f"model.layers.{settings['ple_layer_ids'][0] - 1}.ple.ple_embedding"
+        views[f"{module}.ngram_embedding.weight"] = table
+        for name, values in settings["ngram_hashing"].items():
+            views[f"{module}.{name}"] = View(name, table.info._replace(type="I64"), (len(values),), values=values)
     return views
 
 
@@ -106,6 +125,8 @@ def _fused_parts(
             parts = {"attn_qkv": height - inputs("ssm_out"), "attn_gate": inputs("ssm_out")}
         case "ssm_beta_alpha":
             parts = {"ssm_beta": half, "ssm_alpha": half}
+        case "hc_attn_down_inject" | "hc_ffn_down_inject" if streams := settings.get("hc_count"):
+            parts = {module.replace("_inject", ""): height - streams, module.replace("_down", ""): streams}
         case "ffn_up" if settings["model_type"] == "phi3":
             parts = {"ffn_gate": half, "ffn_up": half}
         case "ffn_gate_up_exps" if settings["model_type"] != "gpt_oss":  # Ollama's first files interleave these.
@@ -132,6 +153,10 @@ def _undo(name: str, view: View, dialect: Dialect, settings: Mapping[str, Any]) 
     if name.endswith("linear_attn.out_proj.weight"):
         return view._replace(columns=partial(_grouped, keys, values, 0), column_run=settings["linear_value_head_dim"])
     return view._replace(rows=partial(_grouped, keys, values, 0)) if _BY_VALUE_HEAD.search(name) else view
+
+
+def _from_column(first: int, count: int) -> torch.Tensor:
+    return torch.arange(first, first + count)
 
 
 def _halves_apart(head_dim: int, count: int) -> torch.Tensor:
