@@ -82,7 +82,7 @@ def test_damaged_weights(run, own_model):
     ("change", "phrase"),
     [
         ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised (gptq)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
     ],
 )
 def test_unsupported_models(run, own_model, change, phrase):

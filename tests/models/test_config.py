@@ -83,7 +83,7 @@ def test_other_architectures_are_refused_by_name(tmp_path, stored, named):
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"vocab_size": None}, "vocab_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

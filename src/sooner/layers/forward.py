@@ -6,11 +6,12 @@ from typing import Generic
 import torch
 
 from sooner.backends.base import Matrix, Ops, Rope, Value
+from sooner.weights.compound import with_compounds
 
 
 class Forward(Generic[Value]):
     def __init__(self, ops: Ops[Value], rank: int = 0, sum_ranks: Callable[[torch.Tensor], None] | None = None) -> None:
-        self.ops = ops
+        self.ops = with_compounds(ops)
         self.is_narrowed = False
         """Whether the pass has gone on with the rows of the outputs alone."""
         self._rank, self._sum_ranks = rank, sum_ranks

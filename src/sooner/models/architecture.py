@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self
 from sooner.errors import ModelError, OptionError
 from sooner.layers.builder import WHOLE, Builder, Shard
 from sooner.layers.rope import UnsupportedSettingError
-from sooner.models.config import Config, refuse_quantised
+from sooner.models.config import Config
 from sooner.models.registry import Build, Family, families
 from sooner.models.transformer import Transformer
 from sooner.weights.folder import model_name, read_json
 from sooner.weights.gguf import model as gguf
+from sooner.weights.quantised.config import read_quantisation
 from sooner.weights.wanted import Inventory, Supplier
 
 _WRAPPER_RENAMES = {"model.language_model.": "model.", "language_model.": ""}
@@ -46,12 +47,13 @@ class Architecture:
         path, file = folder / "config.json", gguf.read_model(folder) if folder.is_file() else None
         stored = file.settings if file else read_json(path)
         family, build, text = _find_family(folder, stored)
-        refuse_quantised(folder, stored)
+        quantisation = read_quantisation(folder, stored)
+        is_quantised = file.is_quantised if file else bool(quantisation and quantisation.schemes)
         settings, renames = family.complete(text), {**_WRAPPER_RENAMES, **family.renames}
         if text is not stored:
             settings["tie_word_embeddings"] = stored.get("tie_word_embeddings", True) or text.get("tie_word_embeddings")
         try:
-            architecture = cls(family, Config(settings), renames, build, bool(file and file.is_quantised))
+            architecture = cls(family, Config(settings), renames, build, is_quantised)
             if not architecture.outline().builder.caches:
                 raise UnsupportedSettingError("no layer of attention")
         except UnsupportedSettingError as error:

@@ -12,6 +12,7 @@ from sooner.layers.attention import Heads
 from sooner.layers.experts import MAX_CHOSEN, MAX_EXPERTS, Mixture
 from sooner.layers.rope import UnsupportedSettingError, context_length, read_rope, stored_rope
 from sooner.weights.folder import model_name
+from sooner.weights.quantised.config import read_quantisation
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _MAX_LAYERS = 10_000
@@ -148,9 +149,9 @@ class Config:
 
 
 def refuse_quantised(folder: Path, stored: Mapping[str, Any]) -> None:
-    if quantisation := stored.get("quantization_config") or stored.get("quantization"):
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    """For learned drafters, and models that transformers runs."""
+    if quantisation := read_quantisation(folder, stored):
         raise ModelError(
-            f"{model_name(folder)} is already quantised ({method or 'unnamed method'}), which is not supported; "
-            "use a copy in bfloat16 or float16, with weights=int8 to save memory"
+            f"{model_name(folder)} is quantised with {quantisation.method}, as only language models on the native "
+            "decoder may be; use a copy in bfloat16 or float16"
         )

@@ -14,6 +14,7 @@ from sooner.models.base import ExpertShare
 from sooner.models.transformer import EMBEDDING, HEAD, Transformer
 from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.compound_reader import CompoundReader
 from sooner.weights.ngram_table import NgramTable
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import refuse_unused
@@ -25,7 +26,7 @@ class DecoderLayout:
 
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint, weights: str, shard: Shard = WHOLE) -> None:
         self.checkpoint, self.shard, self._weights = checkpoint, shard, weights
-        self.reader = WeightReader(checkpoint, weights, architecture.renames)
+        self.reader = CompoundReader(checkpoint, weights, architecture.renames)
         self.architecture = self._settle_tying(architecture, weights)
         self.config = self.architecture.config
         self._outline = self.architecture.outline(shard)
@@ -104,7 +105,13 @@ class DecoderLayout:
         used = {*self._shapes, self.reader.stored_name(f"{HEAD}.weight")}  # A tied head may be stored too.
         used.update(map(self.reader.stored_name, (f"{module}weight" for module in self._outline.builder.ignored)))
         used.update(*(table.stored_names for table in self.ngram_tables))
+        if self.architecture.is_quantised:  # AutoGPTQ gives every matrix a bias, of zeros if it had none.
+            biases = {f"{name.removesuffix('.weight')}.bias" for name in used}.intersection(self.checkpoint.names)
+            used.update([name for name in biases - used if not self._read(name).any()])
         refuse_unused(self.checkpoint.folder, self.checkpoint.names, used, self.checkpoint.spell)
+
+    def _read(self, name: str) -> torch.Tensor:
+        return self.checkpoint.read(name, self.checkpoint.shape(name))
 
     def _read_bytes(self, wanted: WantedMatrix) -> float:
         return self._sizes[wanted] * (wanted.chosen / wanted.experts if wanted.experts else wanted.role != "table")
@@ -115,7 +122,7 @@ class DecoderLayout:
         if not config.flag("tie_word_embeddings") or head not in self.reader:
             return architecture
         if embedding not in self.reader:
-            self.reader = WeightReader(self.checkpoint, weights, {**architecture.renames, head: embedding})
+            self.reader = CompoundReader(self.checkpoint, weights, {**architecture.renames, head: embedding})
             return architecture
         shape = (config.vocab_size, config.hidden_size)
         is_copy = torch.equal(self.reader.tensor(embedding, shape), self.reader.tensor(head, shape))

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,15 +20,19 @@ _SAMPLED_BYTES = 4096
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path] = ()) -> None:
+        """Without `paths`, the files are those of the model in `folder`."""
         super().__init__(folder)
+        self.read_shared = lru_cache(maxsize=4)(lambda name: self.read(name, self.shape(name)))
+        """A whole tensor that is needed for several runs of rows. It must not be changed."""
         self._files: dict[str, Any] = {}  # By tensor name.
         self._places: dict[str, tuple[IO[bytes], int, int]] = {}
         with ExitStack() as opened:
-            for path in weight_files(folder):
+            for path in paths or weight_files(folder):
                 file = opened.enter_context(_open(path))
                 self._files.update(dict.fromkeys(file.keys(), file))
                 self._places |= _locate_tensors(opened.enter_context(path.open("rb")))
+            opened.callback(self.read_shared.cache_clear)
             self._opened = opened.pop_all()
 
     @property
@@ -58,13 +63,22 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[torch.Tensor]:
         self._check_shape(name, shape)
-        dtype, (file, offset, _) = self._allowed_type(name, TYPES), self._places[name]
-        for run in self._read_bytes(name, file, offset, shape[-1] * dtype.itemsize, rows):
+        dtype = self._allowed_type(name, TYPES)
+        for run in self.read_bytes(name, shape[-1] * dtype.itemsize, rows):
             yield run.view(dtype)
 
+    def read_bytes(self, name: str, row_bytes: int, rows: range) -> Iterator[torch.Tensor]:
+        file, offset, _ = self._places[name]
+        return self._read_bytes(name, file, offset, row_bytes, rows)
+
     def locate_rows(self, name: str) -> StoredRows:
-        dtype, (rows, width), (file, offset, _) = self._allowed_type(name, TYPES), self.shape(name), self._places[name]
-        return StoredRows(Path(file.name), offset, rows, width * dtype.itemsize, lambda run: run.view(dtype).float())
+        dtype = self._allowed_type(name, TYPES)
+        return self.locate_bytes(name)._replace(decode=lambda run: run.view(dtype).float())
+
+    def locate_bytes(self, name: str) -> StoredRows:
+        """Rows that are decoded to their own bytes."""
+        (rows, _), (file, start, end) = self.shape(name), self._places[name]
+        return StoredRows(Path(file.name), start, rows, (end - start) // max(rows, 1), lambda run: run)
 
 
 def _open(path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Safetensors whose matrices were quantised by their publishers."""
