@@ -108,15 +108,25 @@ struct Query {
   float total;  // of the weights
 };
 
-// Scores against the Vectors * kLanes slots from `slot`. Those past `last_slot` come out as junk, never read.
+// Pages, by their first slots: those on a list, or else a run of them. The last one stands for any past the end.
+struct Pages {
+  int first, last;
+  const std::int32_t* listed;
+
+  int operator()(int index) const {
+    const int place = smaller(first + index, last);
+    return listed ? listed[place] : place * kPageTokens;
+  }
+};
+
+// Scores against the Vectors * kLanes slots that begin these pages.
 template <int Queries, int Vectors, class Element>
-void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot, int last_slot) {
+void score_tile(const HeadCache<Element>& cache, const Query* queries, Pages page_at) {
   constexpr int kPerPage = kPageTokens / kLanes, kPages = Vectors / kPerPage;
   const Element *keys[kPages], *later_keys[kPages];
-  const int last_page = last_slot - last_slot % kPageTokens;
   SOONER_UNROLL for (int page = 0; page < kPages; ++page) {
-    keys[page] = cache.key(smaller(slot + page * kPageTokens, last_page));
-    later_keys[page] = cache.key(smaller(slot + page * kPageTokens + kKeyLead, last_page));
+    keys[page] = cache.key(page_at(page));
+    later_keys[page] = cache.key(page_at(page + kKeyLead / kPageTokens));
   }
   Floats sums[Queries][Vectors] = {};
   for (int d = 0; d < cache.head_dim; ++d) {
@@ -132,7 +142,9 @@ void score_tile(const HeadCache<Element>& cache, const Query* queries, int slot,
     }
   }
   SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
-    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) store(queries[q].scores + slot + v * kLanes, sums[q][v]);
+    SOONER_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(queries[q].scores + page_at(v / kPerPage) + v % kPerPage * kLanes, sums[q][v]);
+    }
   }
 }
 
@@ -268,18 +280,17 @@ void sum_values(const HeadCache<Element>& cache, const Query* queries, int count
 }
 
 template <class Element>
-void score(const HeadCache<Element>& cache, const Query* queries, int count, int first_slot, int last_slot) {
-  const int first_page = first_slot - first_slot % kPageTokens;
+void score(const HeadCache<Element>& cache, const Query* queries, int count, Pages pages) {
   if (count <= 3) {
     return with_constant<3>(count, [&](auto size) {
-      for (int slot = first_page; slot <= last_slot; slot += tile_vectors(size) * kLanes) {
-        score_tile<size, tile_vectors(size)>(cache, queries, slot, last_slot);
+      for (; pages.first <= pages.last; pages.first += tile_vectors(size) * kLanes / kPageTokens) {
+        score_tile<size, tile_vectors(size)>(cache, queries, pages);
       }
     });
   }
-  for (int slot = first_page; slot <= last_slot; slot += kTileVectors * kLanes) {
+  for (; pages.first <= pages.last; pages.first += kTileVectors * kLanes / kPageTokens) {
     for_each_tile(queries, count,
-                  [&](auto size, const Query* tile) { score_tile<size, kTileVectors>(cache, tile, slot, last_slot); });
+                  [&](auto size, const Query* tile) { score_tile<size, kTileVectors>(cache, tile, pages); });
   }
 }
 
@@ -317,7 +328,7 @@ void attend(const Attention& op, int head, QueryBlock block) {
     const HeadCache<Element> cache(op.cache, head, queries[0].row);
     int first_slot = queries[0].first_position;
     for (int q = 0; q < block.count; ++q) first_slot = smaller(first_slot, queries[q].first_position);
-    score(cache, queries, block.count, first_slot, queries[block.count - 1].row.slot);
+    score(cache, queries, block.count, {first_slot / kPageTokens, queries[block.count - 1].row.slot / kPageTokens, nullptr});
     for (int q = 0; q < block.count; ++q) queries[q].total = weigh(queries[q]);
     sum_values(cache, queries, block.count);
   });

@@ -175,7 +175,7 @@ struct Attention {
   const QueryBlock* blocks;
   int block_count;
   int score_stride;
-  float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width), and score_stride more
+  float* scratch;  // this thread's: kBlockQueries * (score_stride + value_width), and 2 * score_stride more
   Activations chosen = {};  // if it has a width: what a GroupChoice gave
   int group_tokens = 0;
 };

@@ -357,7 +357,7 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<Bindin
     staged_bytes = std::max(staged_bytes, kernels_.experts_scratch(mixture));
   }
   const int score_stride = round_up(batch.longest, kScorePadding) + kScorePadding;
-  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_) + score_stride;
+  const std::size_t scores_per_thread = std::size_t(kBlockQueries) * (score_stride + widest_head_) + 2 * score_stride;
   std::optional<Walks> walks;
   if (largest_strip_) {
     walks.emplace(*states_);

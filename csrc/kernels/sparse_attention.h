@@ -114,13 +114,13 @@ void attend_to_chosen(const Attention& op, int head, int index, QueryBlock block
   const int count = list_slots(op, index, slots);
   const HeadCache<Element> cache(op.cache, head, op.rows[index]);
   with_queries(op, head, block, [&](Query* queries) {
-    for (int place = 0, page = -1; place < count; ++place) {
-      if (slots[place] / kPageTokens == page) continue;
-      page = slots[place] / kPageTokens;
-      for_each_tile(queries, block.count, [&](auto size, const Query* tile) {
-        score_tile<size, kPageTokens / kLanes>(cache, tile, page * kPageTokens, page * kPageTokens);
-      });
+    std::int32_t* pages = slots + op.score_stride;
+    int last = -1;
+    for (int place = 0; place < count; ++place) {
+      const int page = slots[place] - slots[place] % kPageTokens;
+      if (last < 0 || pages[last] != page) pages[++last] = page;
     }
+    score(cache, queries, block.count, {0, last, pages});
     for (Query* query = queries; query < queries + block.count; ++query) {  // As if the chosen were the whole text.
       query->row.in_order = query->first_position = 0, query->row.position = count - 1, query->row.scattered = slots;
       query->total = weigh(*query);

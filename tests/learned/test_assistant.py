@@ -11,7 +11,10 @@ from torch.nn import functional
 
 from sooner import LLM, ModelError, OptionError, SamplingParams
 from sooner.cli.main import execute
+from sooner.loading.catalogue import describe
+from sooner.loading.pairing import find_drafters
 from sooner.models.registry import families
+from sooner.weights.stores import Stored
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
 from support.learned import load, record_drafts, record_logits
@@ -179,3 +182,8 @@ def test_a_misfit_is_named(pair, tmp_path, outer, inner, cause):
     (tmp_path / "model.safetensors").symlink_to(pair.folder / "model.safetensors")
     with pytest.raises(ModelError, match=cause):
         load(pair.target, tmp_path)
+
+
+def test_it_is_listed_as_a_drafter_of_its_target(pair, target):
+    entries = [describe(Stored(path.name, "Hub", path, 1)) for path in (pair.target, target, pair.folder)]
+    assert list(find_drafters(entries, entries[2:]).values()) == [["assistant"], []]

@@ -181,7 +181,7 @@ def test_auto_finds_it_and_other_names_leave_it_out(fitted):
     assert drafters(draft="mtp", verifier="rejection") == "mtp"
     apply_speculative_config({"method": "mtp", "num_speculative_tokens": 2}, flags := {})
     assert flags == {"draft": ["mtp"], "max_draft_tokens": 2}
-    for model, draft in (("org/target", "mtp"), ("org/assistant", "org/assistant")):
+    for model, draft in (("org/target/", "mtp"), ("org/target@main", "mtp"), ("org/assistant", "org/assistant")):
         apply_speculative_config({"method": "mtp", "model": model}, flags := {}, "org/target")
         assert flags == {"draft": [draft]}
 

@@ -1,6 +1,7 @@
 """vLLM's `--speculative-config`, as Sooner's own options."""
 
 import logging
+import os
 import re
 from typing import Any
 
@@ -62,8 +63,8 @@ def apply_speculative_config(config: dict[str, Any], engine: EngineFlags, served
 def _drafter(config: dict[str, Any], served: str | None) -> str:
     model = config.get("model")
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model" if model else None)
-    if str(method).endswith("mtp"):  # With another model, vLLM means Gemma 4's assistant.
-        if model in (None, served):
+    if f"_{method}".endswith("_mtp"):  # With another model, vLLM means Gemma 4's assistant.
+        if not isinstance(model, str) or _place(model) == _place(served or ""):
             return "mtp"
         method = "draft_model"
     if method not in _METHODS:
@@ -81,6 +82,10 @@ def _drafter(config: dict[str, Any], served: str | None) -> str:
         settings = {"min": config.get("prompt_lookup_min"), "max": config.get("prompt_lookup_max")}
     listed = ",".join(f"{name}={value}" for name, value in settings.items() if value is not None)
     return f"{method.removesuffix('_gpu')}:{listed}".removesuffix(":")
+
+
+def _place(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name.partition("@")[0]))
 
 
 def _verifier(config: dict[str, Any]) -> str | None:

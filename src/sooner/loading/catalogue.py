@@ -10,7 +10,6 @@ from typing import Literal
 from sooner.errors import ModelError, SoonerError, one_line
 from sooner.models import modelfile
 from sooner.models.architecture import Architecture
-from sooner.models.config import Config
 from sooner.models.generation import GenerationDefaults
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.checkpoints import is_learned_drafter
@@ -28,7 +27,7 @@ from sooner.weights.stores import Stored, stored_models
 class Native:
     """What pairing needs to know of a model that the native decoder runs."""
 
-    config: Config
+    architecture: Architecture
     step_weights: float
     """How many of them a token reads."""
     has_mtp: bool
@@ -132,7 +131,7 @@ def _inspect(path: Path) -> Native:
             mtp = MtpLayout(layout, "auto") if has_mtp(layout) else None
     read = [matrix for matrix in architecture.outline().inventory.matrices if matrix.role != "table"]
     weights = sum(sum(part.outputs for part in one.parts) * one.inputs * (one.chosen or 1) for one in read)
-    return Native(architecture.config, weights, mtp is not None, digest)
+    return Native(architecture, weights, mtp is not None, digest)
 
 
 def _check_settings(stored: Stored) -> None:

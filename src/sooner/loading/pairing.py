@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sooner.errors import SoonerError
 from sooner.loading.catalogue import Entry, Native
+from sooner.models.learned.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.checkpoints import open_checkpoint
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.layout import LearnedLayout
@@ -48,7 +49,7 @@ def find_drafters(targets: Iterable[Entry], candidates: Sequence[Entry]) -> dict
 
 def _may_serve(draft: Native, target: Native) -> bool:
     is_small = draft.step_weights * SMALLER_BY <= target.step_weights
-    return is_small and abs(draft.config.vocab_size - target.config.vocab_size) <= _PADDING
+    return is_small and abs(draft.architecture.config.vocab_size - target.architecture.config.vocab_size) <= _PADDING
 
 
 def _fitted_by(learned: Entry, targets: dict[Entry, Native]) -> list[Entry]:
@@ -57,8 +58,11 @@ def _fitted_by(learned: Entry, targets: dict[Entry, Native]) -> list[Entry]:
     with suppress(SoonerError, OSError), open_checkpoint(learned.stored.path) as checkpoint:
         for target, native in targets.items():
             with suppress(SoonerError):
-                config = LearnedConfig.read(checkpoint, native.config, None, None)
-                LearnedLayout(config, checkpoint, native.config, "auto")
+                if is_assistant(learned.stored.path):
+                    AssistantLayout(checkpoint, native.architecture, "auto")
+                else:
+                    config = LearnedConfig.read(checkpoint, native.architecture.config, None, None)
+                    LearnedLayout(config, checkpoint, native.architecture.config, "auto")
                 fitted.append(target)
     return fitted
 

@@ -22,7 +22,7 @@ from sooner.models.registry import Family, Settings
 from sooner.models.transformer import Transformer
 from sooner.weights.wanted import WantedNgrams
 
-INDEXED = "indexed_attention"
+_SPARSE = ("indexed_attention", "qwen_sparse_attention")
 _STREAMS = {"partial_rotary_factor": 1.0, "hc_count": 4, "hc_lowrank": 320}
 _INDEX = {"indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 DENSE = qwen3_5.DENSE | _STREAMS | _INDEX | {"indexer_n_heads": 16}
@@ -45,7 +45,7 @@ _FLASH = {**_EXPERTS, **_OTHERWISE, "ple_embed_dim": 48, "norm_topk_prob": False
 @Family("Qwen3.8-Flash-Next", "qwen4_exp_text", FLASH, wrappers=("qwen4_exp",), samples={"experts": _FLASH})
 def build(c: Config, b: Builder) -> Transformer:
     if isinstance(kinds := c.get("layer_types"), list):
-        c = c.replace(layer_types=[FULL if kind == INDEXED else kind for kind in kinds])
+        c = c.replace(layer_types=[FULL if kind in _SPARSE else kind for kind in kinds])
     streams = Streams(check_integer("hc_count", c.get("hc_count"), 2, 64), c.size("hc_lowrank"))
     with_table = c.get("ple_layer_ids") or []
     if not isinstance(with_table, list):

@@ -24,6 +24,8 @@ from sooner.weights.wanted import Inventory, Supplier
 
 KIND = "Gemma 4 assistant"
 _ORDERING, _CENTROIDS = "masked_embedding.token_ordering", "masked_embedding.centroids"
+_MAY_BE_UNUSED = tuple(f"{name}.weight" for name in (EMBEDDING, HEAD, _CENTROIDS))
+"""The first rank alone has the head."""
 _LAYERS_OF = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 _DEFAULTS = {"backbone_hidden_size": 1536, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
 
@@ -55,11 +57,8 @@ class AssistantLayout:
         except (OptionError, UnsupportedSettingError) as error:
             cause = error if isinstance(error, OptionError) else f"it has {error}, which is not supported"
             raise ModelError(f"drafter {self.name}: {cause}; use the assistant that was made for this model") from None
-        self.head_shape = (self.config.vocab_size, self.config.hidden_size)
-        shapes = self.reader.shapes(inventory) | {f"{self.head_name}.weight": self.head_shape}
-        account(checkpoint, shapes, KIND, (_ORDERING, f"{EMBEDDING}.weight", f"{_CENTROIDS}.weight"))
+        account(checkpoint, self.reader.shapes(inventory), KIND, (_ORDERING, *_MAY_BE_UNUSED))
         self.bytes = sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices)
-        self.bytes += bool(self.clusters) * 2 * self.config.vocab_size * self.config.hidden_size
 
     def for_rank(self, shard: Shard) -> "AssistantLayout":
         return AssistantLayout(self.checkpoint, self.target, self.weights, shard)
@@ -67,12 +66,12 @@ class AssistantLayout:
     def build(self, supplier: Supplier) -> "AssistantPass":
         return AssistantPass(self, Builder(supplier, self.config.hidden_size, self.config.norm_eps, self.shard))
 
-    def read_clusters(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The tokens of each, and the head."""
-        tokens = self.checkpoint.read(_ORDERING, self.head_shape[:1]).long()
+    def read_clusters(self) -> torch.Tensor:
+        """The tokens of each."""
+        tokens = self.checkpoint.read(_ORDERING, (self.config.vocab_size,)).long()
         if not torch.equal(tokens.sort().values, torch.arange(len(tokens))):
             raise ModelError(f"drafter {self.name} has a {_ORDERING} that misses tokens; download it again")
-        return tokens.view(self.clusters, -1), self.reader.tensor(f"{self.head_name}.weight", self.head_shape)
+        return tokens.view(self.clusters, -1)
 
     def _check_fit(self) -> None:
         own, target = self.config, self.target.config
@@ -116,22 +115,18 @@ class AssistantPass:
             mlp = Mlp(within / "mlp", own.intermediate_size, own.gate("hidden_activation"))
             self._steps += [*sandwich_norm(within, attention, mlp), Scale(float(within.tensor("layer_scalar", 1)))]
         self._norm, self._back = b.norm("model.norm"), b.matrix({"post_projection": target.hidden_size})
-        self._head: Matrix | None = None
-        if b.shard.rank == 0 and layout.clusters:
-            self._head = b.matrix({_CENTROIDS: layout.clusters}, role="router")
-        elif b.shard.rank == 0:
-            self._head = b.matrix({layout.head_name: c.vocab_size})
+        self._heads: list[Matrix] = []
+        if b.shard.rank == 0:
+            self._heads.append(b.matrix({layout.head_name: c.vocab_size}))
+            self._heads += [b.matrix({_CENTROIDS: layout.clusters}, role="router")] if layout.clusters else []
 
     def __call__(self, forward: Forward[Value], embedded: Value) -> list[Value]:
         """Takes the state before each token, which the other ranks give as zeros.
 
-        The first rank gets the scores of the tokens or of their clusters, the normed states, and the states to go on.
+        The first rank gets the states to go on from, the logits, and the scores of any clusters.
         """
         ops = forward.ops
         x = ops.linear(ops.join([(embedded, None), (forward.total(ops.input(self._width)), None)]), self._into)
         for step in self._steps:
             x = step(forward, x)
-        if self._head is None:
-            return []
-        normed = ops.join([(x, self._norm)])
-        return [ops.linear(normed, self._head), normed, ops.linear(normed, self._back)]
+        return [ops.linear(x, matrix, self._norm) for matrix in (self._back, *self._heads)] if self._heads else []

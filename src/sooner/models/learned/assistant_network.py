@@ -19,11 +19,9 @@ class AssistantNetwork:
 
     def __call__(self, segments: Sequence[Segment], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits, and the states to go on from."""
-        scores, normed, states = self._run(segments, states)
+        states, logits, *clusters = self._run(segments, states)
         if self._clusters is None:
-            return scores, states
-        members, head = self._clusters
-        tokens = members[scores.topk(self._chosen).indices.cpu()].flatten(1)
-        # Row by row, since a product's rounding may vary with the batch.
-        logits = torch.stack([head[own].float() @ row for own, row in zip(tokens, normed.cpu(), strict=True)])
-        return spread(logits, tokens, len(head)), states
+            return logits, states
+        # The whole head in int8 serves a level of the tree sooner than each row's own clusters can be gathered.
+        tokens = self._clusters.to(logits.device)[clusters[0].topk(self._chosen).indices].flatten(1)
+        return spread(logits.gather(1, tokens), tokens, logits.shape[1]), states

@@ -1,4 +1,4 @@
-"""Qwen4's table of n-grams, which stays on disk."""
+"""Qwen4's checkpoints, and their table of n-grams, which stays on disk."""
 
 import json
 import random
@@ -87,3 +87,10 @@ def test_a_file_that_shrinks_is_named(saved, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"")
     with pytest.raises(ModelError, match="the file has shrunk"):
         chain_logits(model, TOKENS)
+
+
+def test_newer_exports_name_the_sparse_layers_otherwise(saved, tmp_path):
+    config = changed(saved, tmp_path, {}) / "config.json"
+    config.write_text(config.read_text().replace('"indexed_attention"', '"qwen_sparse_attention"'))
+    assert "qwen_sparse" in config.read_text()
+    assert torch.equal(chain_logits(load_decoder(tmp_path), TOKENS), chain_logits(load_decoder(saved[0]), TOKENS))
