@@ -8,6 +8,7 @@ from sooner.replies import Logprob, Piece, Reply, Stats
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.system import openmp as _openmp  # noqa: F401  It must see every fork from now on.
+from sooner.system.imports import without_collecting
 from sooner.tree import DraftTree
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These bring in torch, which takes seconds that `sooner --help` should not.
     if name == "LLM":
-        from sooner.llm import LLM
-
+        with without_collecting():
+            from sooner.llm import LLM
         return LLM
     if name == "Verifier":
         from sooner.verifiers import Verifier

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+from sooner.system.imports import without_collecting
 from sooner.system.signals import STOPPING
 
 
@@ -46,5 +47,5 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
 
 def import_torch() -> None:
     """An exception that crosses torch's import comes out as another error, or aborts the process."""
-    with handled_by(exit_at_once):
+    with handled_by(exit_at_once), without_collecting():
         import torch  # noqa: F401

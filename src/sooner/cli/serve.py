@@ -24,6 +24,7 @@ from sooner.server.recorder import Record, Recorder
 from sooner.server.replicas.fleet import Fleet
 from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
 from sooner.server.stopping import closes_in_time
+from sooner.system.imports import without_collecting
 from sooner.system.signals import postponed
 
 if TYPE_CHECKING:
@@ -127,8 +128,8 @@ def _serving_alone(
     if not _has_gpu(engine):
         engine.setdefault("chunk_size", SERVING_CHUNK_SIZE)
     with open_engine(model, engine) as assembly:
-        from sooner.server.app import Service
-
+        with without_collecting():
+            from sooner.server.app import Service
         service = Service(assembly.engine, assembly.default_params, settings, record)
         try:
             yield service.app
