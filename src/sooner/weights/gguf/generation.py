@@ -12,6 +12,7 @@ _RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
 _END_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"}
 _END_TOKENS |= {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+_END_TOKENS |= {"<｜end▁of▁sentence｜>", "<|EOT|>", "<|end_of_turn|>"}
 """The converter keeps one of a model's stop tokens, so the others have to be known by sight."""
 _ORDINARY = 1
 
