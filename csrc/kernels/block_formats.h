@@ -9,50 +9,48 @@
 //   bits8, table4   255 * 128 = 32640 over two steps, whose inputs of one sign add up to at most 128
 #pragma once
 
-#include <utility>
-
 #include "block_scales.h"
 
 namespace sooner::SOONER_VARIANT {
 
-template <int Count, class Body>
-SOONER_INLINE void for_each_constant(Body body) {
-  [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
-    (body(std::integral_constant<int, Index>{}), ...);
-  }(std::make_integer_sequence<int, Count>{});
-}
-
 // Each 16 bytes of `table` are the same.
-SOONER_INLINE Ints look_up(Ints table, Ints codes) {
 #if defined(__AVX512F__)
-  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+SOONER_INLINE Ints look_up(Ints table, Ints codes) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes))); }
 #elif defined(__AVX2__)
-  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+SOONER_INLINE Ints look_up(Ints table, Ints codes) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }
 #elif defined(__aarch64__)
-  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+SOONER_INLINE Ints look_up(Ints table, Ints codes) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes))); }
 #else
+[[gnu::noinline]] inline Ints look_up(Ints table, Ints codes) {
   std::uint8_t levels[16], bytes[16];
   write(levels, table), write(bytes, codes);
   for (std::uint8_t& byte : bytes) byte = levels[byte];
   return read<Ints>(bytes);
+}
 #endif
+
+SOONER_INLINE std::uint32_t sum_of(Bits value) {
+  const float total = fold(Floats(value), [](Floats a, Floats b) { return Floats(Bits(a) + Bits(b)); });
+  return read<std::uint32_t>(&total);
 }
 
-// Inputs whose sums start from what the weights' offset would add to them, for each part of the group.
+// Inputs whose scale is a power of two, which costs half a bit and spares the multipliers: an integer sum that starts
+// from the bits of `base` is a float that exceeds it by the scaled sum.
 template <int Offset, int Limit, int Parts>
-struct CentredInputs : ByteValues {
-  float scale;
-  std::uint32_t starts[Parts];
-  float corrections[Parts];
+struct PowerInputs : ByteValues {
+  // Whether the sums fit 16 bits only if they start from the offset's share.
+  static constexpr bool kStartsInHalves = !ByteDot::kIsWide && Offset > 8;
+
+  float base;                   // the number whose last bit is worth one step
+  std::uint32_t starts[Parts];  // the offset's share of each part's sum: for each half of a lane, or added to `base`
+  float corrections[Parts];     // the same, scaled
 
   void assign(const Group& group) {
     constexpr int kVectors = kGroupVectors / Parts;
-    const auto sum = [](Bits value) {
-      const float total = fold(Floats(value), [](Floats a, Floats b) { return Floats(Bits(a) + Bits(b)); });
-      return read<std::uint32_t>(&total);
-    };
-    scale = largest_magnitude(group) / Limit;
-    const float inverse = reciprocal_or_zero(scale);
+    const float least = larger(largest_magnitude(group) / Limit, 0x1p-100f);
+    const std::uint32_t power = (read<std::uint32_t>(&least) + 0x7fffff) & 0x7f800000;
+    const float step = least == least ? read<float>(&power) : least, inverse = 1.0f / step;
+    base = step * kRoundingShift;
     for (int part = 0; part < Parts; ++part) {
       Bits total{};
       for (int v = part * kVectors; v < (part + 1) * kVectors; ++v) {
@@ -60,46 +58,66 @@ struct CentredInputs : ByteValues {
         store_bytes(values + v * kLanes, rounded);
         total += Bits(rounded);
       }
-      if (!ByteDot::kIsWide) total = lane_indices() & 2 ? total << 16 : total;
-      const std::uint32_t start = sum(total) * -Offset;
-      starts[part] = ByteDot::kIsWide ? start : start + ((start & 0x8000) << 1);  // returns the low half's borrow
-      const int whole = ByteDot::kIsWide ? int(start) : std::int16_t(start) + std::int16_t(starts[part] >> 16);
-      corrections[part] = float(whole) * scale;
+      if constexpr (kStartsInHalves) {
+        const std::uint32_t both = sum_of(lane_indices() & 2 ? total << 16 : total) * -Offset;
+        starts[part] = both + ((both & 0x8000) << 1);  // returns what the low half borrowed
+        corrections[part] = float(std::int16_t(starts[part]) + std::int16_t(starts[part] >> 16)) * step;
+      } else {
+        const std::uint32_t share = sum_of(total) * -Offset;
+        starts[part] = read<std::uint32_t>(&base) + share;
+        corrections[part] = float(std::int32_t(share)) * step;
+      }
     }
   }
+  SOONER_INLINE Ints start(int part) const {
+    return ByteDot::kIsWide || kStartsInHalves ? broadcast_word(starts + part) : Ints{};
+  }
+  SOONER_INLINE Floats scaled(Ints dot, int part) const {
+    if (ByteDot::kIsWide) return Floats(dot) - base;
+    return Floats(Bits(ByteDot::widen(dot)) +
+                  Bits(kStartsInHalves ? Ints(splat(base)) : broadcast_word(starts + part))) -
+           base;
+  }
+  SOONER_INLINE float correction_of(int part) const { return corrections[part]; }
+};
+
+struct QuartetInputs : Int8Format::Inputs {
+  SOONER_INLINE Ints start(int) const { return Ints{}; }
+  SOONER_INLINE Floats scaled(Ints dot, int) const {
+    return multiply_add(to_floats(dot), splat(scale), splat(correction));
+  }
+  SOONER_INLINE float correction_of(int) const { return correction; }
 };
 
 template <Codes Kind>
 struct CodeFormat {
   static constexpr int kBits = bits_of(Kind), kParts = parts_of(Kind);
   static constexpr bool kIsFull = Kind == Codes::bits8 || Kind == Codes::table4;
-  static constexpr bool kIsCentred = !kIsFull && Kind != Codes::bits4;
   static constexpr int kOffset = kIsFull ? 128 : is_small(Kind) ? kSmallLevel : 1 << (kBits - 1);
-  // Few files have small tables, so they get fewer kernels.
-  static constexpr int kTileRows = is_small(Kind) ? 4 : kLanes == 16 ? 8 : kIsFull ? 4 : 5;
+  // Each height is a kernel to compile, so rare codes and portable vectors get fewer.
+  static constexpr int kTileRows = kLanes == 4 ? 2 : is_small(Kind) ? 4 : kLanes == 16 ? 8 : kIsFull ? 4 : 5;
 
-  using Inputs = std::conditional_t<kIsCentred, CentredInputs<kOffset, is_small(Kind) ? 95 : 127, kParts>,
-                                    std::conditional_t<kIsFull, Int8Format::Inputs, Int4Format::Inputs>>;
+  using Inputs = std::conditional_t<kIsFull, QuartetInputs, PowerInputs<kOffset, is_small(Kind) ? 95 : 127, kParts>>;
 
   struct Weights {
     std::uint32_t words[kBits][kPanel];
 
-    template <int Step>
-    SOONER_INLINE Ints bytes(int v, Ints table) const {
+    SOONER_INLINE Ints bytes(int step, int v, Ints table) const {
       Bits codes{};
-      for_each_constant<kBits>([&](auto word) __attribute__((always_inline)) {
-        constexpr Fragment kOwn = fragment(kBits, Step, word);
-        if constexpr (kOwn.mask != 0) codes |= read<Bits>(words[word] + v * kLanes) >> kOwn.shift & kOwn.mask;
-      });
+      SOONER_UNROLL for (int word = 0; word < kBits; ++word) {
+        const Fragment own = kFragments<kBits>.of[step][word];
+        codes |= read<Bits>(words[word] + v * kLanes) >> own.shift & own.mask;
+      }
       return has_table(Kind) ? look_up(table, Ints(codes)) : Ints(codes);
     }
     void levels(const BlockLayout& layout, int column, float* out) const {
       const int offset = has_table(Kind) || !layout.planes[kMinimums].exists() ? kOffset : 0;
       const Ints table = table_of(layout);
-      for_each_constant<kSteps>([&](auto step) {
-        const std::uint32_t four = bytes<step>(column / kLanes, table)[column % kLanes];
-        for (int k = 0; k < kDepth; ++k) out[step * kDepth + k] = float(int(four >> 8 * k & 0xff) - offset);
-      });
+      std::uint8_t own[kGroup];
+      SOONER_UNROLL for (int step = 0; step < kSteps; ++step) {
+        write(own + step * kDepth, bytes(step, column / kLanes, table)[column % kLanes]);
+      }
+      for (int k = 0; k < kGroup; ++k) out[k] = float(own[k] - offset);
     }
   };
 
@@ -110,77 +128,48 @@ struct CodeFormat {
     return read<Ints>(bytes);
   }
 
-  template <int Step>
-  SOONER_INLINE static void unpack(Ints (&columns)[kPanelVectors], const Weights* weights, Ints table,
+  SOONER_INLINE static void unpack(Ints (&columns)[kPanelVectors], const Weights* weights, int step, Ints table,
                                    Prefetcher& prefetcher) {
-    if constexpr (Step < kBits) prefetcher.advance<sizeof weights->words[0]>();
+    if (step < kBits) prefetcher.advance<sizeof weights->words[0]>();
     // Loading again is cheaper than the registers that would keep the words.
-    if constexpr (kIsCentred) asm volatile("" : "+r"(weights));
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->template bytes<Step>(v, table);
-  }
-
-  template <int Rows>
-  SOONER_INLINE static void add_dots(Ints (&dots)[Rows][kPanelVectors], auto part, const Weights& weights, Ints table,
-                                     const Inputs* inputs, Prefetcher& prefetcher) {
-    if constexpr (kIsFull && !ByteDot::kIsWide) {
-      for_each_constant<kSteps / 2>([&](auto step) __attribute__((always_inline)) {
-        Ints early[kPanelVectors], late[kPanelVectors];
-        unpack<step>(early, &weights, table, prefetcher);
-        unpack<step + kSteps / 2>(late, &weights, table, prefetcher);
-        SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints first = inputs[row * kChunkGroups].broadcast(step * kDepth);
-          const Ints second = inputs[row * kChunkGroups].broadcast(step * kDepth + kHalf);
-          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            dots[row][v] += ByteDot::widen(ByteDot::add(ByteDot::add(Ints{}, early[v], first), late[v], second));
-            pin(dots[row][v]);
-          }
-        }
-      });
-    } else {
-      for_each_constant<kSteps / kParts>([&](auto index) __attribute__((always_inline)) {
-        // Steps that share a word follow each other.
-        constexpr int kStep = kParts == 1 && kBits == 4 ? index / 2 + index % 2 * 4 : part * kSteps / kParts + index;
-        Ints columns[kPanelVectors];
-        unpack<kStep>(columns, &weights, table, prefetcher);
-        SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints input = inputs[row * kChunkGroups].broadcast(kStep * kDepth);
-          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            dots[row][v] = ByteDot::add(dots[row][v], columns[v], input);
-            pin(dots[row][v]);
-          }
-        }
-      });
-    }
+    if constexpr (8 % kBits) asm volatile("" : "+r"(weights));
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->bytes(step, v, table);
   }
 
   template <int Rows>
   SOONER_INLINE static void accumulate(Floats (&sums)[Rows][kPanelVectors], const Weights& weights, Ints table,
                                        const PanelFloats* scales, const Inputs* inputs, Prefetcher& prefetcher) {
-    [[maybe_unused]] Floats earlier[Rows][kPanelVectors];
-    for_each_constant<kParts>([&](auto part) __attribute__((always_inline)) {
-      Ints dots[Rows][kPanelVectors] = {};
-      if constexpr (kIsCentred) {
-        SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints start = broadcast_word(inputs[row * kChunkGroups].starts + part);
-          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[row][v] = start;
-        }
-      }
-      add_dots(dots, part, weights, table, inputs, prefetcher);
+    constexpr bool kWidensPairs = kIsFull && !ByteDot::kIsWide;
+    SOONER_UNROLL for (int part = 0; part < kParts; ++part) {
+      Ints dots[Rows][kPanelVectors];
       SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Inputs& input = inputs[row * kChunkGroups];
-        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const Floats dot = to_floats(kIsFull ? dots[row][v] : ByteDot::widen(dots[row][v])), scale = scales[part][v];
-          Floats& sum = sums[row][v];
-          if constexpr (!kIsCentred) {
-            sum = multiply_add(multiply_add(dot, splat(input.scale), splat(input.correction)), scale, sum);
-          } else if constexpr (part + 1 < kParts) {
-            earlier[row][v] = dot * scale;
-          } else {
-            sum = multiply_add(part ? multiply_add(dot, scale, earlier[row][v]) : dot * scale, splat(input.scale), sum);
+        const Ints start = inputs[row * kChunkGroups].start(part);
+        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[row][v] = start;
+      }
+      SOONER_UNROLL for (int index = 0; index < kSteps / kParts; index += 1 + kWidensPairs) {
+        // Steps that share a word, or a quartet, follow each other.
+        const int step = kIsFull || Kind == Codes::bits4 ? index / 2 + index % 2 * 4 : part * kSteps / kParts + index;
+        Ints columns[kPanelVectors], partners[kPanelVectors];
+        unpack(columns, &weights, step, table, prefetcher);
+        if constexpr (kWidensPairs) unpack(partners, &weights, step + 4, table, prefetcher);
+        SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
+          const Ints input = inputs[row * kChunkGroups].broadcast(step * kDepth);
+          const Ints partner = kWidensPairs ? inputs[row * kChunkGroups].broadcast(step * kDepth + kHalf) : input;
+          SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            Ints& dot = dots[row][v];
+            if constexpr (!kWidensPairs) dot = ByteDot::add(dot, columns[v], input);
+            else dot += ByteDot::widen(ByteDot::add(ByteDot::add(Ints{}, columns[v], input), partners[v], partner));
+            pin(dot);
           }
         }
       }
-    });
+      SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
+        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          const Floats dot = inputs[row * kChunkGroups].scaled(dots[row][v], part);
+          sums[row][v] = multiply_add(dot, scales[part][v], sums[row][v]);
+        }
+      }
+    }
   }
 
   // Minimums and zeros only need the inputs' sums.
@@ -189,9 +178,7 @@ struct CodeFormat {
                                        const Inputs* inputs) {
     SOONER_UNROLL for (int part = 0; part < kParts; ++part) {
       SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-        Floats correction;
-        if constexpr (kIsCentred) correction = splat(inputs[row * kChunkGroups].corrections[part]);
-        else correction = splat(inputs[row * kChunkGroups].correction);
+        const Floats correction = splat(inputs[row * kChunkGroups].correction_of(part));
         SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           sums[row][v] = multiply_add(shifts[part][v], correction, sums[row][v]);
         }
@@ -203,7 +190,7 @@ struct CodeFormat {
 // E4M3 is no small whole number, so it is multiplied as floats, with the bits that float32 weights would give.
 template <>
 struct CodeFormat<Codes::fp8> {
-  static constexpr int kParts = 1, kOffset = 0, kTileRows = kLanes == 16 ? 8 : 5;
+  static constexpr int kParts = 1, kOffset = 1, kTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : 2;
   using Inputs = FloatInputs;
 
   struct Weights {
@@ -251,18 +238,19 @@ constexpr bool kHasCodes = requires { F::kParts; };
 
 // One column of a chunk, with the roundings in the order of the definition.
 template <class F>
-void extract(const Chunk& chunk, int column, float* out) {
-  const int v = column / kLanes, lane = column % kLanes, shift = 6 - F::kParts;
+[[gnu::noinline]] void extract(const Chunk& chunk, int column, float* out) {
+  const int v = column / kLanes, lane = column % kLanes;
+  constexpr int kShift = 6 - F::kParts;
   PanelFloats scales[2 * kChunkGroups], minimums[2 * kChunkGroups];
-  multiply_out(chunk, kScales, shift, scales);
-  if (chunk.has(kMinimums)) multiply_out(chunk, kMinimums, shift, minimums);
+  multiply_out<kShift>(chunk, kScales, scales);
+  if (chunk.has(kMinimums)) multiply_out<kShift>(chunk, kMinimums, minimums);
   for (int g = 0; g < chunk.groups; ++g) {
     chunk.codes<typename F::Weights>()[g].levels(chunk.layout, column, out + g * kGroup);
   }
   for (int part = 0; part < chunk.groups * F::kParts; ++part) {
-    const float zero = chunk.has(kZeros) ? zeros_of(chunk, part << shift, v)[lane] : 0.0f;
+    const float zero = chunk.has(kZeros) ? zeros_of(chunk, part << kShift, v)[lane] : 0.0f;
     const float scale = scales[part][v][lane], minimum = chunk.has(kMinimums) ? minimums[part][v][lane] : 0.0f;
-    for (int k = part << shift; k < (part + 1) << shift; k += kLanes) {
+    for (int k = part << kShift; k < (part + 1) << kShift; k += kLanes) {
       store(out + k, (load(out + k) - zero) * scale - minimum);
     }
   }

@@ -75,4 +75,17 @@ constexpr Fragment fragment(int bits, int step, int word) {
   return first < end ? Fragment{bits - start, ((1u << end) - (1u << first)) * 0x01010101} : Fragment{0, 0};
 }
 
+template <int Bits>
+struct Fragments {
+  Fragment of[kSteps][Bits];
+
+  constexpr Fragments() : of{} {
+    for (int step = 0; step < kSteps; ++step) {
+      for (int word = 0; word < Bits; ++word) of[step][word] = fragment(Bits, step, word);
+    }
+  }
+};
+template <int Bits>
+constexpr Fragments<Bits> kFragments;
+
 }  // namespace sooner

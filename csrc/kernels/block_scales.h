@@ -1,4 +1,4 @@
-// A chunk's planes, multiplied out into floats once for all the rows that will use them. So one kernel serves any planes.
+// A chunk's planes, multiplied out into floats once for all its rows. One kernel thus serves any planes.
 #pragma once
 
 #include "block_layout.h"
@@ -28,12 +28,11 @@ SOONER_INLINE Floats load(const Exponent* from) {
   return Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
 }
 
-template <class Body>
-SOONER_INLINE void with_entry(Entry type, Body body) {
-  if (type == Entry::float16) body(Float16{});
-  else if (type == Entry::exponent) body(Exponent{});
-  else if (type == Entry::bfloat16) body(Bfloat16{});
-  else body(float{});
+SOONER_INLINE Floats load_entries(Entry type, const std::byte* plane, int first) {
+  if (type == Entry::float16) return load(reinterpret_cast<const Float16*>(plane) + first);
+  if (type == Entry::exponent) return load(reinterpret_cast<const Exponent*>(plane) + first);
+  if (type == Entry::bfloat16) return load(reinterpret_cast<const Bfloat16*>(plane) + first);
+  return load(reinterpret_cast<const float*>(plane) + first);
 }
 
 struct Chunk {
@@ -48,8 +47,9 @@ struct Chunk {
   // Moves on to the next, of `remaining` groups or a whole chunk's.
   void advance(int remaining) {
     data += shape.bytes * kPanel;
-    if (remaining > 0 && remaining < kChunkGroups) shape = layout.chunk(groups = remaining);
+    if (remaining > 0 && remaining < kChunkGroups) shorten(remaining);
   }
+  [[gnu::noinline]] void shorten(int count) { shape = layout.chunk(groups = count); }
   template <class T>
   const T* codes() const {
     return reinterpret_cast<const T*>(data + shape.codes * kPanel);
@@ -61,29 +61,41 @@ struct Chunk {
   bool has(PlaneName name) const { return layout.planes[name].exists(); }
 };
 
-// Calls `body(part, v, product)` for each part of 1 << shift inputs, with scales or minimums times their sub-plane.
-template <class Body>
-SOONER_INLINE void for_each_product(const Chunk& chunk, PlaneName name, int shift, Body body) {
+// Calls `body(part, v, product)` for each part of 1 << Shift inputs, with scales or minimums times their sub-plane.
+template <int Shift, class Body>
+SOONER_INLINE void for_each_product(const Chunk& chunk, PlaneName name, Body body) {
+  constexpr int kCount = kChunkGroups * kGroup >> Shift;
   const PlaneName fine_name = PlaneName(name + 1);
-  const int count = chunk.groups * kGroup >> shift, run = 1 << (chunk.layout.planes[name].shift - shift);
-  const int fine_shift = chunk.layout.planes[fine_name].shift - shift;
+  const Plane plane = chunk.layout.planes[name];
+  const int coarse_shift = plane.shift - Shift, fine_shift = chunk.layout.planes[fine_name].shift - Shift;
   const std::int8_t* fine = chunk.has(fine_name) ? chunk.plane<std::int8_t>(fine_name) : nullptr;
-  with_entry(chunk.layout.planes[name].type, [&]<class T>(T) __attribute__((always_inline)) {
-    const T* entries = chunk.plane<T>(name);
-    PanelFloats coarse{};
-    _Pragma("GCC unroll 1") for (int part = 0; part < count; ++part) {
-      if ((part & (run - 1)) == 0) {
-        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v, entries += kLanes) coarse[v] = load(entries);
-      }
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        body(part, v, fine ? coarse[v] * load(fine + (part >> fine_shift) * kPanel + v * kLanes) : coarse[v]);
+  const bool is_usual = plane.type == Entry::float16 && (fine ? plane.shift == 8 && !fine_shift : !coarse_shift);
+  if (is_usual && chunk.groups == kChunkGroups) {
+    // GGUF's two usual arrangements, without the loop's overhead.
+    const Float16* entries = chunk.plane<Float16>(name);
+    _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; ++v, entries += kLanes) {
+      if (const Floats coarse = load(entries); fine) {
+        SOONER_UNROLL for (int part = 0; part < kCount; ++part) {
+          body(part, v, coarse * load(fine + part * kPanel + v * kLanes));
+        }
+      } else {
+        SOONER_UNROLL for (int part = 0; part < kCount; ++part) body(part, v, load(entries + part * kPanel));
       }
     }
-  });
+    return;
+  }
+  const std::byte* entries = chunk.plane<std::byte>(name);
+  _Pragma("GCC unroll 1") for (int part = 0, count = chunk.groups * kGroup >> Shift; part < count; ++part) {
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats coarse = load_entries(plane.type, entries, (part >> coarse_shift) * kPanel + v * kLanes);
+      body(part, v, fine ? coarse * load(fine + (part >> fine_shift) * kPanel + v * kLanes) : coarse);
+    }
+  }
 }
 
-[[gnu::noinline]] inline void multiply_out(const Chunk& chunk, PlaneName name, int shift, PanelFloats* __restrict out) {
-  for_each_product(chunk, name, shift, [&](int part, int v, Floats product) { out[part][v] = product; });
+template <int Shift>
+[[gnu::noinline]] void multiply_out(const Chunk& chunk, PlaneName name, PanelFloats* out) {
+  for_each_product<Shift>(chunk, name, [&](int part, int v, Floats product) { out[part][v] = product; });
 }
 
 SOONER_INLINE Floats zeros_of(const Chunk& chunk, int input, int v) {
@@ -95,21 +107,27 @@ struct ChunkScales {
   PanelFloats scales[2 * kChunkGroups], shifts[2 * kChunkGroups];
   bool has_shifts;
 
-  [[gnu::noinline]] void assign(const Chunk& chunk, int parts, int offset) {
-    const int shift = 6 - parts;
-    const float inverse = 1.0f / float(larger(offset, 1));
-    multiply_out(chunk, kScales, shift, scales);
+  template <int Shift>
+  SOONER_INLINE void assign(const Chunk& chunk, int offset) {
+    multiply_out<Shift>(chunk, kScales, scales);
     has_shifts = chunk.has(kMinimums) || chunk.has(kZeros);
-    if (chunk.has(kMinimums)) {
-      const float uncentred = has_table(chunk.layout.codes) ? 0.0f : -1.0f;
-      for_each_product(chunk, kMinimums, shift, [&](int part, int v, Floats minimum) {
+    if (has_shifts) assign_shifts<Shift>(chunk, 1.0f / float(offset));
+  }
+
+ private:
+  template <int Shift>
+  [[gnu::noinline]] void assign_shifts(const Chunk& chunk, float inverse) {
+    const bool has_minimums = chunk.has(kMinimums);
+    const float uncentred = has_table(chunk.layout.codes) ? 0.0f : -1.0f;
+    if (has_minimums) {
+      for_each_product<Shift>(chunk, kMinimums, [&](int part, int v, Floats minimum) {
         shifts[part][v] = multiply_add(minimum, splat(inverse), scales[part][v] * uncentred);
       });
     }
-    for (int part = 0; chunk.has(kZeros) && part < chunk.groups * parts; ++part) {
+    for (int part = 0; chunk.has(kZeros) && part < chunk.groups * kGroup >> Shift; ++part) {
       for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats zero = zeros_of(chunk, part << shift, v) * inverse;
-        shifts[part][v] = multiply_add(zero, scales[part][v], chunk.has(kMinimums) ? shifts[part][v] : Floats{});
+        const Floats zero = zeros_of(chunk, part << Shift, v) * inverse;
+        shifts[part][v] = multiply_add(zero, scales[part][v], has_minimums ? shifts[part][v] : Floats{});
       }
     }
   }

@@ -123,7 +123,7 @@ void scatter_inputs(const Linear& op, const Routing& routing, int chosen, Worker
   for (int row = mine.begin / groups; row * groups < mine.end; ++row) {
     Inputs* targets[kMaxChosen];
     int heights[kMaxChosen];
-    for (int rank = 0; rank < chosen; ++rank) {
+    _Pragma("GCC unroll 1") for (int rank = 0; rank < chosen; ++rank) {
       const Choice& choice = routing.choices[row * chosen + rank];
       const Range block = routing.blocks[choice.block].places;
       targets[rank] = staged_block<Inputs>(op, block) + (choice.place - block.begin) * kChunkGroups;
@@ -133,7 +133,9 @@ void scatter_inputs(const Linear& op, const Routing& routing, int chosen, Worker
     for_each_group(op, row, wanted, [&](int g, const Group& group) {
       Inputs rounded;
       rounded.assign(group);
-      for (int rank = 0; rank < chosen; ++rank) targets[rank][staged_offset(g, heights[rank])] = rounded;
+      _Pragma("GCC unroll 1") for (int rank = 0; rank < chosen; ++rank) {
+        targets[rank][staged_offset(g, heights[rank])] = rounded;
+      }
     });
   }
 }

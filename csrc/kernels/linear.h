@@ -18,7 +18,7 @@ struct RowBlocks {
 
 inline int padded_groups(const Matrix& matrix) { return round_up(group_count(matrix), kChunkGroups); }
 
-inline std::size_t staged_bytes(const Matrix& matrix, int rows) {
+[[gnu::noinline]] inline std::size_t staged_bytes(const Matrix& matrix, int rows) {
   std::size_t bytes = 0;
   with_format(matrix, [&]<class F>(F) { bytes = sizeof(typename F::Inputs) * padded_groups(matrix) * rows; });
   for (int band = 0; band < matrix.band_count; ++band) bytes += staged_bytes(matrix.bands[band], rows);
@@ -50,18 +50,33 @@ Inputs* staged_block(const Linear& op, Range block) {
 // Where group `g` lies, from its row's first group, in a block of `height` rows.
 inline int staged_offset(int g, int height) { return (g - g % kChunkGroups) * height + g % kChunkGroups; }
 
+[[gnu::noinline]] inline void load_last_group(const float* from, int count, Group& group) {
+  for (int v = 0; v < kGroupVectors; ++v) group[v] = load_some(from + v * kLanes, count - v * kLanes, 0.0f);
+}
+
+SOONER_INLINE void load_group(const float* from, int count, Group& group) {
+  Group last;
+  if (count < kGroup) [[unlikely]]
+    load_last_group(from, count, last), from = reinterpret_cast<const float*>(last);
+  SOONER_UNROLL for (int v = 0; v < kGroupVectors; ++v) group[v] = load(from + v * kLanes);
+}
+
+[[gnu::noinline]] inline float norm_scale_of(const Linear& op, int row) {
+  return op.norm ? inverse_rms(op.in.row(row), op.in.width, op.epsilon) : 1.0f;
+}
+
 // Calls `body` with the number and the normalised inputs of each of a row's groups in `wanted`.
 template <class Body>
 SOONER_INLINE void for_each_group(const Linear& op, int row, Range wanted, Body body) {
   const float* input = op.in.row(row);
   const int width = op.in.width;
-  const float norm_scale = op.norm ? inverse_rms(input, width, op.epsilon) : 1.0f;
+  const float norm_scale = norm_scale_of(op, row);
   for (int g = wanted.begin; g < wanted.end; ++g) {
-    Group group;
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const int k = g * kGroup + v * kLanes;
-      group[v] = load_some(input + k, width - k, 0.0f);
-      if (op.norm) group[v] = group[v] * norm_scale * load_some(op.norm + k, width - k, 0.0f);
+    Group group, weights;
+    load_group(input + g * kGroup, width - g * kGroup, group);
+    if (op.norm) {
+      load_group(op.norm + g * kGroup, width - g * kGroup, weights);
+      for (int v = 0; v < kGroupVectors; ++v) group[v] = group[v] * norm_scale * weights[v];
     }
     body(g, group);
   }
@@ -159,7 +174,8 @@ inline void linear(const Linear& op, Worker& worker) {
   const RowBlocks blocks(op.rows);
   const int panels = panel_count(*op.matrix);
   fetch_start(*op.matrix, 0, worker.part(blocks.count * panels).begin % panels, op.rows);
-  for_each_band(op, op.rows, [&]<class Inputs>(const Linear& own, Inputs*) { stage_inputs<Inputs>(own, blocks, worker); });
+  for_each_band(op, op.rows,
+                [&]<class Inputs>(const Linear& own, Inputs*) { stage_inputs<Inputs>(own, blocks, worker); });
   worker.deal(blocks.count * panels);
   worker.barrier();
   for (int item; worker.claim(item);) multiply_panel(op, op.rows, 0, item % panels, blocks[item / panels]);

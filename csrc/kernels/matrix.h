@@ -16,9 +16,17 @@ SOONER_INLINE void with_format(const Matrix& matrix, Body body) {
     case Format::mixed: return;
     case Format::blocks: break;
   }
-  for_each_constant<int(Codes::fp8) + 1>([&](auto codes) {
-    if (int(matrix.layout->codes) == codes) body(CodeFormat<static_cast<Codes>(codes.value)>{});
-  });
+  switch (matrix.layout->codes) {
+    case Codes::bits4: return body(CodeFormat<Codes::bits4>{});
+    case Codes::bits5: return body(CodeFormat<Codes::bits5>{});
+    case Codes::bits6: return body(CodeFormat<Codes::bits6>{});
+    case Codes::bits8: return body(CodeFormat<Codes::bits8>{});
+    case Codes::table4: return body(CodeFormat<Codes::table4>{});
+    case Codes::small2: return body(CodeFormat<Codes::small2>{});
+    case Codes::small3: return body(CodeFormat<Codes::small3>{});
+    case Codes::small4: return body(CodeFormat<Codes::small4>{});
+    case Codes::fp8: return body(CodeFormat<Codes::fp8>{});
+  }
 }
 
 inline int outputs_per_panel(const Matrix& matrix) { return matrix.gated() ? kPanel / 2 : kPanel; }
@@ -50,7 +58,7 @@ typename F::Weights* panel_weights(const Matrix& matrix, int panel) {
   return reinterpret_cast<typename F::Weights*>(matrix.panels) + std::ptrdiff_t{panel} * group_count(matrix);
 }
 
-inline std::size_t panel_bytes(const Matrix& matrix) {
+[[gnu::noinline]] inline std::size_t panel_bytes(const Matrix& matrix) {
   if (matrix.layout) return matrix.layout->column_bytes(group_count(matrix)) * kPanel;
   std::size_t group_bytes = 0;
   with_format(matrix, [&]<class F>(F) { group_bytes = sizeof(typename F::Weights); });
@@ -69,7 +77,7 @@ inline Matrix expert_of(Matrix matrix, int expert) {
 }
 
 // The one that begins with group `g`.
-inline Chunk chunk_of(const Matrix& matrix, int panel, int g) {
+[[gnu::noinline]] inline Chunk chunk_of(const Matrix& matrix, int panel, int g) {
   const std::byte* data = matrix.panels + panel * panel_bytes(matrix) + matrix.layout->column_bytes(g) * kPanel;
   return {*matrix.layout, data, smaller(kChunkGroups, group_count(matrix) - g)};
 }

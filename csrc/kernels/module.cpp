@@ -132,7 +132,9 @@ void bind_layout(nb::module_& module) {
                           const std::vector<std::int8_t>& table) {
         require(table.size() == (has_table(codes) ? 1u << bits_of(codes) : 0), "the table has the wrong length");
         BlockLayout layout{codes, {}, {}};
-        for (int name = 0; name < kPlanes; ++name) layout.planes[name] = {planes[name].first, to_shift(planes[name].second)};
+        for (int name = 0; name < kPlanes; ++name) {
+          layout.planes[name] = {planes[name].first, to_shift(planes[name].second)};
+        }
         std::ranges::copy(table, layout.table);
         require_layout(layout);
         new (self) BlockLayout(layout);
@@ -186,7 +188,8 @@ void bind_matrix(nb::module_& module) {
                         Vector<const std::int64_t> groups, int expert, int first_output, bool is_up, int threads) {
         const Matrix& matrix = self.for_rows(codes.shape(0), expert, first_output, is_up);
         const std::vector<std::int64_t> own(groups.data(), groups.data() + groups.size());  // No thread can change it.
-        BlockRows part{source, {codes.data(), codes.shape(1)}, {}, own, int(codes.shape(0)), expert, first_output, is_up};
+        const int rows = int(codes.shape(0));
+        BlockRows part{source, {codes.data(), codes.shape(1)}, {}, own, rows, expert, first_output, is_up};
         for (int name = 0; name < kPlanes; ++name) {
           if (!planes[name]) continue;
           const auto& [array, span] = *planes[name];

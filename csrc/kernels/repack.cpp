@@ -10,114 +10,122 @@ namespace {
 
 using Byte = std::uint8_t;
 using Word = std::uint32_t;
+// Half a group's codes, one in each byte.
+using Words = Word __attribute__((vector_size(16)));
 
 constexpr Word kOnes = 0x01010101;
 
-template <class T = Word>
-Word read(const Byte* from) {
+template <class T>
+T read(const Byte* from) {
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
 }
-Word half(const Byte* from) { return read<std::uint16_t>(from); }
+Word read16(const Byte* from) { return read<std::uint16_t>(from); }
 
-// Byte j holds codes j and j + 16.
-Word nibbles(const Byte* from, int step) { return read(from + step % 4 * 4) >> step / 4 * 4 & 15 * kOnes; }
-// Bit j is the fifth of code j.
-Word fifth_bits(const Byte* from, int step) { return ((read(from) >> 4 * step & 15) * 0x00204081 & kOnes) << 4; }
+// The `bits` bits of each of 16 bytes that start at `shift`.
+Words field(const Byte* from, int shift, int bits) { return read<Words>(from) >> shift & ((1u << bits) - 1) * kOnes; }
 
-// A GGUF type gives a step of a group of its block, and the bits of a plane's entry for an input of its block.
+// Bit j of a short becomes the fifth of byte j.
+Words fifth_bits(const Byte* from) {
+  using Bytes = Byte __attribute__((vector_size(16)));
+  const Word low = from[0] * kOnes, high = from[1] * kOnes;
+  const Words chosen = Words{low, low, high, high} & Words{0x08040201, 0x80402010, 0x08040201, 0x80402010};
+  return Words(Bytes(chosen) != 0) & 16 * kOnes;
+}
+
+// A GGUF type gives either half of a group of its block, and the bits of a plane's entry for an input of its block.
 template <int Bits, int Groups, int Bytes>
 struct Type {
   static constexpr int kBits = Bits, kGroups = Groups, kBytes = Bytes;
   // GGUF adds these minimums, where a layout subtracts them.
-  static Word entry(const Byte* block, int plane, int) { return plane == kScales ? half(block) : half(block + 2) ^ 0x8000; }
+  static Word entry(const Byte* block, int plane, int) {
+    return plane == kScales ? read16(block) : read16(block + 2) ^ 0x8000;
+  }
 };
 struct Q8_0 : Type<8, 1, 34> {
-  static Word step(const Byte* block, int, int step) { return read(block + 2 + 4 * step) ^ 128 * kOnes; }
+  static Words codes(const Byte* block, int, int half) { return read<Words>(block + 2 + 16 * half) ^ 128 * kOnes; }
 };
-struct Q4_0 : Type<4, 1, 18> {
-  static Word step(const Byte* block, int, int step) { return nibbles(block + 2, step); }
+// The nibbles come last, after any fifth bits.
+template <int Bits, int Bytes>
+struct Nibbles : Type<Bits, 1, Bytes> {
+  static Words codes(const Byte* block, int, int half) {
+    const Words low = field(block + Bytes - 16, 4 * half, 4);
+    return Bits == 5 ? low | fifth_bits(block + Bytes - 20 + 2 * half) : low;
+  }
 };
-struct Q4_1 : Type<4, 1, 20> {
-  static Word step(const Byte* block, int, int step) { return nibbles(block + 4, step); }
-};
-struct Q5_0 : Type<5, 1, 22> {
-  static Word step(const Byte* block, int, int step) { return nibbles(block + 6, step) | fifth_bits(block + 2, step); }
-};
-struct Q5_1 : Type<5, 1, 24> {
-  static Word step(const Byte* block, int, int step) { return nibbles(block + 8, step) | fifth_bits(block + 4, step); }
-};
-struct Mxfp4 : Type<4, 1, 17> {
-  static Word step(const Byte* block, int, int step) { return nibbles(block + 1, step); }
+struct Mxfp4 : Nibbles<4, 17> {
   static Word entry(const Byte* block, int, int) { return block[0]; }
 };
 struct Q4_K : Type<4, 8, 144> {
-  static Word step(const Byte* block, int group, int step) {
-    return read(block + 16 + group / 2 * 32 + 4 * step) >> group % 2 * 4 & 15 * kOnes;
+  static Words codes(const Byte* block, int group, int half) {
+    return field(block + 16 + group / 2 * 32 + 16 * half, group % 2 * 4, 4);
   }
   static Word entry(const Byte* block, int plane, int input) {
-    if (plane == kScales || plane == kMinimums) return half(block + 2 * (plane == kMinimums));
+    if (plane == kScales || plane == kMinimums) return read16(block + 2 * (plane == kMinimums));
     const int group = input / kGroup, shift = 4 * (plane == kSubminimums);
     const Byte early = block[4 + shift + group % 4];
     return group < 4 ? early & 63 : (block[8 + group] >> shift & 15) | early >> 6 << 4;
   }
 };
 struct Q5_K : Type<5, 8, 176> {
-  static Word step(const Byte* block, int group, int step) {
-    return Q4_K::step(block + 32, group, step) | (read(block + 16 + 4 * step) >> group & kOnes) << 4;
+  static Words codes(const Byte* block, int group, int half) {
+    return Q4_K::codes(block + 32, group, half) | field(block + 16 + 16 * half, group, 1) << 4;
   }
   static Word entry(const Byte* block, int plane, int input) { return Q4_K::entry(block, plane, input); }
 };
 struct Q6_K : Type<6, 8, 210> {
-  static Word step(const Byte* block, int group, int step) {
-    const Word low = read(block + group / 4 * 64 + group % 2 * 32 + 4 * step) >> group % 4 / 2 * 4 & 15 * kOnes;
-    return low | (read(block + 128 + group / 4 * 32 + 4 * step) >> group % 4 * 2 & 3 * kOnes) << 4;
+  static Words codes(const Byte* block, int group, int half) {
+    const Words low = field(block + group / 4 * 64 + group % 2 * 32 + 16 * half, group % 4 / 2 * 4, 4);
+    return low | field(block + 128 + group / 4 * 32 + 16 * half, group % 4 * 2, 2) << 4;
   }
   static Word entry(const Byte* block, int plane, int input) {
-    return plane == kScales ? half(block + 208) : block[192 + input / 16];
+    return plane == kScales ? read16(block + 208) : block[192 + input / 16];
   }
 };
 struct Iq4Xs : Type<4, 8, 136> {
-  static Word step(const Byte* block, int group, int step) { return nibbles(block + 8 + 16 * group, step); }
+  static Words codes(const Byte* block, int group, int half) { return field(block + 8 + 16 * group, 4 * half, 4); }
   static Word entry(const Byte* block, int plane, int input) {
     const int group = input / kGroup;
-    if (plane == kScales) return half(block);
-    return ((read(block + 4) >> 4 * group & 15) | (half(block + 2) >> 2 * group & 3) << 4) - 32;
+    if (plane == kScales) return read16(block);
+    return ((read<Word>(block + 4) >> 4 * group & 15) | (read16(block + 2) >> 2 * group & 3) << 4) - 32;
   }
 };
 
 // One row of a source.
 template <class T>
 struct GgufRow {
-  static constexpr int kBits = T::kBits;
+  static constexpr int kBits = T::kBits, kGroups = T::kGroups;
+  static constexpr bool kIsPlanar = false;
   const Byte* blocks;
 
   GgufRow(const BlockLayout&, const BlockRows& part, int row) : blocks(part.codes.data + row * part.codes.row_bytes) {}
   static std::size_t groups(const BlockRows& part) { return part.codes.row_bytes / T::kBytes * T::kGroups; }
-  const Byte* block(std::size_t group) const { return blocks + group / T::kGroups * T::kBytes; }
-  Word step(std::size_t group, int step) const { return T::step(block(group), group % T::kGroups, step); }
-  Word entry(int plane, std::size_t group, int input) const {
-    return T::entry(block(group), plane, group % T::kGroups * kGroup + input);
+  Words codes(std::size_t block, int group, int half) const {
+    return T::codes(blocks + block * T::kBytes, group, half);
+  }
+  Word entry(int plane, std::size_t block, int input) const {
+    return T::entry(blocks + block * T::kBytes, plane, input);
   }
 };
 
 template <int Bits>
 struct PlanarRow {
-  static constexpr int kBits = Bits;
+  static constexpr int kBits = Bits, kGroups = 1;
+  static constexpr bool kIsPlanar = true;
   const BlockLayout& layout;
   const BlockRows& part;
   int row;
 
   static std::size_t groups(const BlockRows& part) { return part.codes.row_bytes / kGroup; }
-  Word step(std::size_t group, int step) const {
-    return read(part.codes.data + row * part.codes.row_bytes + group * kGroup + 4 * step);
+  Words codes(std::size_t group, int, int half) const {
+    return field(part.codes.data + row * part.codes.row_bytes + group * kGroup + 16 * half, 0, Bits);
   }
   Word entry(int plane, std::size_t group, int input) const {
     const int bytes = layout.planes[plane].entry_bytes();
     const PlaneRows& rows = part.planes[plane];
     const Byte* from = rows.data + row * rows.row_bytes + ((group * kGroup + input) >> rows.shift) * bytes;
-    return bytes == 4 ? read(from) : bytes == 2 ? half(from) : *from;
+    return bytes == 4 ? read<Word>(from) : bytes == 2 ? read16(from) : *from;
   }
 };
 
@@ -126,10 +134,10 @@ void with_row(Source source, int bits, Body body) {
   switch (source) {
     case Source::Q8_0: return body.template operator()<GgufRow<Q8_0>>();
     case Source::IQ4_NL:
-    case Source::Q4_0: return body.template operator()<GgufRow<Q4_0>>();
-    case Source::Q4_1: return body.template operator()<GgufRow<Q4_1>>();
-    case Source::Q5_0: return body.template operator()<GgufRow<Q5_0>>();
-    case Source::Q5_1: return body.template operator()<GgufRow<Q5_1>>();
+    case Source::Q4_0: return body.template operator()<GgufRow<Nibbles<4, 18>>>();
+    case Source::Q4_1: return body.template operator()<GgufRow<Nibbles<4, 20>>>();
+    case Source::Q5_0: return body.template operator()<GgufRow<Nibbles<5, 22>>>();
+    case Source::Q5_1: return body.template operator()<GgufRow<Nibbles<5, 24>>>();
     case Source::Q4_K: return body.template operator()<GgufRow<Q4_K>>();
     case Source::Q5_K: return body.template operator()<GgufRow<Q5_K>>();
     case Source::Q6_K: return body.template operator()<GgufRow<Q6_K>>();
@@ -147,62 +155,106 @@ void with_row(Source source, int bits, Body body) {
   }
 }
 
+// The stored groups of a chunk, where they are one stored block. Its shifts and offsets are then constants.
+struct WholeBlock {
+  std::size_t block;
+
+  template <class Body>
+  [[gnu::always_inline]] void for_each(Body body) const {
+    _Pragma("GCC unroll 8") for (int g = 0; g < kChunkGroups; ++g) body(g, block, g);
+  }
+};
+
+template <int BlockGroups>
+struct AnyGroups {
+  std::span<const std::int64_t> groups;
+
+  template <class Body>
+  [[gnu::always_inline]] void for_each(Body body) const {
+    int g = 0;
+    for (const std::size_t group : groups) body(g++, group / BlockGroups, int(group % BlockGroups));
+  }
+};
+
+template <class T, int Name, class Row, class Groups>
+void copy_entries(const Row row, const Groups groups, int shift, std::byte* place, int width) {
+  const auto copy = [&](std::size_t block, int input) {
+    const T entry = T(row.entry(Name, block, input));
+    std::memcpy(place, &entry, sizeof entry);
+    place += width * sizeof entry;
+  };
+  groups.for_each([&](int g, std::size_t block, int group) {
+    if ((g * kGroup & ((1 << shift) - 1)) == 0) copy(block, group * kGroup);
+    if (shift == 4) copy(block, group * kGroup + 16);
+  });
+}
+
 // One column of one chunk.
 struct Target {
   std::byte* chunk;
+  const ChunkShape& shape;
   int width, column;
-  std::span<const std::int64_t> groups;
+
+  std::byte* place(int offset, int item_bytes) const { return chunk + offset * width + column * item_bytes; }
 };
 
-template <class T, int Name, class Row>
-void copy_entries(const Row& row, Plane plane, std::byte* first, const Target to) {
-  std::byte* place = first + to.column * sizeof(T);
-  for (unsigned input = 0; input < to.groups.size() * kGroup; input += 1 << plane.shift) {
-    const T entry = T(row.entry(Name, to.groups[input / kGroup], input % kGroup));
-    std::memcpy(place, &entry, sizeof entry);
-    place += to.width * sizeof entry;
-  }
+template <int Name = 0, class Row, class Groups>
+void copy_planes(const Row row, const Groups groups, const BlockLayout& layout, const Target to) {
+  const int bytes = layout.planes[Name].entry_bytes(), shift = layout.planes[Name].shift;
+  std::byte* first = to.place(to.shape.planes[Name], bytes);
+  constexpr bool kIsFloat = Name == kScales || Name == kMinimums;
+  if (bytes == 1) copy_entries<Byte, Name>(row, groups, shift, first, to.width);
+  if (kIsFloat && bytes == 2) copy_entries<std::uint16_t, Name>(row, groups, shift, first, to.width);
+  if (kIsFloat && Row::kIsPlanar && bytes == 4) copy_entries<Word, Name>(row, groups, shift, first, to.width);
+  if constexpr (Name + 1 < kPlanes) copy_planes<Name + 1>(row, groups, layout, to);
 }
 
-template <int Name = 0, class Row>
-void copy_planes(const Row& row, const BlockLayout& layout, const ChunkShape& shape, const Target to) {
-  const Plane plane = layout.planes[Name];
-  std::byte* first = to.chunk + shape.planes[Name] * to.width;
-  if (plane.entry_bytes() == 1) copy_entries<Byte, Name>(row, plane, first, to);
-  if constexpr (Name == kScales || Name == kMinimums) {
-    if (plane.entry_bytes() == 2) copy_entries<std::uint16_t, Name>(row, plane, first, to);
-    if (plane.entry_bytes() == 4) copy_entries<Word, Name>(row, plane, first, to);
-  }
-  if constexpr (Name + 1 < kPlanes) copy_planes<Name + 1>(row, layout, shape, to);
-}
-
-template <class Row>
-void copy_codes(const Row row, std::byte* first, const Target to) {
-  std::byte* place = first + to.column * sizeof(Word);
-  for (const std::size_t group : to.groups) {
-    Word steps[kSteps];
-    _Pragma("GCC unroll 8") for (int step = 0; step < kSteps; ++step) steps[step] = row.step(group, step);
-    _Pragma("GCC unroll 8") for (int index = 0; index < Row::kBits; ++index, place += to.width * sizeof(Word)) {
+template <class Row, class Groups>
+void copy_codes(const Row row, const Groups groups, std::byte* place, int width) {
+  groups.for_each([&](int, std::size_t block, int group) {
+    const Words halves[] = {row.codes(block, group, 0), row.codes(block, group, 1)};
+    const Words nibbles = halves[0] | halves[1] << 4;
+    _Pragma("GCC unroll 8") for (int index = 0; index < Row::kBits; ++index, place += width * sizeof(Word)) {
       Word word = 0;
       _Pragma("GCC unroll 8") for (int step = 0; step < kSteps; ++step) {
-        const auto [shift, mask] = fragment(Row::kBits, step, index);
-        word |= (steps[step] & mask) << shift;
+        const auto [shift, mask] = kFragments<Row::kBits>.of[step][index];
+        word |= (halves[step / 4][step % 4] & mask) << shift;
       }
+      if constexpr (Row::kBits == 4) word = nibbles[index];  // the same, sooner
       std::memcpy(place, &word, sizeof word);
     }
-  }
+  });
 }
 
 // FP8 is multiplied as floats, an input at a time, and so lies as [input][column].
-template <class Row>
-void copy_bytes(const Row row, std::byte* first, const Target to) {
-  std::byte* place = first + to.column;
-  for (const std::size_t group : to.groups) {
+template <class Row, class Groups>
+void copy_bytes(const Row row, const Groups groups, std::byte* place, int width) {
+  groups.for_each([&](int, std::size_t block, int group) {
     for (int step = 0; step < kSteps; ++step) {
-      const Word word = row.step(group, step);
-      for (int shift = 0; shift < 32; shift += 8, place += to.width) *place = std::byte(word >> shift);
+      const Word word = row.codes(block, group, step / 4)[step % 4];
+      for (int shift = 0; shift < 32; shift += 8, place += width) *place = std::byte(word >> shift);
     }
-  }
+  });
+}
+
+template <class Row>
+void copy_column(const Row row, std::span<const std::int64_t> groups, bool is_block, const BlockLayout& layout,
+                 const Target to) {
+  const AnyGroups<Row::kGroups> any{groups};
+  if (Row::kGroups > 1 && is_block) copy_planes(row, WholeBlock{std::size_t(groups[0]) / kChunkGroups}, layout, to);
+  else copy_planes(row, any, layout, to);
+  if (Row::kBits == 8 && layout.codes == Codes::fp8) copy_bytes(row, any, to.place(to.shape.codes, 1), to.width);
+  else copy_codes(row, any, to.place(to.shape.codes, sizeof(Word)), to.width);
+}
+
+bool is_one_block(std::span<const std::int64_t> groups) {
+  int matches = 0;
+  for (const std::int64_t group : groups) matches += group == groups[0] / kChunkGroups * kChunkGroups + matches;
+  return matches == kChunkGroups;
+}
+
+void fetch(const void* first, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const Byte*>(first) + at, 0, 2);
 }
 
 template <class Row>
@@ -212,19 +264,22 @@ void repack_rows(const Matrix& matrix, int width, const BlockRows& part, Worker&
   const int first_panel = part.first_output / outputs, end_output = part.first_output + part.rows;
   const std::size_t panel_bytes = layout.column_bytes(groups) * width;
   std::byte* panels = matrix.panels + panel_bytes * divide_up(matrix.outputs, outputs) * part.expert;
+  const std::size_t source_share = part.codes.row_bytes / divide_up(groups, kChunkGroups);
   const Range mine = worker.part(divide_up(end_output, outputs) - first_panel);
   for (int panel = first_panel + mine.begin; panel < first_panel + mine.end; ++panel) {
     const int begin = std::max(panel * outputs, part.first_output), end = std::min((panel + 1) * outputs, end_output);
+    const Byte* upcoming = part.codes.data + (end - part.first_output) * part.codes.row_bytes;
     std::byte* chunk = panels + panel * panel_bytes;
     for (int g = 0; g < groups; g += kChunkGroups) {
       const auto own = part.groups.subspan(g, std::min(kChunkGroups, groups - g));
       const ChunkShape shape = layout.chunk(int(own.size()));
+      const bool is_block = is_one_block(own);
       for (int output = begin; output < end; ++output) {
-        const Row row{layout, part, output - part.first_output};
-        const Target to{chunk, width, output - panel * outputs + (part.is_up ? outputs : 0), own};
-        copy_planes(row, layout, shape, to);
-        if (Row::kBits == 8 && layout.codes == Codes::fp8) copy_bytes(row, chunk + shape.codes * width, to);
-        else copy_codes(row, chunk + shape.codes * width, to);
+        const Target to{chunk, shape, width, output - panel * outputs + (part.is_up ? outputs : 0)};
+        // A panel has more rows than the processor follows, so the next one's are fetched meanwhile, in order.
+        fetch(upcoming, source_share), upcoming += source_share;
+        fetch(to.place(shape.bytes, shape.bytes), shape.bytes);
+        copy_column(Row{layout, part, output - part.first_output}, own, is_block, layout, to);
       }
       chunk += shape.bytes * width;
     }

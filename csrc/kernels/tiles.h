@@ -81,13 +81,14 @@ template <class F>
   const Tiles<F::kTileRows> tiles(rows);
   if constexpr (kHasCodes<F>) {
     Chunk chunk = chunk_of(matrix, panel, 0);
-    const std::size_t lead = tiles.lead(chunk.shape.bytes * kPanel);
+    // Nothing is read while a chunk's planes are multiplied out, so even a few rows fetch a chunk ahead.
+    const std::size_t bytes = chunk.shape.bytes * kPanel, lead = tiles.lead(bytes) + (rows <= kFewRows ? bytes : 0);
     const Ints table = F::table_of(chunk.layout);
     ChunkScales scales;
     for (int g = 0; g < groups; chunk.advance(groups - (g += kChunkGroups))) {
       const std::byte* codes = chunk.codes<std::byte>();
       for (const std::byte* line = chunk.data; line < codes; line += 64) __builtin_prefetch(line + lead, 0, 2);
-      scales.assign(chunk, F::kParts, F::kOffset);
+      scales.assign<6 - F::kParts>(chunk, F::kOffset);
       Prefetcher prefetcher{codes + lead, tiles.line_share};
       tiles.for_each([&](int row, auto height) {
         multiply_codes<F, height>(sums + row, chunk.codes<typename F::Weights>(), table, scales,

@@ -50,8 +50,8 @@ def _grid(name: str) -> _Array:
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     levels = kind.grid[0, 0] * 8 - 1 if name.startswith("IQ1") else kind.grid[0, 0]
-    codes: _Array = (levels[..., None] == np.array(GGUF_FORMATS[name].table)).argmax(axis=-1).astype(np.uint8)
-    return np.ascontiguousarray(codes).view(f"u{codes.shape[1]}").ravel()
+    codes = (levels[..., None] == np.array(GGUF_FORMATS[name].table)).argmax(axis=-1).astype(np.uint8)
+    return np.frombuffer(codes.tobytes(), np.uint64 if codes.shape[1] == 8 else np.uint32)
 
 
 _BITS_AS_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.uint64)
