@@ -1,5 +1,6 @@
 // The kernels against scalar arithmetic and against themselves, without Python, so that an emulator can run it.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <complex>
 #include <cstdio>
@@ -13,6 +14,7 @@
 
 #include "dispatch.h"
 #include "program.h"
+#include "repack.h"
 
 using namespace sooner;
 using Floats = std::vector<float>;
@@ -182,6 +184,76 @@ void check_product(const Kernels& kernels, Format format, Gate gate, double tole
   bench.program.linear(weights.matrix, 0, 1, {norm, 0.0f}, false);
   check_rows(bench, random_floats(kRows * kInputs), "a product", format, tolerance,
              [&](const float* x) { return weights.times(normalised(x, norm), 0); });
+}
+
+// Random codes, with every plane that they can take.
+struct RandomBlocks {
+  RandomBlocks(const Kernels& kernels, Codes codes, int outputs, int inputs)
+      : layout{codes, {}, {}}, matrix{Format::blocks, outputs, inputs, kNoGate, 1, nullptr, nullptr, &layout} {
+    const bool is_shifted = codes != Codes::fp8 && codes != Codes::bits6;
+    const Plane coarse{Entry::float32, 7}, fine{Entry::int8, 6 - parts_of(codes)}, none{Entry::none, 8};
+    std::ranges::copy(
+        std::array{coarse, fine, is_shifted ? coarse : none, is_shifted ? fine : none, is_shifted ? fine : none},
+        layout.planes);
+    for (auto& level : layout.table) level = is_small(codes) ? generator() % 87 - 43 : generator();
+    require_layout(layout);
+    matrix.panels = (panels = zeros(kernels.packed_bytes(matrix))).get();
+
+    const int width = round_up(inputs, 128), count = outputs * width;
+    const Floats scales = random_floats(count >> coarse.shift);
+    std::vector<std::uint8_t> stored(count), small(count >> fine.shift);
+    for (auto& code : stored) code = generator() % (1 << bits_of(codes));
+    for (auto& factor : small) factor = generator() % 8;
+    std::vector<std::int64_t> groups(divide_up(inputs, kGroup));
+    std::iota(groups.begin(), groups.end(), 0);
+    const PlaneRows floats{{reinterpret_cast<const std::uint8_t*>(scales.data()), scales.size() / outputs * 4}, 7};
+    const PlaneRows bytes{{small.data(), small.size() / outputs}, fine.shift};
+    const BlockRows rows{Source::planes,
+                         {stored.data(), std::size_t(width)},
+                         {floats, bytes, floats, bytes, bytes},
+                         groups,
+                         outputs,
+                         0,
+                         0,
+                         false};
+    require_readable(matrix, rows);
+    run_team(2, [&](Worker& worker) { repack(matrix, kernels.panel_width, rows, worker); });
+
+    for (int index = 0; index < count; ++index) {
+      const int code = stored[index], exponent = code >> 3 & 15, factor = small[index >> fine.shift];
+      double level = has_table(codes) ? layout.table[code] : codes == Codes::bits6 ? code - 32 : code;
+      if (codes == Codes::fp8) level = std::ldexp(code % 8 + 8 * (exponent > 0), std::max(exponent, 1) - 10);
+      if (codes == Codes::fp8 && code >= 128) level = -level;
+      if (index % width < inputs) weights.push_back((level - is_shifted * (factor + 1)) * scales[index >> 7] * factor);
+    }
+  }
+
+  BlockLayout layout;
+  Matrix matrix;
+  decltype(zeros(0)) panels{nullptr, std::free};
+  Doubles weights;
+};
+
+// Two bands, whose boundary lies within a vector.
+void check_blocks(const Kernels& kernels, Codes codes) {
+  constexpr int kRows = 19, kInputs = 300, kFirst = 45, kOutputs = kFirst + 7;
+  const RandomBlocks first(kernels, codes, kFirst, kInputs), second(kernels, codes, kOutputs - kFirst, kInputs);
+  const Matrix bands[] = {first.matrix, second.matrix};
+  const std::string what = "codes " + std::to_string(int(codes));
+  Bench bench(kernels, kInputs, kOutputs), table(kernels, 1, kInputs);
+  bench.program.linear({Format::mixed, kOutputs, kInputs, kNoGate, 1, nullptr, nullptr, nullptr, bands, 2}, 0, 1, {},
+                       false);
+  check_rows(bench, random_floats(kRows * kInputs), what.c_str(), Format::blocks, 2e-2, [&](const float* x) {
+    Doubles result;
+    for (const Doubles* weights : {&first.weights, &second.weights}) {
+      for (auto row = weights->begin(); row != weights->end(); row += kInputs) {
+        result.push_back(std::inner_product(x, x + kInputs, row, 0.0));
+      }
+    }
+    return result;
+  });
+  table.program.embed(first.matrix, 1);
+  check_rows(table, {0.0f}, what.c_str(), Format::blocks, 1e-6, [&](const float*) { return first.weights; });
 }
 
 // A row holds the input, which is also the residual, and then the scores.
@@ -494,6 +566,7 @@ int main() {
         check_attention(*kernels, format, how, tolerance);
       }
     }
+    for (int codes = 0; codes <= int(Codes::fp8); ++codes) check_blocks(*kernels, Codes(codes));
     for (const Gate& gate : kGates) check_row_operations(*kernels, gate);
     check_weighing(*kernels);
     check_convolution(*kernels, 300, 4, true);

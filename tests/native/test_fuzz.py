@@ -1,6 +1,7 @@
 """Seeded, mostly plausible calls with an argument or two off. Each must work or raise; `make fuzz` watches memory."""
 
 import ctypes
+import enum
 import json
 import math
 import random
@@ -8,6 +9,7 @@ import weakref
 from collections import Counter
 from contextlib import suppress
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -72,7 +74,7 @@ class Fuzzer(random.Random):
             case list() | tuple() if value:
                 place = self.randrange(len(value))
                 return type(value)(self.spoil(one) if index == place else one for index, one in enumerate(value))
-            case _kernels.Format() | _kernels.Activation() | _kernels.Projections():
+            case enum.Enum():
                 return self.choice(list(type(value)))
         return value
 
@@ -96,12 +98,51 @@ def make_gate(fuzz, activations=ACTIVATIONS[1:]):
     return fuzz.choice(activations), 1.7, 1.5
 
 
+def make_layout(fuzz):
+    codes = fuzz.choice(list(_kernels.Codes))
+    none, whole, *floats = _kernels.Entry
+    spans = [16, 32, 64, 256] if codes.name.startswith(("small", "bits6")) else [32, 64, 256]
+    is_shifted = codes.name not in ("fp8", "bits6") and fuzz.random() < 0.5
+    types = [floats, [none, whole], *([floats, [none, whole], [none, whole]] if is_shifted else [[none]] * 3)]
+    size = 2 ** int(codes.name[-1]) * codes.name.startswith(("small", "table"))
+    return codes, [(fuzz.choice(own), fuzz.choice(spans)) for own in types], fuzz.choices(range(-43, 44), k=size)
+
+
+def make_blocks(fuzz, planes, bits, rows, inputs):
+    """The first arguments of `repack`."""
+    sources = [one for one in _kernels.Source if str(bits) in one.name] if fuzz.random() < 0.6 else []
+    source, count = fuzz.choice(sources or [_kernels.Source.planes]), -(-inputs // 32)
+    stored = count + fuzz.choice([0, 0, 5])
+    groups = np.array(fuzz.choice([range(count), range(stored - count, stored), fuzz.choices(range(stored), k=count)]))
+
+    def array(span, entry_bytes):
+        memory = exact(rows * -(-stored * 32 // span) * entry_bytes, np.uint8)
+        memory[:] = np.frombuffer(fuzz.randbytes(len(memory)), np.uint8)
+        return memory.reshape(rows, -1)
+
+    if sources:
+        return source, array(*gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[source.name]]), [None] * 5, groups
+    sizes = {"int8": 1, "exponent": 1, "float16": 2, "bfloat16": 2, "float32": 4}
+    arrays = [(array(span, sizes[kind.name]), span) if kind.name in sizes else None for kind, span in planes]
+    return source, array(1, 1), arrays, groups
+
+
 def make_matrix(fuzz, kernels, outputs, inputs, experts=1, gated=None):
     gated = fuzz.random() < 0.2 if gated is None else gated
     gate = make_gate(fuzz) if gated else make_gate(fuzz, ACTIVATIONS[:1])
-    matrix = _kernels.Matrix(kernels, fuzz.choice(FORMATS), outputs, inputs, gate, experts)
+    if outputs > 1 and fuzz.random() < 0.15:
+        heights = [outputs] * 2 if gated else [first := fuzz.randrange(1, outputs), outputs - first]
+        bands = [make_matrix(fuzz, kernels, height, inputs, experts, gated=False) for height in heights]
+        if matrix := fuzz.call(_kernels.Matrix, kernels, bands, outputs, inputs, gate, experts):
+            return matrix
+    codes, planes, table = make_layout(fuzz)
+    layout = fuzz.call(_kernels.BlockLayout, codes, planes, table) if fuzz.random() < 0.6 else None
+    matrix = _kernels.Matrix(kernels, layout or fuzz.choice(FORMATS), outputs, inputs, gate, experts)
     fuzz.call(matrix.attach, exact(matrix.bytes, np.uint8), fuzz.choice([[], [0.5] * experts * outputs * (1 + gated)]))
     first, stored = fuzz.randrange(outputs), fuzz.choice(FORMATS[:3])
+    if layout or fuzz.random() < 0.1:
+        rows = make_blocks(fuzz, planes, int(codes.name[-1]), outputs - first, inputs)
+        fuzz.call(matrix.repack, *rows, fuzz.randrange(experts), first, gated, fuzz.randint(1, 3))
     count = (outputs - first) * inputs
     rows = fuzz.floats(count) if stored == _kernels.Format.float32 else exact(count, np.uint16)
     where = (fuzz.randrange(experts), first, gated)
@@ -170,6 +211,22 @@ def test_programs(kernels):
             call(store.move, fuzz.choices(slots, k=3), fuzz.choices(slots, k=3), windowed, 1)
     fuzz.assert_reached("attach", "pack", "embed", "rotations", "linear", "attention", "place", "multiply", "cap")
     fuzz.assert_reached("select_outputs", "run", "move")
+
+
+def test_rows_of_several_chunks(kernels):
+    fuzz = Fuzzer(0)
+    for _ in range(400):
+        outputs, inputs, rows = fuzz.randint(1, 70), fuzz.choice([256, 512, fuzz.randint(1, 600)]), fuzz.randint(1, 12)
+        store = _kernels.KvStore(FORMATS[0], [(1, 2, False)])
+        store.attach(exact(store.page_bytes(False), np.uint8), False)
+        program, matrix = _kernels.Program(kernels, store), make_matrix(fuzz, kernels, outputs, inputs)
+        x, y = program.add_value(inputs, False), program.add_value(outputs, False)
+        fuzz.call(program.embed, matrix, x)
+        fuzz.call(program.linear, matrix, x, y, ([], 0.0), fuzz.random() < 0.5)
+        segment = ([0], 0, fuzz.choices(range(outputs), k=rows), list(range(-1, rows - 1)), rows, [], False, None)
+        bindings = [(x, fuzz.floats(padded(rows, inputs))), (y, fuzz.floats(padded(rows, outputs)))]
+        fuzz.call(program.run, [segment], bindings, fuzz.randint(1, 2))
+    fuzz.assert_reached("BlockLayout", "Matrix", "repack", "embed", "linear", "run")
 
 
 def test_experts(kernels):

@@ -75,7 +75,7 @@ class WeightReader:
         if self._format == torch.float32:
             return torch.float32
         stored = self._bands(wanted)[0].format
-        return stored if isinstance(stored, torch.dtype) else getattr(self.checkpoint, "kv_type", torch.float16)
+        return stored if isinstance(stored, torch.dtype) else self.checkpoint.kv_type
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return self.checkpoint.read(self.stored_name(name), shape)
