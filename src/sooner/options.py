@@ -30,6 +30,7 @@ class Options:
     chat_template: str | os.PathLike[str] | None = None
     ignore_settings: str | Sequence[str] = ()
     weights: str = "auto"
+    lora: str | os.PathLike[str] | None = None
     seed: int | None = None
     device: str = "auto"
     backend: str = "auto"
@@ -77,5 +78,7 @@ class Options:
         if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
             raise OptionError(f"ignore_settings must be names in generation_config.json, not {names!r}")
         object.__setattr__(self, "ignore_settings", tuple(names))
+        if not isinstance(self.lora, str | os.PathLike | None) or self.lora == "":
+            raise OptionError(f"lora must be one adapter's folder or Hub name, not {self.lora!r}")
         if not isinstance(self.draft_store, str | os.PathLike | None):
             raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sooner.cli import serve
+from sooner.cli.vllm_flags import translate
 from sooner.errors import ModelError
 from sooner.server.replicas.cluster import joining
 from sooner.speculation.draft_choices import read_draft_option
@@ -29,6 +30,12 @@ def flags(sooner, monkeypatch):
         return sooner("serve", "--port", 0, *shlex.split(line)), opened
 
     return invoke
+
+
+@pytest.mark.parametrize("module", ["sql=org/sql", '{"name": "sql", "path": "org/sql"}'])
+def test_vllms_one_adapter_is_served_under_its_name_alone(module):
+    given = ["org/model", "-q", "awq_marlin", "--served-model-name", "base", "--enable-lora", "--lora-modules", module]
+    assert translate([*given, "--max-lora-rank", "64"]) == ["org/model", "--lora=org/sql", "--served-model-name=sql"]
 
 
 def test_a_pasted_vllm_line(flags):
@@ -101,10 +108,11 @@ def test_speculative_config(flags, config, more, drafters, verifier):
 @pytest.mark.parametrize(
     ("line", "phrase"),
     [
-        ("--quantization awq", "--weights int8"),
-        ("-q awq", "--weights int8"),
+        ("--quantization bitsandbytes", "--weights int8"),
+        ("-q fp8", "--weights int8"),
         ("--data-parallel-size 4", "--replicas"),
-        ("--enable-lora", "merge the adapter"),
+        ("--enable-lora --lora-modules a=org/a b=org/b", "one adapter"),
+        ("--lora-modules org/a", "NAME=PATH"),
         ("--api-key ''", "key is empty"),
         ("--tool-call-parser mistral", "hermes"),
         ("--speculative-config {", "not valid JSON"),

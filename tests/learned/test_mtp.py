@@ -19,6 +19,8 @@ from sooner.weights.opening import open_checkpoint
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
 from support.learned import load, record_logits
+from support.lora import save_adapter
+from support.quantised import gptq, quantise
 from support.tiny import save_tiny_model
 from support.toy_language import fit, speed
 
@@ -214,3 +216,16 @@ def test_a_head_that_does_not_fit_stops_only_those_who_ask_for_it(tmp_path, capl
     assert "without its MTP head: mtp.layers.0.mlp.up_proj.weight" in caplog.text
     with pytest.raises(ModelError, match=r"up_proj\.weight .* has shape"):
         LLM(tmp_path, draft="mtp")
+
+
+def test_a_quantised_head_guesses_as_its_weights_do_beside_an_adapter(tmp_path):
+    oracle = with_head(tmp_path / "whole", "qwen3_5_text")
+    twin = quantise(oracle.save(), tmp_path / "quantised", gptq(desc_act="apart"))
+    save_adapter(oracle.model, lora := tmp_path / "adapter", target_modules=["q_proj", "lm_head"])
+    guesses = []
+    for folder, weights in ((tmp_path / "quantised", "int8"), (twin, "float32")):
+        llm = load(folder, f"mtp:weights={weights}", weights="float32", lora=lora)
+        seen = record_logits(llm)
+        llm.generate(PROMPT, PARAMS)
+        guesses.append(seen[0][-1])
+    assert 0 < relative_error(*guesses) < 0.05

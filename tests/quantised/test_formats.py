@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from sooner import SamplingParams
 from sooner.backends.block_formats import BlockFormat
 from sooner.backends.reference import ReferenceBackend
+from sooner.cli.main import execute
 from sooner.models.registry import families
 from sooner.weights.opening import open_checkpoint
 from support.decoders import chain_logits, load_decoder, random_tokens, relative_error
@@ -141,3 +142,13 @@ def test_a_table_of_ngrams_in_fp8(tmp_path):
         save_file(tensors, path)
     assert relative_error(chain_logits(load_decoder(folder), TOKENS), logits_of(twin)) < 2e-4
     load(folder).close()
+
+
+def test_a_drafter_is_trained_for_a_quantised_head_and_embedding(made, tmp_path):
+    (data := tmp_path / "data.jsonl").write_text("".join(f'{{"prompt": "{word}"}}\n' for word in "abcdefgh"))
+    flags = ["--out", tmp_path / "drafter", "--raw", "--max-tokens", 6, "--epochs", 1, "--kv-cache-gb", 0.01]
+    folder, twin = made("several groups")
+    assert execute([*map(str, ["train", folder, "--data", data, "--threads", 1, *flags])]) == 0
+    start = load_file(tmp_path / "drafter.work/start/model.safetensors")
+    ids = start["d2t"] + torch.arange(len(start["d2t"])) if "d2t" in start else slice(None)
+    assert torch.equal(start["lm_head.weight"], load_file(twin / "model.safetensors")["lm_head.weight"][ids])

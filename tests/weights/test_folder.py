@@ -11,6 +11,8 @@ from huggingface_hub import constants
 from sooner import LLM, SamplingParams
 from sooner.errors import ModelError
 from sooner.weights.folder import find_model, model_name, read_json
+from support.decoders import relative_error
+from support.lora import logits_of, our_logits, save_adapter
 from support.tiny import save_tiny_model
 
 COMMIT, NEWER = "a" * 40, "b" * 40
@@ -142,7 +144,7 @@ def test_a_half_fetched_commit_does_not_spoil_an_offline_start(hub, monkeypatch)
     assert find_model("org/model", weights=False) == find_model("org/model") == old
 
 
-def test_an_engine_gets_a_fix_to_its_model_and_refuses_an_adapter(hub, tmp_path, monkeypatch):
+def test_an_engine_gets_a_fix_to_its_model(hub, tmp_path):
     def answer():
         with LLM("org/model", threads=1, kv_cache_gb=0.01) as llm:
             return llm.generate("hi", SamplingParams(temperature=0, max_tokens=4))[0].token_ids
@@ -152,13 +154,17 @@ def test_an_engine_gets_a_fix_to_its_model_and_refuses_an_adapter(hub, tmp_path,
     first, *_ = answer()
     publish(hub, **{"generation_config.json": b'{"eos_token_id": %d}' % first})
     assert answer() == [first]
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
-    for commit, files in (("c" * 40, hub.files | adapter), ("d" * 40, adapter)):
-        hub.commit, hub.files = commit, files
-        with pytest.raises(ModelError, match="org/model holds a LoRA or other adapter"):
-            answer()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert answer() == [first]
+
+
+@pytest.mark.parametrize("beside", [(), ["config.json"], ["config.json", "tokenizer.json", "model.safetensors"]])
+def test_an_adapter_is_fetched_and_then_runs_offline(hub, tmp_path, monkeypatch, beside):
+    expected = logits_of(save_adapter(save_tiny_model(tmp_path / "base"), tmp_path / "adapter"))
+    paths = [*(tmp_path / "adapter").iterdir(), *(tmp_path / "base" / name for name in beside)]
+    hub.files = {path.name: path.read_bytes() for path in paths}
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        for model, lora in ((tmp_path / "base", "org/model"), ("org/model", None)):
+            assert relative_error(our_logits(model, lora=lora), expected) < 2e-4
 
 
 def test_unknown_model_and_revision():

@@ -1,7 +1,6 @@
 """Weights that a model's files hold, but that would not run."""
 
 import json
-import shutil
 
 import pytest
 import safetensors.torch
@@ -93,16 +92,3 @@ def test_a_draft_model_may_be_cut_short(model, tmp_path, backend):
     save_tiny_model(tmp_path)
     configure(tmp_path, num_hidden_layers=1)
     assert answer(model, draft=tmp_path, draft_tokens=2, backend=backend) == answer(model)
-
-
-@both_paths
-def test_an_adapter_is_refused_beside_the_weights_and_alone(model, tmp_path, backend):
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "org/base"}')
-    (tmp_path / "adapter_model.safetensors").touch()
-    save_tiny_tokenizer(tmp_path)
-    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload.*'org/base'"):
-        answer(tmp_path, backend=backend)
-    assert answer(model, tokenizer=tmp_path) == answer(model)
-    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload.*a folder without it"):
-        answer(tmp_path, backend=backend)

@@ -16,6 +16,7 @@ from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 from sooner.weights import ollama
 from sooner.weights.folder import find_model
+from sooner.weights.lora.adapter import find_adapted
 from sooner.weights.opening import open_checkpoint
 
 _SHAPING_OPTIONS = ("weights", "tokenizer", "chat_template", "ignore_settings", "verifier")
@@ -66,8 +67,10 @@ class Asking:
     @cached_property
     def _origin(self) -> object:
         options = [one for one in _changed(vars(Options(**self.engine)), Options()) if one[0] in _SHAPING_OPTIONS]
-        path = find_model(self.model, progress=False)
-        if manifest := ollama.manifest_of(self.model, path):  # Several of Ollama's models can share one file.
+        base, found, adapter = find_adapted(self.model, self.engine.get("lora"), progress=False)
+        options += [("lora", adapter.fingerprint())] if adapter else []
+        path = find_model(base, progress=False, found=found)
+        if manifest := ollama.manifest_of(base, path):  # Several of Ollama's models can share one file.
             options += [(kind, manifest.text(kind)) for kind in ("system", "messages", "params")]
         with open_checkpoint(path) as checkpoint:
             return checkpoint.fingerprint(), options

@@ -89,6 +89,7 @@ class EngineFlags(TypedDict, total=False):
         list[str], _flag("NAME", "Run without this setting of the model's generation_config.json, or all. Repeatable.")
     ]
     weights: Annotated[str, _flag("FORMAT", f"{', '.join(WEIGHTS)}. Default: auto, which is as stored.")]
+    lora: Annotated[str, _flag("ADAPTER", "Apply this LoRA adapter: a folder or a Hub name, as PEFT saves it.")]
     seed: Annotated[int, _flag("N", "Repeat the same text. In a batch, each request's seed derives from it.")]
     device: Annotated[str, _flag("NAME", "auto (a GPU if there is one), cpu, cuda or cuda:N.")]
     backend: Annotated[str, _flag("NAME", "auto, cpu, triton, reference or transformers.")]

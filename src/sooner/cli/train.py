@@ -18,7 +18,17 @@ from sooner.train.recipe import Recipe
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_TARGET_OPTIONS = ("weights", "device", "backend", "threads", "max_batch", "kv_cache_gb", "tokenizer", "progress")
+_TARGET_OPTIONS = (
+    "weights",
+    "lora",
+    "device",
+    "backend",
+    "threads",
+    "max_batch",
+    "kv_cache_gb",
+    "tokenizer",
+    "progress",
+)
 _LINE_SECONDS = 60
 
 
@@ -75,7 +85,8 @@ def train(
     if measurement.speedup < report.PAYS_FROM:
         terminal.write("This drafter does not pay here. More prompts, --samples or --epochs may change that.\n")
     else:
-        terminal.write(f"Use it with: sooner serve {shlex.quote(model)} --draft {shlex.quote(out)}\n")
+        lora = ["--lora", engine["lora"]] if "lora" in engine else []
+        terminal.write(f"Use it with: sooner serve {shlex.join([model, *lora, '--draft', out])}\n")
     terminal.note(f"{asked.work} is needed only to resume, and can be deleted.")
 
 

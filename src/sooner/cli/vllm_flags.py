@@ -23,7 +23,7 @@ _RENAMED = {
     "--disable-log-requests": "--quiet",
 }
 _SWITCHES = ("--quiet", "-q", "--progress", "--no-progress", "--help", "-h")
-_LISTS = ("--api-key", "--served-model-name")
+_LISTS = ("--api-key", "--served-model-name", "--lora-modules")
 _ALWAYS_ON = "that is always on"
 _FOR_VLLM = "it tunes the inner workings of vLLM"
 _IGNORED_SWITCHES = {
@@ -31,6 +31,7 @@ _IGNORED_SWITCHES = {
     **dict.fromkeys(("--enable-prompt-tokens-details", "--enable-reasoning"), _ALWAYS_ON),
     **dict.fromkeys(("--enforce-eager", "--no-enforce-eager", "--disable-custom-all-reduce"), _FOR_VLLM),
     **dict.fromkeys(("--enable-expert-parallel", "-O0", "-O1", "-O2", "-O3"), _FOR_VLLM),
+    "--enable-lora": _ALWAYS_ON,
     "--language-model-only": _ALWAYS_ON,
     **dict.fromkeys(
         ("--async-scheduling", "--no-async-scheduling", "--disable-log-stats"), "there is no such thing here"
@@ -48,6 +49,7 @@ _IGNORED = {
     "--download-dir": "HF_HOME sets the cache",
     "--limit-mm-per-prompt": "only text is served",
     "--max-seq-len-to-capture": _FOR_VLLM,
+    **dict.fromkeys(("--max-loras", "--max-cpu-loras", "--max-lora-rank", "--lora-dtype"), _FOR_VLLM),
     "--uvicorn-log-level": "see --quiet",
     **dict.fromkeys(("--compilation-config", "--attention-backend", "--distributed-executor-backend"), _FOR_VLLM),
     **dict.fromkeys(("--guided-decoding-backend", "--structured-outputs-config"), "llguidance is used"),
@@ -59,25 +61,26 @@ _IGNORED = {
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--pipeline-parallel-size": (("1",), "use --tensor-parallel"),
     "--data-parallel-size": (("1",), "use --replicas"),
-    "--quantization": (("None",), "serve the original model with --weights int8"),
+    "--quantization": (("None",), "drop it, since config.json tells; --weights int8 rounds a model in floats"),
     "--kv-cache-dtype": (("auto",), "drop it, and size the pool with --kv-cache-gb"),
     "--load-format": (("auto", "safetensors"), "use safetensors weights"),
     "--tokenizer-mode": (("auto", "hf"), "use a model that has a tokenizer.json"),
     "--task": (("auto", "generate"), "drop it: only generation is served"),
     "--runner": (("auto", "generate"), "drop it: only generation is served"),
-    **dict.fromkeys(("--enable-lora", "--lora-modules"), ((), "merge the adapter into the model")),
     **dict.fromkeys(("--rope-scaling", "--hf-overrides"), ((), "edit config.json in a copy of the model")),
     "--speculative-model": ((), "use --draft"),
     "--num-speculative-tokens": ((), "use --max-draft-tokens"),
     "--hf-token": ((), "set HF_TOKEN"),
     "--config": ((), "pass its entries as flags"),
 }
+_STORED_METHODS = ("awq", "gptq", "compressed-tensors", "mxfp4")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmMgG]?)")
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
     """Sooner's own flags pass unchanged."""
     words, flags = _split(arguments)
+    flags = _with_adapter(flags)
     translated: list[str] = []
     nested: dict[str, dict[str, Any]] = {}
     revision = ""
@@ -85,6 +88,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
         group, _, key = flag.partition(".")
         if reason := _IGNORED_SWITCHES.get(flag) or _IGNORED.get(group):
             logger.warning("%s is ignored: %s", flag, reason)
+        elif flag == "--quantization" and str(value).removesuffix("_marlin") in _STORED_METHODS:
+            logger.warning("%s is ignored: config.json tells how the weights are stored", flag)
         elif flag in _REFUSED:
             if value not in _REFUSED[flag][0]:
                 raise OptionError(f"{flag} is not supported; {_REFUSED[flag][1]}")
@@ -123,6 +128,22 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | N
         else:
             words.append(argument)
     return words, flags
+
+
+def _with_adapter(flags: list[tuple[str, str | None]]) -> list[tuple[str, str | None]]:
+    """In vLLM the model's own names answer without the adapter. Here nothing does, so they are not served."""
+    if not (modules := [value or "" for flag, value in flags if flag == "--lora-modules"]):
+        return flags
+    if len(modules) > 1 or any(flag == "--lora" for flag, _ in flags):
+        raise OptionError("a server takes one adapter, and several are given; start a server for each")
+    name, _, path = modules[0].partition("=")
+    if isinstance(described := _json_or_text(modules[0]), dict):
+        name, path = (str(described.get(key) or "") for key in ("name", "path"))
+    if not (name and path):
+        raise OptionError(f"--lora-modules takes NAME=PATH, not {modules[0]!r}; correct it")
+    logger.warning("only the adapter is served, as %r; the model without it needs a server of its own", name)
+    others = [one for one in flags if one[0] not in ("--lora-modules", "--served-model-name")]
+    return [*others, ("--lora", path), ("--served-model-name", name)]
 
 
 def _convert(flag: str, value: str) -> list[str]:

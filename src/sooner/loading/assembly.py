@@ -84,7 +84,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     # Without a tokenizer for the target, there is none to compare a draft model's with.
     fallback = None if tokenizer.vocab_size else tokenizer
     small = [choice for choice in choices.models if choice not in learned]
-    draft_options = replace(options, ignore_settings=ALL_SETTINGS)  # Only the target's settings shape the text.
+    draft_options = replace(options, ignore_settings=ALL_SETTINGS, lora=None)  # Only the target shapes the text.
     drafts = [inspect_model(choice.model, choice.weights, draft_options, fallback) for choice in small]
     for draft in drafts:
         check_tokenizers(target, draft)
@@ -148,7 +148,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=max_batch, chunk_size=chunk_size)
     states = f" and {pools.state_slots} states" * bool(pools.state_slots)
     settings = (
-        f"{target.name}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
+        f"{target.title}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
         f"KV pool {pools.pages * PAGE_TOKENS:,} tokens{states} ({pools.bytes / room.GB:.2g} GB); "
         f"drafters: {', '.join(map(_describe, speculator.ensemble.names, drafters)) or 'none'}"
     )

@@ -23,6 +23,7 @@ from sooner.models.layout import DecoderLayout
 from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.models.learned.mtp_network import MtpNetwork
 from sooner.models.learned.network import Network
+from sooner.models.peft_module import apply_adapter, without_adapter
 from sooner.models.sources import Source
 from sooner.options import QUANTISED, Options
 from sooner.parallel.ranks import Ranks, neighbours
@@ -65,9 +66,7 @@ def load_models(
         learned_layouts = [open_layout(choice, sources[0], stack, options.progress) for choice in learned]
         folders = [source.folder and source.fetch_weights(options.progress) for source in sources]
         layouts = [
-            DecoderLayout(source.architecture, stack.enter_context(open_checkpoint(folder)), source.weights)
-            if source.architecture and folder
-            else None
+            source.lay_out(open_checkpoint(folder), stack) if source.architecture and folder else None
             for source, folder in zip(sources, folders, strict=True)
         ]
         whole, count = layouts[0], options.tensor_parallel
@@ -94,11 +93,11 @@ def load_models(
 
         ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
         backend = make_backend(device, options, threads, next(filter(None, layouts), None))
-        backend.loaded = sharing.matrices
         bar = stack.enter_context(_progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
         loaded: list[tuple[Model, str, str]] = []
         for source, folder, layout, size in zip(sources, folders, layouts, sizes, strict=True):
+            backend.loaded = sharing.matrices_with(source.adapter)
             if layout:
                 load = ranks.load if ranks and not loaded else Decoder
                 decoder = load(layout, backend, lambda size: bar.advance(task, size))
@@ -107,7 +106,7 @@ def load_models(
                 loaded.append(_adapt(source, folder, str(device), options.threads, sharing, is_draft=bool(loaded)))
                 bar.advance(task, size)
         target, formats, runner = loaded[0]
-        networks, head = [], None
+        networks, head, backend.loaded = [], None, sharing.matrices_with(sources[0].adapter)
         if isinstance(target, Decoder) and whole:
             networks = [load_network(one, target, whole, backend) for one in learned_layouts]
             head = MtpNetwork(mtp_layout, target, backend) if mtp_layout else None
@@ -148,9 +147,12 @@ def _adapt(
 
     if threads:
         torch.set_num_threads(threads)
-    key = (folder, source.weights, device)
+    adapter = source.adapter
+    key = (folder, source.weights, device, adapter and adapter.folder)
     if folder and key not in sharing.modules:
-        sharing.modules[key] = load_pretrained(folder, source.weights, device, is_draft=is_draft)
+        with without_adapter(folder) as base:
+            module = load_pretrained(base, source.weights, device, is_draft=is_draft)
+        sharing.modules[key] = apply_adapter(module, adapter) if adapter else module
     module = sharing.modules.get(key, source.given)
     return TransformersModel(module), str(module.dtype).removeprefix("torch."), f"transformers ({module.device})"
 

@@ -16,6 +16,7 @@ from sooner.models.layout import DecoderLayout
 from sooner.models.learned.assistant import AssistantLayout
 from sooner.models.recent_tokens import RecentTokens
 from sooner.models.trails import Trails
+from sooner.weights.lora.products import unadapted
 from sooner.weights.reader import Loader
 
 
@@ -33,10 +34,10 @@ class Decoder(Model):
         """Reads the weights, telling `on_loaded` the size of each matrix."""
         config = layout.config
         self.vocab_size, self.max_positions = config.vocab_size, config.max_positions
-        network = layout.architecture.build(Loader(layout.reader, backend, on_loaded), layout.shard)
-        self.embedding: Matrix | None = network.embedding.table if layout.shard.size == 1 else None
-        """None if it has only a part of the table."""
-        self.head: Matrix | None = network.head if layout.shard.size == 1 else None
+        network = layout.architecture.build(layout.loader(backend, on_loaded), layout.shard)
+        self.embedding: Matrix | None = unadapted(network.embedding.table) if layout.shard.size == 1 else None
+        """For drafters. None if it has only a part of the table."""
+        self.head: Matrix | None = unadapted(network.head) if layout.shard.size == 1 else None
         self._kv = backend.kv_store(layout.caches, layout.states)
         self._trails = Trails(states) if (states := self._kv.states) else None
         if states:

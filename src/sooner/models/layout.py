@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,16 +17,16 @@ from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.compound_reader import CompoundReader
 from sooner.weights.ngram_table import NgramTable
-from sooner.weights.reader import WeightReader
+from sooner.weights.reader import Loader, WeightReader
 from sooner.weights.unused import refuse_unused
-from sooner.weights.wanted import WantedMatrix
+from sooner.weights.wanted import Supplier, WantedMatrix
 
 
 class DecoderLayout:
     """Checks that the checkpoint holds everything that the architecture asks for."""
 
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint, weights: str, shard: Shard = WHOLE) -> None:
-        self.checkpoint, self.shard, self._weights = checkpoint, shard, weights
+        self.checkpoint, self.shard, self.weights = checkpoint, shard, weights
         self.reader = CompoundReader(checkpoint, weights, architecture.renames)
         self.architecture = self._settle_tying(architecture, weights)
         self.config = self.architecture.config
@@ -76,8 +77,11 @@ class DecoderLayout:
         """Without its weights."""
         return self._outline.network
 
+    def loader(self, backend: Backend, on_loaded: Callable[[int], object]) -> Supplier:
+        return Loader(self.reader, backend, on_loaded)
+
     def for_rank(self, shard: Shard) -> "DecoderLayout":
-        return DecoderLayout(self.architecture, self.checkpoint, self._weights, shard)
+        return DecoderLayout(self.architecture, self.checkpoint, self.weights, shard)
 
     def savings(self) -> dict[str, float]:
         """The bytes that other formats of this model would save."""

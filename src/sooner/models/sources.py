@@ -3,7 +3,9 @@
 import importlib.util
 import logging
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,20 @@ import torch
 
 from sooner.errors import ModelError, OptionError
 from sooner.models import modelfile
+from sooner.models.adapted import adapt_architecture, adapt_defaults, adapt_layout, adapt_tokenizer
 from sooner.models.architecture import Architecture, UnsupportedArchitectureError
 from sooner.models.devices import asks_for_gpu, explain_gpu_gaps
 from sooner.models.generation import GenerationDefaults, refuse_setting
+from sooner.models.layout import DecoderLayout
 from sooner.models.learned.checkpoints import is_learned_drafter
+from sooner.models.peft_module import require_peft
 from sooner.options import QUANTISED, Options
 from sooner.sampling.rules import ModelRules
 from sooner.text.tokenizer import Tokenizer
 from sooner.weights import ollama
-from sooner.weights.folder import find_model, find_tokenizer, model_name, refuse_adapter
+from sooner.weights.checkpoint import Checkpoint
+from sooner.weights.folder import find_model, find_tokenizer, model_name
+from sooner.weights.lora.adapter import Adapter, find_adapted
 
 logger = logging.getLogger("sooner")
 
@@ -27,7 +34,7 @@ logger = logging.getLogger("sooner")
 @dataclass(frozen=True)
 class Source:
     given: Any
-    """A name, a folder or a loaded model."""
+    """A name, a folder or a loaded model. With an adapter, it is the base's."""
     name: str
     weights: str
     architecture: Architecture | None
@@ -36,6 +43,18 @@ class Source:
     defaults: GenerationDefaults
     folder: Path | None = None
     """Of its small files, or its GGUF file. None for a loaded model."""
+    adapter: Adapter | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} with LoRA {self.adapter.name}" if self.adapter else self.name
+
+    def lay_out(self, checkpoint: Checkpoint, stack: ExitStack) -> DecoderLayout:
+        """The checkpoint and the adapter stay open as long as `stack`."""
+        stack.enter_context(checkpoint)
+        base = Architecture.from_folder(checkpoint.folder) if self.adapter else self.architecture
+        assert base
+        return adapt_layout(DecoderLayout(base, checkpoint, self.weights), self.adapter, stack)
 
     def fetch_weights(self, progress: bool) -> Path:
         return find_model(self.given, progress=progress, found=self.folder)
@@ -54,9 +73,13 @@ def inspect_model(
         raise OptionError(
             f"the model must be a Hub name, a folder or a transformers model, not a {type(given).__name__}"
         )
-    folder = find_model(given, weights=False, progress=options.progress)
-    refuse_adapter(folder)
-    architecture = _native_architecture(folder, options)
+    base, folder, adapter = find_adapted(given, options.lora, options.progress)
+    try:
+        architecture = _native_architecture(folder, options)
+    except ModelError as error:
+        if base is given:
+            raise
+        raise ModelError(f"{error}, and give that with lora={given}") from None
     needs_native = needs_native or weights in QUANTISED or options.tensor_parallel > 1
     if architecture and not needs_native and _is_faster_on_transformers(architecture, folder, options):
         architecture = None
@@ -64,16 +87,22 @@ def inspect_model(
         raise OptionError(
             f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
         )
-    source = Source(
-        given,
-        model_name(folder),
-        weights or ("int8" if architecture else "auto"),
-        architecture,
-        Tokenizer.from_folder(folder) if tokenizer is None else _read_tokenizer(tokenizer, options),
-        GenerationDefaults.from_folder(folder, options.ignore_settings),
-        folder,
-    )
-    manifest = ollama.manifest_of(given, folder)
+    if tokenizer is not None:
+        tokenizer = _read_tokenizer(tokenizer, options)
+    elif adapter and adapter.folder != folder:
+        tokenizer = adapt_tokenizer(partial(Tokenizer.from_folder, folder), adapter)
+    else:
+        tokenizer = Tokenizer.from_folder(folder)
+    defaults = GenerationDefaults.from_folder(folder, options.ignore_settings)
+    if adapter:
+        defaults = adapt_defaults(defaults, adapter, options.ignore_settings)
+        if architecture:
+            architecture = adapt_architecture(architecture, adapter)
+        else:
+            require_peft(adapter)
+    weights = weights or ("int8" if architecture else "auto")
+    source = Source(base, model_name(folder), weights, architecture, tokenizer, defaults, folder, adapter)
+    manifest = ollama.manifest_of(base, folder)
     return _with_modelfile(source, manifest, options) if manifest else source
 
 
@@ -155,6 +184,8 @@ def _inspect_loaded(module: Any, weights: str | None, options: Options, tokenize
     name = getattr(module, "name_or_path", None) or type(module).__name__
     if not hasattr(module, "generation_config") or getattr(module.config, "is_encoder_decoder", False):
         raise ModelError(f"{type(module).__name__} is no causal language model; load one with AutoModelForCausalLM")
+    if options.lora is not None:
+        raise OptionError("a loaded model runs as it is; apply the adapter with PEFT, or give the model's name instead")
     if weights not in (None, "auto"):
         raise OptionError(f"a loaded model runs as it is; drop weights={weights}, or give its name or folder instead")
     defaults = GenerationDefaults.from_settings(

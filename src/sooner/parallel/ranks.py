@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import distributed
 from sooner.backends.base import Backend, DeltaShape
 from sooner.errors import ModelError, OptionError, SoonerError, one_line
 from sooner.layers.builder import Shard
+from sooner.models.adapted import adapt_layout
 from sooner.models.architecture import Architecture
 from sooner.models.devices import CPU, choose_device, free_memory, make_backend
 from sooner.models.layout import DecoderLayout
@@ -24,6 +26,7 @@ from sooner.parallel.sharded import DecoderShard, LeadingDecoder
 from sooner.system import hardware, signals
 from sooner.weights import room
 from sooner.weights.folder import find_model
+from sooner.weights.lora.adapter import find_adapter
 from sooner.weights.opening import open_checkpoint
 
 _CHILD_MODULE = "sooner.parallel.child_rank"
@@ -35,6 +38,7 @@ class _Job:
     """What the leader asks of the others. Their own flags count for nothing."""
 
     model: str
+    lora: str | None
     fingerprint: str
     size: int
     weights: str
@@ -90,8 +94,11 @@ class Ranks:
         size, folder = options.tensor_parallel, whole.checkpoint.folder
         # Other hosts have caches of their own.
         model = os.fspath(target.given) if torchrun.size() > 1 else str(folder.absolute())
+        lora = None
+        if adapter := target.adapter:
+            lora = os.fspath(adapter.given) if torchrun.size() > 1 else str(adapter.folder.absolute())
         fingerprint = whole.checkpoint.fingerprint()
-        job = _Job(model, fingerprint, size, target.weights, options.backend, str(device), options.threads)
+        job = _Job(model, lora, fingerprint, size, target.weights, options.backend, str(device), options.threads)
         self._device, self._size = device, size
         # The sums run in PyTorch, whose threads must keep off the other ranks' cores.
         torch.set_num_threads(options.threads or default_threads(device, size))
@@ -156,10 +163,12 @@ def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderS
     architecture = Architecture.from_folder(folder)
     device, threads = choose_device(options, [architecture]), job.threads or default_threads(device, job.size)
     torch.set_num_threads(threads)
-    with open_checkpoint(folder) as checkpoint:
+    with open_checkpoint(folder) as checkpoint, ExitStack() as stack:
         layout = DecoderLayout(architecture, checkpoint, job.weights, Shard(group.rank, job.size))
-        if checkpoint.fingerprint() != job.fingerprint:
-            raise ModelError(f"its copy of {job.model} differs from that of rank 0; name a revision, or copy it again")
+        layout = adapt_layout(layout, find_adapter(job.lora, progress=False) if job.lora else None, stack)
+        if layout.checkpoint.fingerprint() != job.fingerprint:
+            name = " or ".join(filter(None, (job.model, job.lora)))
+            raise ModelError(f"its copy of {name} differs from that of rank 0; name a revision, or copy it again")
         room.check_weights_fit(f"its shard of {job.model}", layout.bytes, free_memory(device), layout.savings)
         backend = make_backend(device, options, threads, layout)
         return DecoderShard(layout, backend, group), backend

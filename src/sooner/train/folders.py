@@ -36,6 +36,6 @@ def claim_folder(marker: Path, kind: str, version: int, origin: Mapping[str, Any
     if found.get(kind) != version:
         raise FileError(f"{folder} has format {found.get(kind)}, and this release reads {version}; upgrade Sooner")
     for name, value in wanted.items():
-        if found.get(name) != value:
+        if found.get(name, value if name == "weight format" else None) != value:  # Older markers lack that.
             was = "" if name in ("model", "data") else f" ({found.get(name)}, not {value})"
             raise FileError(f"{folder} was made with another {name}{was}; repeat that to resume, or delete the folder")

@@ -81,7 +81,7 @@ def _conclude(plan: Plan, history: History) -> report.Measurement:
     count = len(prompts) if plan.budget > 600 else max(int(len(prompts) * plan.budget / 600), 1)
     options = {**plan.engine, "max_batch": 1, "progress": False}
     measurement = report.measure(recipe, options, prompts[:count], min(recipe.max_tokens, MEASURED_TOKENS))
-    report.write_card(recipe, plan.method, plan.source.name, history, measurement)
+    report.write_card(recipe, plan.method, plan.source, history, measurement)
     return measurement
 
 

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from sooner.errors import FileError, ModelError, OptionError
 from sooner.models.devices import choose_device
-from sooner.models.layout import DecoderLayout
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.sources import Source, inspect_model
 from sooner.options import Options
@@ -56,7 +55,7 @@ class Plan:
             self.init.config.feature_layers if self.init else blueprint.choose_feature_layers(recipe, self.config)
         )
         self.folder = source.fetch_weights(options.progress)
-        self.target = DecoderLayout(source.architecture, stack.enter_context(open_checkpoint(self.folder)), "auto")
+        self.target = source.lay_out(open_checkpoint(self.folder), stack)
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started

@@ -37,6 +37,7 @@ def fill_cache(plan: Plan, team: Team) -> Cache:
     recipe, corpus, asked = plan.recipe, plan.corpus, asdict(plan.recipe)
     origin = {
         "model": plan.target.checkpoint.fingerprint(),
+        "weight format": plan.source.weights,
         "data": corpus.fingerprint,
         "feature_layers": plan.feature_layers,
     }

@@ -9,6 +9,7 @@ from sooner.bench.comparison import EngineComparison
 from sooner.bench.configurations import Configuration
 from sooner.bench.figures import summarise
 from sooner.bench.workload import Task
+from sooner.models.sources import Source
 from sooner.sampling.params import SamplingParams
 from sooner.system import hardware
 from sooner.system.files import write_atomically
@@ -48,7 +49,8 @@ def measure(recipe: Recipe, options: Mapping[str, Any], prompts: Sequence[list[i
     return Measurement(tree.overall.tokens_per_step or 1.0, speedup.overall if speedup else 1.0, len(prompts), engine)
 
 
-def write_card(recipe: Recipe, method: str, target: str, history: History, measurement: Measurement) -> None:
+def write_card(recipe: Recipe, method: str, source: Source, history: History, measurement: Measurement) -> None:
+    target, lora = source.name, " --lora ITS_ADAPTER" * bool(source.adapter)
     is_local = Path(target).exists()
     name = Path(target).resolve().name if is_local else target
     lines = [
@@ -63,7 +65,7 @@ def write_card(recipe: Recipe, method: str, target: str, history: History, measu
         "It guesses tokens for that model alone, and changes only its speed.",
         "",
         "```sh",
-        f"sooner serve {'MODEL' if is_local else name} --draft THIS_DRAFTER",
+        f"sooner serve {'MODEL' if is_local else name}{lora} --draft THIS_DRAFTER",
         "```",
         "",
         f"Measured: {measurement}. Engine: {measurement.engine}.",

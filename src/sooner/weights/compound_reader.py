@@ -36,6 +36,9 @@ class CompoundReader(WeightReader):
         columns = regroup(format, wanted.kept_inputs).columns
         return Reordered(super().load(wanted, backend), columns, len(wanted.kept_inputs))
 
+    def bias(self, wanted: WantedMatrix) -> torch.Tensor | None:
+        return self._bias(wanted)
+
     def apart(self, wanted: WantedMatrix) -> list[WantedMatrix]:
         """Each part as a matrix of its own. It must have no experts."""
         parts = fused_parts(wanted) if f"{wanted.fused}.weight" in self else wanted.parts

@@ -133,21 +133,6 @@ def model_name(path: Path) -> str:
     return (gguf_files.name_in_store(path) if os.path.isfile(path) else hub.repo_of(path)) or str(path)
 
 
-def refuse_adapter(folder: Path) -> None:
-    """transformers would apply an adapter, whether it lies beside the weights or only names them."""
-    if not (folder / hub.ADAPTER_CONFIG).exists():
-        return
-    if (folder / "config.json").exists():
-        remedy = "or, if the weights beside it are the ones to run, use a folder without it"
-    else:
-        base = read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
-        remedy = f"or run its base model{f' {base!r}' if base else ''} without it"
-    raise ModelError(
-        f"{model_name(folder)} holds a LoRA or other adapter ({hub.ADAPTER_CONFIG}), which is not supported; "
-        f"merge it into the weights with PEFT's merge_and_unload, {remedy}"
-    )
-
-
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files."""
     try:

@@ -123,8 +123,8 @@ def branches(repository: Path) -> dict[str, str]:
 
 
 def snapshot(repo: str, revision: str) -> Path | None:
-    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    configs = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in ("config.json", ADAPTER_CONFIG))
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def lacking(repo: str, folder: Path) -> list[str]:
