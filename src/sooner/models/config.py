@@ -152,6 +152,6 @@ def refuse_quantised(folder: Path, stored: Mapping[str, Any]) -> None:
     """For learned drafters, and models that transformers runs."""
     if quantisation := read_quantisation(folder, stored):
         raise ModelError(
-            f"{model_name(folder)} is quantised with {quantisation.method}, as only language models on the native "
-            "decoder may be; use a copy in bfloat16 or float16"
+            f"{model_name(folder)} is quantised with {quantisation.method}, which is supported only for language "
+            "models on the native decoder; use a copy in bfloat16 or float16"
         )

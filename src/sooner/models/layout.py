@@ -9,6 +9,7 @@ import torch
 
 from sooner.backends.base import Backend, Matrix
 from sooner.backends.block_formats import Band, MixedFormat
+from sooner.backends.blocks import dequantised
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
 from sooner.models.base import ExpertShare
@@ -20,6 +21,8 @@ from sooner.weights.ngram_table import NgramTable
 from sooner.weights.reader import Loader, WeightReader
 from sooner.weights.unused import refuse_unused
 from sooner.weights.wanted import Supplier, WantedMatrix
+
+_COMPARED_ROWS = 512
 
 
 class DecoderLayout:
@@ -128,8 +131,13 @@ class DecoderLayout:
         if embedding not in self.reader:
             self.reader = CompoundReader(self.checkpoint, weights, {**architecture.renames, head: embedding})
             return architecture
-        shape = (config.vocab_size, config.hidden_size)
-        is_copy = torch.equal(self.reader.tensor(embedding, shape), self.reader.tensor(head, shape))
+        shape, tokens = (config.vocab_size, config.hidden_size), range(config.vocab_size)
+
+        def read(name: str, first: int) -> torch.Tensor:
+            runs = self.checkpoint.read_runs(self.reader.stored_name(name), shape, tokens[first:][:_COMPARED_ROWS])
+            return torch.cat([dequantised(run).clone() for run in runs])
+
+        is_copy = all(torch.equal(read(embedding, first), read(head, first)) for first in tokens[::_COMPARED_ROWS])
         return architecture.with_settings(tie_word_embeddings=is_copy)
 
 

@@ -57,6 +57,7 @@ class AdaptedCheckpoint(Checkpoint):
         return source.read(stored, shape)
 
     def read_runs(self, name: str, shape: tuple[int, ...], rows: range) -> Iterator[Rows]:
+        self._check_shape(name, shape)
         source, stored = self._source(name)
         return source.read_runs(stored, shape, rows)
 

@@ -63,8 +63,9 @@ class LoraConfig:
         odd = ["peft_type"] * (str(stored.get("peft_type")).upper() != "LORA")
         odd += ["task_type"] * (stored.get("task_type") not in (None, "CAUSAL_LM"))
         odd += ["init_lora_weights"] * (str(stored.get("init_lora_weights")).lower() not in _PLAIN_STARTS)
-        if odd := odd + [name for name, value in stored.items() if value and name not in _KNOWN]:
-            raise unsupported(self._folder, f"has {odd[0]:.60}={stored.get(odd[0])!r:.60}")
+        if name := next(iter(odd + [key for key, value in stored.items() if value and key not in _KNOWN]), None):
+            error = unsupported(self._folder, f"has {name:.60}={stored.get(name)!r:.60}")
+            raise error if odd else ModelError(f"{error}, or remove the key if it is only a note")
         for name in ("use_dora", "use_rslora", "ensure_weight_tying"):
             _typed(stored, name, bool)
         for name in ("base_model_name_or_path", "revision"):
@@ -78,7 +79,7 @@ class LoraConfig:
         for rank in (stored.get("r", 8), *ranks.values()):
             check_integer("r", rank, 1)
         for alpha in (stored.get("lora_alpha", 8), *alphas.values()):
-            check_number("lora_alpha", alpha, -1e30)
+            check_number("lora_alpha", alpha, 0)
         tokens = stored.get("trainable_token_indices") or []
         for own in tokens.values() if isinstance(tokens, dict) else [tokens]:
             if not isinstance(own, list) or not all(type(token) is int for token in own) or len({*own}) < len(own):

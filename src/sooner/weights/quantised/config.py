@@ -79,7 +79,7 @@ def _mxfp4(stored: Settings) -> Quantisation:
 
 
 def _awq(stored: Settings) -> Quantisation:
-    for name in ("version", "format"):
+    for name in ("version", "format", "checkpoint_format"):
         _choice(stored, name, "gemm")
     if str(stored.get("backend")).lower() == "llm-awq":
         raise _UnsupportedError("backend='llm-awq'")
