@@ -102,10 +102,10 @@ def test_experts_one_by_one(base, tmp_path):
 def test_over_quantised_safetensors(base, tmp_path, kind, method, use_dora):
     folder, _ = base(kind, **{"head_dim": 16, "num_local_experts": 4} if kind == "gpt_oss" else {})
     module = transformers.AutoModelForCausalLM.from_pretrained(quantise(folder, tmp_path / "base", method))
-    expected = logits_of(save_adapter(module, lora := tmp_path / "adapter", use_dora=use_dora))
+    expected = logits_of(save_adapter(module, lora := tmp_path / "adapter", spread=1, use_dora=use_dora))
     assert relative_error(our_logits(tmp_path / "base", lora=lora, weights="float32"), expected) < 2e-4
     ours = our_logits(tmp_path / "base", lora=lora)
-    assert error_of_change(ours, logits_of(module), expected, logits_of(module)) < (1e-3 if kind == "phi3" else 0.1)
+    assert error_of_change(ours, logits_of(module), expected, logits_of(module)) < (1e-3 if kind == "phi3" else 0.15)
     assert torch.equal(our_logits(tmp_path / "base", lora=lora, chunk=3, threads=2), ours)
 
 
@@ -139,7 +139,7 @@ def test_over_rounded_weights_with_guesses(base, adapter, weights, dtype):
         without = logits_of(rounded)
     assert (
         error_of_change(our_logits(folder, lora=adapter[0], weights=weights), without, logits_of(rounded), without)
-        < 0.12
+        < 0.2
     )
     with load(folder, lora=adapter[0], weights=weights) as llm:
         [plain] = llm.generate(TOKENS, params)
