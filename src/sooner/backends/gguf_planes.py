@@ -64,7 +64,7 @@ def _signed(name: str, points: _Array, signs: _Array) -> _Array:
 
 
 def _with_parity(signs: _Array) -> _Array:
-    return signs | (np.bitwise_count(signs) & 1) << 7
+    return np.asarray(signs | (np.bitwise_count(signs) & 1) << 7)
 
 
 def _q2_k(b: _Array) -> _Planes:
