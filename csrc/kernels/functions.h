@@ -10,7 +10,7 @@ namespace sooner::SOONER_VARIANT {
 // Adding this leaves the nearest integer in the low bits of a float.
 constexpr float kRoundingShift = 0x1.8p23f;
 
-SOONER_INLINE Ints nearest_ints(Floats x) { return Ints(x + kRoundingShift) - Ints(splat(kRoundingShift)); }
+SOONER_INLINE Ints nearest_ints(Floats x) { return Ints(Bits(x + kRoundingShift) - Bits(splat(kRoundingShift))); }
 
 // Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
 SOONER_INLINE Floats exp(Floats x) {

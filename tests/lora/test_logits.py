@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from sooner import SamplingParams
+from sooner import ModelError, SamplingParams
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.quantise import INT4, round_weights
 from sooner.loading.sharing import Sharing
@@ -69,7 +69,20 @@ def test_beside_the_weights_and_with_a_copy_of_their_config(base, adapter, tmp_p
     assert relative_error(our_logits(tmp_path, backend=backend), logits_of(adapter[1])) < 2e-4
     shutil.copytree(base(seed=1)[0], tmp_path, dirs_exist_ok=True)
     expected = logits_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
-    assert relative_error(our_logits(tmp_path, backend=backend), expected) < 2e-4
+    assert relative_error(our_logits(tmp_path, backend=backend, lora=tmp_path), expected) < 2e-4
+    with pytest.raises(ModelError, match="holds both weights and an adapter; set lora=none"):
+        our_logits(tmp_path, backend=backend)
+    if backend == "transformers":
+        with pytest.raises(ModelError, match="transformers would apply the adapter"):
+            our_logits(tmp_path, backend=backend, lora="none")
+    else:
+        assert our_logits(tmp_path, backend=backend, lora="none").equal(our_logits(base(seed=1)[0], backend=backend))
+
+
+def test_unsloths_notes_change_nothing(adapter, tmp_path):
+    config = shutil.copytree(adapter[0], tmp_path / "noted") / "adapter_config.json"
+    config.write_text(config.read_text().replace("{", '{"unsloth_training_method": "qlora",', 1))
+    assert our_logits(config.parent).equal(our_logits(adapter[0]))
 
 
 def test_a_wrappers_other_towers_are_passed_over(tmp_path):

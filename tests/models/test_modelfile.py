@@ -2,10 +2,11 @@ import pytest
 
 from sooner import LLM, SamplingParams
 from sooner.errors import ModelError
+from sooner.models.registry import families
 from sooner.models.sources import inspect_model, read_rules
 from sooner.options import Options
-from support.gguf_models import convert, save
-from support.tiny import CHAT_TEMPLATE
+from support.gguf_models import FIXED, convert, save
+from support.tiny import CHAT_TEMPLATE, save_tiny_model
 
 GO_TEMPLATE = b"<|im_start|>user\n{{ .Prompt }}<|im_end|>"
 QUESTION = {"role": "user", "content": "Hi"}
@@ -89,3 +90,39 @@ def test_gguf_and_safetensors_draft_for_each_other(stores, files, model):
         with LLM(target, draft=["none", draft], **options) as llm:
             [reply] = llm.chat([QUESTION], GREEDY)
         assert reply.stats.tokens_per_step > 2.5
+
+
+GEMMA4_TURNS = (
+    "<|turn>system\nS<turn|>\n<|turn>user\nQ<turn|>\n<|turn>model\nA<turn|>\n<|turn>user\nR<turn|>\n<|turn>model\n"
+)
+STAND_INS = [
+    (
+        ("gemma3_text", 0, {"template": b"<start_of_turn>user\n{{ .Prompt }}"}),
+        "<start_of_turn>user\nS\n\nQ<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
+        "<start_of_turn>user\nR<end_of_turn>\n<start_of_turn>model\n",
+    ),
+    (("gemma4_text", 0, {"config": {"renderer": "gemma4"}}), GEMMA4_TURNS),
+    (("gemma4_text", 1, {"config": {"renderer": "gemma4"}}), f"{GEMMA4_TURNS}<|channel>thought\n<channel|>"),
+    (
+        ("gpt_oss", 0, {"template": b"<|start|>system<|message|>{{ .System }}"}),
+        "every message.<|end|><|start|>developer<|message|># Instructions\n\nS\n\n<|end|>"
+        "<|start|>user<|message|>Q<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>A<|end|><|start|>user<|message|>R<|end|><|start|>assistant",
+    ),
+]
+
+
+@pytest.mark.parametrize(("pulled", "expected"), STAND_INS)
+def test_ollamas_own_files_get_their_familys_template(stores, tmp_path, pulled, expected):
+    kind, sample, layers = pulled
+    save_tiny_model(tmp_path / "hf", kind, **[*families()[kind][0].samples.values()][sample] | FIXED.get(kind, {}))
+    metadata, tensors = convert(tmp_path / "hf")
+    del metadata["tokenizer.chat_template"]
+    if kind == "gemma3_text":
+        metadata |= {"tokenizer.ggml.add_padding_token": False, "gemma3.final_logit_softcapping": 30.0}
+    stores.pull("library/own/1m", model=save(tmp_path / "own.gguf", metadata, tensors).read_bytes(), **layers)
+    source = inspect("own:1m")
+    roles = zip(("system", "user", "assistant", "user"), "SQAR", strict=True)
+    tokens = source.tokenizer.encode_chat([{"role": role, "content": text} for role, text in roles])
+    assert source.tokenizer.decode(tokens).endswith(expected)
+    assert kind != "gemma3_text" or source.architecture.config.get("final_logit_softcapping") is None

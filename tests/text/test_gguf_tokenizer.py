@@ -178,6 +178,10 @@ def test_where_sentencepiece_adds_a_space(load, stored, expected):
     assert spell(load(sentencepiece(**stored)), " a</s>b</s> b") == ["<s>", *expected.split()]
 
 
+def test_gemma_adds_none_though_ollamas_files_do_not_say_so(load):
+    assert spell(load(sentencepiece(), **{"general.architecture": "gemma3"}), "a</s>b") == ["<s>", "a", "</s>", "b"]
+
+
 def test_gemma3s_runs_of_spaces_are_restored(load):
     added = [("  ", USER_DEFINED), ("   ", USER_DEFINED), ("<b>", USER_DEFINED)]
     tokenizer = load(sentencepiece(("▁a", "▁", "a"), added=added, add_space_prefix=False))

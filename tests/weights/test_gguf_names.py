@@ -6,6 +6,7 @@ from huggingface_hub import constants
 
 from sooner.errors import ModelError, OptionError
 from sooner.speculation.draft_choices import ModelChoice, read_draft_option
+from sooner.weights import gguf_names
 from sooner.weights.folder import find_model, find_tokenizer, model_name
 from support.stores import write
 
@@ -239,3 +240,9 @@ def test_a_bare_draft_is_a_drafter_or_ollamas(stores):
     for text, remedy in [("ngam", "did you mean 'ngram'"), ("qwen3:8b,tree=true", "write qwen3:8b:tree=true")]:
         with pytest.raises(OptionError, match=remedy):
             read_draft_option(text)
+
+
+@pytest.mark.parametrize("tag", [None, "q4_k_m", "coder-q4_k_m"])
+def test_a_quantisation_that_is_there_whole_and_in_parts(tag):
+    names = ["coder-q4_k_m.gguf", "coder-q8_0.gguf", *gguf_names.parts("coder-q4_k_m-00001-of-00002.gguf")]
+    assert gguf_names.choose("org/coder", names, tag) == "coder-q4_k_m.gguf"

@@ -63,7 +63,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--data-parallel-size": (("1",), "use --replicas"),
     "--quantization": (("None",), "drop it, since config.json tells; --weights int8 rounds a model in floats"),
     "--kv-cache-dtype": (("auto",), "drop it, and size the pool with --kv-cache-gb"),
-    "--load-format": (("auto", "safetensors"), "use safetensors weights"),
+    "--load-format": (("auto", "safetensors", "gguf"), "use safetensors or GGUF weights"),
     "--tokenizer-mode": (("auto", "hf"), "use a model that has a tokenizer.json"),
     "--task": (("auto", "generate"), "drop it: only generation is served"),
     "--runner": (("auto", "generate"), "drop it: only generation is served"),
@@ -73,7 +73,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--hf-token": ((), "set HF_TOKEN"),
     "--config": ((), "pass its entries as flags"),
 }
-_STORED_METHODS = ("awq", "gptq", "compressed-tensors", "mxfp4")
+_STORED_METHODS = ("awq", "gptq", "compressed-tensors", "mxfp4", "gguf")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmMgG]?)")
 
 
@@ -89,7 +89,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         if reason := _IGNORED_SWITCHES.get(flag) or _IGNORED.get(group):
             logger.warning("%s is ignored: %s", flag, reason)
         elif flag == "--quantization" and str(value).removesuffix("_marlin") in _STORED_METHODS:
-            logger.warning("%s is ignored: config.json tells how the weights are stored", flag)
+            logger.warning("%s is ignored: the model's files tell how the weights are stored", flag)
         elif flag in _REFUSED:
             if value not in _REFUSED[flag][0]:
                 raise OptionError(f"{flag} is not supported; {_REFUSED[flag][1]}")

@@ -84,7 +84,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     # Without a tokenizer for the target, there is none to compare a draft model's with.
     fallback = None if tokenizer.vocab_size else tokenizer
     small = [choice for choice in choices.models if choice not in learned]
-    draft_options = replace(options, ignore_settings=ALL_SETTINGS, lora=None)  # Only the target shapes the text.
+    draft_options = replace(options, ignore_settings=ALL_SETTINGS, lora="none")  # Only the target shapes the text.
     drafts = [inspect_model(choice.model, choice.weights, draft_options, fallback) for choice in small]
     for draft in drafts:
         check_tokenizers(target, draft)

@@ -136,5 +136,6 @@ def _inspect(path: Path) -> Native:
 
 def _check_settings(stored: Stored) -> None:
     if manifest := ollama.manifest_of(stored.name, stored.path):
-        modelfile.check_template(manifest, (), has_jinja=bool(StoredTokenizer(stored.path).templates))
+        template = StoredTokenizer(stored.path).templates or modelfile.stand_in_template(manifest, stored.path)
+        modelfile.check_template(manifest, (), has_jinja=bool(template))
         modelfile.with_parameters(GenerationDefaults.from_settings({}, {}, stored.name), manifest, ())

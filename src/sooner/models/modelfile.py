@@ -2,13 +2,16 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sooner.errors import ModelError
 from sooner.models.generation import GenerationDefaults, refuse_setting
 from sooner.options import ALL_SETTINGS
 from sooner.text.chat_template import Opening
+from sooner.text.gguf.stand_ins import find_stand_in
 from sooner.weights import ollama
+from sooner.weights.gguf.header import read_header
 
 _RENAMED = {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens", "stop": "stop_strings"}
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -52,6 +55,10 @@ def read_opening(manifest: ollama.Manifest, ignored: Collection[str]) -> Opening
     return Opening(manifest.text("system") if "system" in wanted else "", messages)
 
 
+def stand_in_template(manifest: ollama.Manifest, file: Path) -> str | None:
+    return find_stand_in(read_header(file).metadata, _template(manifest), str(manifest.config.get("renderer") or ""))
+
+
 def check_template(manifest: ollama.Manifest, ignored: Collection[str], *, has_jinja: bool) -> None:
     """Ollama's templates are Go. The Jinja one of the GGUF file stands in, unless the TEMPLATE was changed."""
     if "template" in ignored or ALL_SETTINGS in ignored:
@@ -64,7 +71,8 @@ def check_template(manifest: ollama.Manifest, ignored: Collection[str], *, has_j
         cause = f"has its own TEMPLATE, not that of {parent.name}"
     else:
         return
-    remedy = "give a Jinja one as chat_template, or set ignore_settings=template to run without it"
+    others = "ignore_settings=template to run with the file's" if has_jinja else "tokenizer to its original on the Hub"
+    remedy = f"give a Jinja one as chat_template, or set {others}"
     raise ModelError(f"{manifest.name} {cause}; {remedy}")
 
 

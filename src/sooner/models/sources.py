@@ -26,7 +26,8 @@ from sooner.text.tokenizer import Tokenizer
 from sooner.weights import ollama
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model, find_tokenizer, model_name
-from sooner.weights.lora.adapter import Adapter, find_adapted
+from sooner.weights.hub import ADAPTER_CONFIG
+from sooner.weights.lora.adapter import NO_ADAPTER, Adapter, find_adapted
 
 logger = logging.getLogger("sooner")
 
@@ -83,6 +84,8 @@ def inspect_model(
     needs_native = needs_native or weights in QUANTISED or options.tensor_parallel > 1
     if architecture and not needs_native and _is_faster_on_transformers(architecture, folder, options):
         architecture = None
+    if architecture is None and adapter is None and (folder / ADAPTER_CONFIG).exists():
+        raise ModelError(f"transformers would apply the adapter in {model_name(folder)}; use a folder without it")
     if architecture is None and weights in QUANTISED:
         raise OptionError(
             f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
@@ -107,10 +110,13 @@ def inspect_model(
 
 
 def _with_modelfile(source: Source, manifest: ollama.Manifest, options: Options) -> Source:
-    ignored = options.ignore_settings
+    ignored, tokenizer = options.ignore_settings, source.tokenizer
+    assert source.folder
+    if not tokenizer.has_chat_template and (stand_in := modelfile.stand_in_template(manifest, source.folder)):
+        tokenizer = tokenizer.with_template(stand_in)
     if options.chat_template is None:
-        modelfile.check_template(manifest, ignored, has_jinja=source.tokenizer.has_chat_template)
-    tokenizer = source.tokenizer.with_opening(modelfile.read_opening(manifest, ignored))
+        modelfile.check_template(manifest, ignored, has_jinja=tokenizer.has_chat_template)
+    tokenizer = tokenizer.with_opening(modelfile.read_opening(manifest, ignored))
     defaults = modelfile.with_parameters(source.defaults, manifest, ignored)
     return replace(source, name=manifest.name, tokenizer=tokenizer, defaults=defaults)
 
@@ -184,7 +190,7 @@ def _inspect_loaded(module: Any, weights: str | None, options: Options, tokenize
     name = getattr(module, "name_or_path", None) or type(module).__name__
     if not hasattr(module, "generation_config") or getattr(module.config, "is_encoder_decoder", False):
         raise ModelError(f"{type(module).__name__} is no causal language model; load one with AutoModelForCausalLM")
-    if options.lora is not None:
+    if options.lora not in (None, NO_ADAPTER):
         raise OptionError("a loaded model runs as it is; apply the adapter with PEFT, or give the model's name instead")
     if weights not in (None, "auto"):
         raise OptionError(f"a loaded model runs as it is; drop weights={weights}, or give its name or folder instead")

@@ -42,9 +42,10 @@ def files_in(folder: Path) -> list[str]:
 
 
 def models(names: Iterable[str]) -> list[str]:
-    """The first file of each."""
+    """The first file of each. One that is there both whole and in parts counts once, whole."""
     files = (first_part(name) for name in names if is_gguf(name) and not _COMPANION.search(name))
-    return sorted({name for name in files if "imatrix" not in name.lower() or quantisation(name)})
+    found = {name for name in files if "imatrix" not in name.lower() or quantisation(name)}
+    return sorted(name for name in found if not (_PART.search(name) and _PART.sub("", name) in found))
 
 
 def quantisation(name: str) -> str:

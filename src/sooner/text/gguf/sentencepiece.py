@@ -13,7 +13,8 @@ def build_sentencepiece(stored: StoredTokenizer) -> tokenizers.Tokenizer:
     unknown = {"unk_token": stored.pieces[stored.named["unk_token"]]} if "unk_token" in stored.named else {}
     backend = make_bpe(stored, merges, byte_fallback=True, fuse_unk=True, **unknown)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    has_prefix = stored.setting("add_space_prefix", not is_gemma4)
+    is_gemma = is_gemma4 or stored.architecture.startswith("gemma")  # Ollama's files do not say that it has none.
+    has_prefix = stored.setting("add_space_prefix", not is_gemma)
     scheme = stored.setting("metaspace.prepend_scheme", "") if has_prefix else "never"
     if scheme not in ("", "never", "first", "always"):
         raise stored.unsupported(f"the prepend_scheme {scheme!r:.40}, which is not supported")

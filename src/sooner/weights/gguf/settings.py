@@ -202,7 +202,10 @@ def gemma3(keys: Keys) -> Settings:
     # No key holds this. Only the 27B differs from the size of a head.
     width = settings["hidden_size"] // settings["num_attention_heads"]
     settings["query_pre_attn_scalar"] = width if keys.layers == _GEMMA3_27B_LAYERS else settings["head_dim"]
-    return _gemma(keys, settings)
+    settings = _gemma(keys, settings)
+    if is_ollamas:  # Its 1B names a cap that no Gemma 3 has, and which its runner passes over.
+        settings["final_logit_softcapping"] = None
+    return settings
 
 
 def gemma4(keys: Keys) -> Settings:

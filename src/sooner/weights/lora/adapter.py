@@ -14,6 +14,7 @@ from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 Name = str | os.PathLike[str]
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+NO_ADAPTER = "none"
 _MODEL_WEIGHTS = {SINGLE_FILE, SHARD_INDEX, PICKLED_FILE}
 _SHAPING_FILES = (
     *(hub.ADAPTER_CONFIG, ADAPTER_WEIGHTS, hub.GENERATION_CONFIG),
@@ -49,15 +50,22 @@ class Adapter:
 def find_adapted(model: Name, lora: Name | None, progress: bool) -> tuple[Name, Path, Adapter | None]:
     """The base model's name, where its small files are, and its adapter. `model` may itself name an adapter."""
     folder = find_model(model, weights=False, progress=progress)
+    if lora == NO_ADAPTER:
+        return model, folder, None
     if not (folder / hub.ADAPTER_CONFIG).exists():
         return model, folder, None if lora is None else find_adapter(lora, progress)
+    if _holds_model(model, folder):
+        if lora is None:  # Nothing tells whether it has been merged into them.
+            raise ModelError(
+                f"{model_name(folder)} holds both weights and an adapter; "
+                f"set lora={NO_ADAPTER} if it is merged into them already, or lora={model} to apply it"
+            )
+        return model, folder, find_adapter(lora, progress)
     if lora is not None:
         raise OptionError(
             f"{model_name(folder)} holds an adapter, and an engine takes one; drop lora, or give the base"
         )
     adapter = find_adapter(model, progress, folder)
-    if _holds_model(model, folder):
-        return model, folder, adapter
     remedy = f"give the base model, with lora={model}"
     if not (base := adapter.config.base):
         raise ModelError(f"the adapter {adapter.name} names no base_model_name_or_path; {remedy}")

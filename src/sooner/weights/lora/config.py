@@ -63,7 +63,10 @@ class LoraConfig:
         odd = ["peft_type"] * (str(stored.get("peft_type")).upper() != "LORA")
         odd += ["task_type"] * (stored.get("task_type") not in (None, "CAUSAL_LM"))
         odd += ["init_lora_weights"] * (str(stored.get("init_lora_weights")).lower() not in _PLAIN_STARTS)
-        if name := next(iter(odd + [key for key, value in stored.items() if value and key not in _KNOWN]), None):
+        unknown = [
+            key for key, value in stored.items() if value and key not in _KNOWN and not key.startswith("unsloth_")
+        ]
+        if name := next(iter(odd + unknown), None):
             error = unsupported(self._folder, f"has {name:.60}={stored.get(name)!r:.60}")
             raise error if odd else ModelError(f"{error}, or remove the key if it is only a note")
         for name in ("use_dora", "use_rslora", "ensure_weight_tying"):
