@@ -73,9 +73,10 @@ def start(mode: str, weights: str, trial: Trial, arguments: argparse.Namespace) 
     return harness.serving(model, *flags, "--draft", "none" if is_plain else draft)
 
 
-def contestants(round_number: int, trial: Trial, earlier: list[dict[str, Any]]) -> Iterator[str]:
+def contestants(round_number: int, trial: Trial, peer: LlamaCpp, earlier: list[dict[str, Any]]) -> Iterator[str]:
     tried = [one for one in earlier if one["round"] == 0 and one["mode"] != "Sooner"]
-    modes = [max(tried, key=lambda one: one["total_tok_s"])["mode"]] if round_number else trial.modes
+    candidates = [mode for mode in peer.MODES if mode.partition(",")[0] in trial.modes]
+    modes = [max(tried, key=lambda one: one["total_tok_s"])["mode"]] if round_number else candidates
     yield from ["Sooner", *modes] if round_number % 2 else [*modes, "Sooner"]
 
 
@@ -106,7 +107,7 @@ def main() -> None:
                     )
                 lines = map(json.loads, arguments.results.read_text().splitlines())
                 earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
-                for mode in contestants(round_number, trial, earlier):
+                for mode in contestants(round_number, trial, arguments.llama_cpp, earlier):
                     if any((one["round"], one["mode"]) == (round_number, mode) for one in earlier):
                         continue
                     with start(mode, weights, trial, arguments) as url:

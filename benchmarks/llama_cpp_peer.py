@@ -66,6 +66,7 @@ class IkLlamaCpp(LlamaCpp):
     _SUFFIX = "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=5"
     MODES: ClassVar = {
         "plain": "-rtr --jinja",
+        "plain, no flash attention": "-rtr --jinja -fa off",
         "short n-gram": f"-rtr --jinja {_SUFFIX}",
         "draft model": f"-rtr --jinja {_DRAFT}",
         "both": f"-rtr --jinja {_SUFFIX} {_DRAFT}",
