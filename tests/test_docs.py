@@ -18,6 +18,7 @@ from sooner.models.config import Config
 from sooner.models.devices import explain_gpu_gaps
 from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
+from support.gguf_models import convert, save
 from support.servers import Server
 from support.tiny import save_tiny_model, tiny_settings
 
@@ -70,6 +71,7 @@ def workspace(models, tmp_path, monkeypatch):
     entries = "".join(json.dumps({"prompt": word, "response": "Yes.", "max_tokens": 8}) + "\n" for word in "abcd")
     for name in ("prompts.jsonl", "traces.jsonl", "question.txt"):
         Path(name).write_text(entries)
+    save(Path("model-Q4_K_M.gguf"), *convert(models / "llama"))
     Path("reviews.csv").write_text("customer,review\nAnn,Good\n")
     Path("schema.json").write_text('{"type": "boolean"}')
 

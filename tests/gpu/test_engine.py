@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sooner import LLM, SamplingParams
+from sooner import LLM, ModelError, SamplingParams
 from sooner.backends.base import KvSpec
 from sooner.backends.gpu import attention
 from sooner.backends.gpu.store import GpuKvStore
@@ -72,7 +72,13 @@ def test_a_step_has_one_transfer_for_drafting_and_one_for_verifying(load, shallo
     assert len(transfers) == 1 + 2 * 2
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_dflash2_is_refused_by_name(load, model, tmp_path):
+    drafter = save_drafter(tmp_path / "second", "dflash2", num_target_layers=None)
+    with pytest.raises(ModelError, match=r"lack the convolutions of .*; use device=cpu"):
+        load(model, backend="triton", draft=f"{drafter}:layers=[0,1,2]")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "dflash2"])
 def test_learned_drafters_guess_as_on_the_reference(load, model, tmp_path, kind):
     options = {
         "draft": [

@@ -99,7 +99,13 @@ def test_training_and_inference_give_the_same_logits(target, trained, tmp_path):
     assert_training_matches_inference(target, trained, tmp_path)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_dflash2_is_not_fine_tuned(command, tmp_path, capsys):
+    start = save_drafter(tmp_path / "start", "dflash2", aux_hidden_state_layer_ids=[0, 1, 3])
+    assert execute(command(tmp_path / "tuned", "--init", start)) == 2
+    assert "is no EAGLE-3, DFlash or DSpark drafter" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "dflash2"])
 def test_other_layouts_are_fine_tuned_and_keep_their_vocabulary(target, command, tmp_path, kind):
     layers = {"aux_hidden_state_layer_ids": [0, 1, 3], "num_target_layers": None, "sliding_window": 5}
     start = save_drafter(tmp_path / "start", kind, **layers)

@@ -163,7 +163,8 @@ def test_an_adapter_is_fetched_and_then_runs_offline(hub, tmp_path, monkeypatch,
     hub.files = {path.name: path.read_bytes() for path in paths}
     for is_offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
-        for model, lora in ((tmp_path / "base", "org/model"), ("org/model", None)):
+        own = "org/model" if "model.safetensors" in beside else None
+        for model, lora in ((tmp_path / "base", "org/model"), ("org/model", own)):
             assert relative_error(our_logits(model, lora=lora), expected) < 2e-4
 
 
