@@ -102,9 +102,7 @@ def main() -> None:
             for name in arguments.trials:
                 trial = TRIALS[name]
                 if arguments.draft == "auto" and len(trial.modes) > 1:
-                    trial = trial._replace(
-                        modes=tuple(filter(arguments.llama_cpp.MODES.__contains__, WITHOUT_DRAFT_MODEL))
-                    )
+                    trial = trial._replace(modes=WITHOUT_DRAFT_MODEL)
                 lines = map(json.loads, arguments.results.read_text().splitlines())
                 earlier = [one for one in lines if (one["trial"], one["weights"]) == (name, weights)]
                 for mode in contestants(round_number, trial, arguments.llama_cpp, earlier):

@@ -28,7 +28,7 @@ class LlamaCpp:
     }
 
     def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+        self._folder = Path(folder).absolute()
 
     def file(self, weights: str) -> Path:
         return self._folder / f"{FORMATS.get(weights, weights)}.gguf"
@@ -44,7 +44,9 @@ class LlamaCpp:
         flags = [self.file("draft") if word == "DRAFT" else word for word in self.MODES[mode].split()]
         context = max(4096, 512 * slots)
         command = self._command("llama-server", weights, "--port", port, "-np", slots, "-c", context, *flags)
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=self._folder
+        ) as process:
             try:
                 url = f"http://127.0.0.1:{port}"
                 while not _is_ready(url):
