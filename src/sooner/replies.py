@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -59,6 +59,17 @@ class Logprob:
 
 Logprobs = dict[int, Logprob]
 """At one position, by token id: the token that stands there, then the likeliest ones."""
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it stands among a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 @dataclass(slots=True)

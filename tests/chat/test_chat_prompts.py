@@ -2,6 +2,7 @@
 
 import pytest
 
+from sooner import SamplingParams
 from sooner.chat.prompter import Prompter
 from sooner.chat.protocol import ChatRequest
 from sooner.text.tokenizer import Tokenizer
@@ -13,7 +14,7 @@ TEMPLATE = "{{ enable_thinking | default('unset') }}{% for message in messages %
 @pytest.fixture(scope="module")
 def render(model):
     prompter = Prompter(Tokenizer.from_folder(model).with_template(TEMPLATE), 512)
-    return lambda **body: prompter.render(ChatRequest.model_validate(body))[1].text
+    return lambda **body: prompter.render(ChatRequest.model_validate(body).to_job(SamplingParams()))[1].text
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_speculative_config(flags, config, more, drafters, verifier):
         ("--enable-lora --lora-modules a=org/a b=org/b", "one adapter"),
         ("--lora-modules org/a", "NAME=PATH"),
         ("--api-key ''", "key is empty"),
-        ("--tool-call-parser mistral", "hermes"),
+        ("--tool-call-parser jamba", "hermes"),
         ("--speculative-config {", "not valid JSON"),
         ("""--speculative-config '{"method": "medusa"}'""", "'medusa' is not available"),
         ("""--speculative-config '{"method": "ngram", "num_speculative_token": 2}'""", "did you mean"),

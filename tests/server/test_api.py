@@ -51,8 +51,12 @@ def both_ways(server, **options):
             assert "".join(getattr(delta, field, None) or "" for delta in deltas) == (
                 getattr(message, field, None) or ""
             )
-        calls = [(call.index, call.function.model_dump()) for delta in deltas for call in delta.tool_calls or ()]
-        assert calls == list(enumerate(call.function.model_dump() for call in message.tool_calls or ()))
+        calls = {}
+        for call in (call for delta in deltas for call in delta.tool_calls or ()):
+            calls.setdefault(call.index, {"name": call.function.name, "arguments": ""})["arguments"] += (
+                call.function.arguments
+            )
+        assert calls == dict(enumerate(call.function.model_dump() for call in message.tool_calls or ()))
         if choice.logprobs:
             assert [entry for part in parts[1:] for entry in part.logprobs.content] == choice.logprobs.content
     return whole

@@ -69,8 +69,8 @@ class EngineRun(Run):
 
     def _prepare(self, task: Task) -> Request:
         try:
-            job = Entry(task.prompt, task.params, task.shaping).job(self._prompter)
-            return self._engine.prepare(job.tokens, job.params)
+            prepared = Entry(task.prompt, task.params, task.shaping).prepare(self._prompter)
+            return self._engine.prepare(prepared.tokens, prepared.params)
         except RequestError as error:
             raise RequestError(f"line {task.line}: {error}") from None
 

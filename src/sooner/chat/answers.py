@@ -1,61 +1,100 @@
-"""Tells a chat's reasoning, content and tool calls apart."""
+"""Turns a reply's tokens into events."""
 
-import secrets
-from collections.abc import Iterable, Set
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Iterable, Sequence
 
+from sooner.chat.job import Tool
 from sooner.replies import Piece, Reply
-from sooner.text.reasoning import ReasoningSplitter
-from sooner.text.tokenizer import Tokenizer
-from sooner.text.tool_calls import ToolCall, ToolParser
+from sooner.sampling.params import SamplingParams
+from sooner.text.detokenizer import Detokenizer
+from sooner.text.events import CallBroken, CallEnd, CallStart, Event, Finish, joined
+from sooner.text.formats.cursor import Cursor
+from sooner.text.formats.schemas import Schema
+from sooner.text.formats.scribe import Scribe
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 
-class Parts(NamedTuple):
-    reasoning: str
-    content: str
-    calls: list[ToolCall]
-
-
-def describe_call(call: ToolCall) -> dict[str, Any]:
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
-
-
-@dataclass
 class AnswerReader:
     """It reads one reply, piece by piece or whole."""
 
-    tokenizer: Tokenizer
-    splitter: ReasoningSplitter | None
-    tool_parser: ToolParser | None
-    shown_tags: Set[int]
-    """If there are any, the request spells out all special tokens, and the others are dropped here."""
-    several_calls: bool
-    reasoning_tokens: int = 0
-    calls: int = 0
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: ChatPrompt,
+        params: SamplingParams,
+        tools: Sequence[Tool] = (),
+        *,
+        several_calls: bool = True,
+    ) -> None:
+        outline = prompt.outline.under(params)
+        self.reasoning_tokens = 0
+        self._marker = _Marker(tokenizer, ChatPrompt(prompt[-8:], outline), params)
+        self._cursor = Cursor(outline.marks)
+        schemas = {tool.name: Schema(tool.parameters) for tool in tools}
+        self._scribe = Scribe(outline.marks, schemas, shows_reasoning=outline.format.thinking is not None)
+        self._parser = outline.format.read(self._cursor, self._scribe, is_reasoning=outline.reasoning == "open")
+        self._several_calls = several_calls
+        self._has_called = self._is_in_extra_call = False
 
-    def push(self, piece: Piece) -> Parts:
-        tokens = () if piece.token_id is None else (piece.token_id,)
-        parts = self._read(self._drop_special(piece.text, tokens, self.shown_tags), final=piece.reply is not None)
-        self.reasoning_tokens += bool(self.splitter and self.splitter.is_inside)
-        return parts
+    def push(self, pieces: Iterable[Piece]) -> list[Event]:
+        """The events that are now certain. After a reply's last piece, they end with `Finish`."""
+        events: list[Event] = []
+        for piece in pieces:
+            events += self._read(() if piece.token_id is None else (piece.token_id,), piece.text, piece.reply)
+            self.reasoning_tokens += self._scribe.is_reasoning and piece.token_id is not None
+        return joined(events)
 
-    def read(self, reply: Reply) -> Parts:
-        return self._read(self._drop_special(reply.text, reply.token_ids, self.shown_tags), final=True)
+    def read(self, reply: Reply) -> list[Event]:
+        return joined(self._read(reply.token_ids, reply.text, reply))
 
-    def whole_text(self, reply: Reply) -> str:
-        """Without the special tokens that were spelled out only for the parsers."""
-        return self._drop_special(reply.text, reply.token_ids, frozenset())
+    def _read(self, tokens: Iterable[int], text: str, reply: Reply | None) -> list[Event]:
+        self._cursor.add(self._marker.mark(tokens, text, is_last=reply is not None))
+        if reply:
+            self._cursor.has_ended, self._cursor.is_cut = True, reply.finish_reason != "stop"
+        next(self._parser, None)
+        events = [event for event in self._scribe.events if self._is_wanted(event)]
+        self._scribe.events.clear()
+        if reply:
+            reason = reply.finish_reason
+            events.append(Finish("tool_calls" if self._has_called and reason == "stop" else reason, reply))
+        return events
 
-    def _read(self, text: str, *, final: bool) -> Parts:
-        thought, text = self.splitter.push(text, final=final) if self.splitter else ("", text)
-        text, calls = self.tool_parser.push(text, final=final) if self.tool_parser else (text, [])
-        calls = calls if self.several_calls else calls[: 1 - self.calls]
-        self.calls += len(calls)
-        return Parts(thought, text, calls)
+    def _is_wanted(self, event: Event) -> bool:
+        if isinstance(event, CallStart):
+            self._is_in_extra_call = self._has_called and not self._several_calls
+        is_wanted = not self._is_in_extra_call
+        if isinstance(event, CallEnd | CallBroken):
+            self._has_called |= isinstance(event, CallEnd)
+            self._is_in_extra_call = False
+        return is_wanted
 
-    def _drop_special(self, text: str, tokens: Iterable[int], kept: Set[int]) -> str:
-        for token in sorted(set(tokens) - kept) if self.shown_tags else ():
-            if self.tokenizer.is_special(token):
-                text = text.replace(self.tokenizer.token_bytes(token).decode(errors="replace"), "")
-        return text
+
+class _Marker:
+    """Marks the reply's text where its tokens are markers. The text lags behind them near a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: ChatPrompt, params: SamplingParams) -> None:
+        self._marks = prompt.outline.marks
+        self._spellings = {token: marker for marker, token in self._marks.ids.items()}
+        self._decoder = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
+        self._decoded = self._passed = 0
+        self._markers: deque[tuple[int, str]] = deque()
+        """Each with the place in the text at which it ends."""
+        self._held = ""
+
+    def mark(self, tokens: Iterable[int], text: str, *, is_last: bool) -> str:
+        for token in tokens if self._spellings else ():
+            self._decoded += len(self._decoder.push(token))
+            if token in self._spellings:
+                self._markers.append((self._decoded, self._spellings[token]))
+        text, parts, start = self._held + text, [], 0
+        certain = len(text)
+        while self._markers:
+            end, marker = self._markers[0]
+            if (end := end - self._passed) > len(text):
+                certain = len(text) if is_last else min(len(text), end - len(marker))
+                break
+            parts += [text[start : end - len(marker)], self._marks.mark(marker)]
+            start = end
+            self._markers.popleft()
+        self._held, self._passed = text[certain:], self._passed + certain
+        return "".join([*parts, text[start:certain]])

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sooner.chat.errors import BodyError, explain
-from sooner.chat.prompter import ChatJob, Prompter
+from sooner.chat.prompter import Prepared, Prompter
 from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.chat.sampling import FOREIGN_KEYS, read_params
 from sooner.data import Record
@@ -39,12 +39,12 @@ class Entry:
     shaping: dict[str, Any] = field(default_factory=dict)
     """Its `tools`, `chat_template_kwargs` and the like."""
 
-    def job(self, prompter: Prompter) -> ChatJob:
+    def prepare(self, prompter: Prompter) -> Prepared:
         body = _body(self.prompt, self.shaping)
         if isinstance(body, ChatRequest):
-            return prompter.chat(body, self.params)
-        [tokens], params = prompter.completion(body, self.params)
-        return ChatJob(tokens, params, {"prompt": self.prompt}, prompter.plain_reader)
+            return prompter.chat(body.to_job(self.params))
+        [prompt] = body.prompts
+        return prompter.completion(prompt, self.params, body.add_special_tokens)
 
 
 def read_entry(record: Record, framing: Framing, defaults: SamplingParams) -> Entry:

@@ -1,124 +1,101 @@
-"""From a request's body to a prompt's token ids and options. This work is slow, and stays off the event loop."""
+"""From a job to a prompt's token ids and options. This work is slow, and stays off the event loop."""
 
 import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sooner.chat.answers import AnswerReader
 from sooner.chat.errors import BodyError
-from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape, check_schema_size
-from sooner.chat.protocol import ChatRequest, CompletionRequest, Conversation, Message, Tool, text_of
+from sooner.chat.job import ChatJob
+from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape
+from sooner.chat.tools import call_grammar, callable_tools, fixed_texts
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.structure import StructuredOutputs
-from sooner.text import reasoning, tool_calls
 from sooner.text.spelled_tools import spell_out_tools
 from sooner.text.substitutes import MaskedText
-from sooner.text.tokenizer import Tokenizer
-from sooner.text.tool_styles import STYLES, detect_style
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
+
+EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 8192}
+"""The reasoning's budget at each effort, for a template that knows no efforts."""
 
 
 @dataclass(frozen=True)
-class ChatJob:
+class Prepared:
     tokens: list[int]
     params: SamplingParams
     asked: dict[str, Any]
     """The prompt, as a recording holds it."""
-    new_reader: Callable[[], AnswerReader]
-    """Each of the `n` replies needs its own."""
+    new_reader: Callable[[], AnswerReader] | None = None
+    """For a chat. Each of the `n` replies needs its own."""
 
 
 class Prompter:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        max_model_len: int,
-        *,
-        tool_style: str | None = None,
-        splits_reasoning: bool = True,
-        template_kwargs: Mapping[str, Any] | None = None,
+        self, tokenizer: Tokenizer, max_model_len: int, template_kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        """Without `tool_style`, the chat template's own applies."""
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
-        self._splits_reasoning = splits_reasoning
         self._template_kwargs = template_kwargs or {}
-        style = (tool_style or detect_style(tokenizer)) if tokenizer.template_mentions("tools") else None
-        self._template_takes_tools = style is not None
-        self._style = STYLES[style or "hermes"]
-        tags = (tool_calls.OPEN, tool_calls.CLOSE, reasoning.OPEN, reasoning.CLOSE)
-        self._tag_ids = {
-            tag: ids[0] for tag in tags if len(ids := tokenizer.encode(tag, add_special_tokens=False)) == 1
-        }
 
-    def chat(self, body: ChatRequest, params: SamplingParams) -> ChatJob:
-        """`params` are those that `read_params` gave for the body."""
-        params = self._encode_prediction(params)
-        functions = _callable_functions(body)
-        messages, prompt = self.render(body)
-        tokens = self.encode(prompt, body.add_special_tokens)
-        is_reasoning = self._splits_reasoning and reasoning.is_inside_reasoning(prompt.text[-64:])
-        structure = self._structure(body, functions, StructuredOutputs.from_option(params.structured_outputs))
-        if structure and is_reasoning and reasoning.CLOSE in self._tag_ids:
-            structure = replace(structure, starts_after=reasoning.CLOSE)
-        elif structure:
-            is_reasoning = False
-        shown_tags = self._special_tags(has_tools=bool(functions)) if params.skip_special_tokens else set()
-        params = replace(
-            params, structured_outputs=structure, skip_special_tokens=params.skip_special_tokens and not shown_tags
-        )
-        names = [function["name"] for function in functions]
+    def chat(self, job: ChatJob) -> Prepared:
+        tools = callable_tools(job)
+        asked, text = self.render(job)
+        prompt = self.encode(text, job.add_special_tokens)
+        assert isinstance(prompt, ChatPrompt)
+        params = replace(self._encode_prediction(job.params), thinking_token_budget=self._budget(job))
+        if grammar := call_grammar(job, tools, self._tokenizer):
+            params = replace(params, structured_outputs=grammar)
+            prompt.outline = replace(prompt.outline, has_call_grammar=True, may_call=True)
+        elif tools and not params.structured_outputs:
+            prompt.outline = replace(prompt.outline, may_call=True, fixed_texts=fixed_texts(tools, self._tokenizer))
+        elif job.tools and not tools:
+            params = self._without_calls(params)
+        new_reader = partial(AnswerReader, self._tokenizer, prompt, params, tools, several_calls=job.several_calls)
+        return Prepared(prompt, params, asked, new_reader)
 
-        def new_reader() -> AnswerReader:
-            splitter = reasoning.ReasoningSplitter(starts_inside=is_reasoning) if self._splits_reasoning else None
-            parser = self._style.parser(names) if names else None
-            return AnswerReader(self._tokenizer, splitter, parser, shown_tags, body.parallel_tool_calls)
+    def completion(self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool) -> Prepared:
+        tokens = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else list(prompt)
+        return Prepared(tokens, self._encode_prediction(params), {"prompt": prompt})
 
-        return ChatJob(tokens, params, {"messages": messages} | self._tools_beside(body), new_reader)
-
-    def completion(self, body: CompletionRequest, params: SamplingParams) -> tuple[list[list[int]], SamplingParams]:
-        """The token ids of each prompt."""
-        prompts = [self.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompts]
-        return prompts, self._encode_prediction(params)
-
-    def plain_reader(self) -> AnswerReader:
-        """For a completion, all of which is content."""
-        return AnswerReader(self._tokenizer, None, None, frozenset(), several_calls=False)
-
-    def render(self, body: Conversation) -> tuple[list[dict[str, Any]], MaskedText]:
-        """The messages as a recording holds them, and the prompt for `encode`."""
-        messages = [_plain_message(message) for message in body.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-        variables = {
-            "add_generation_prompt": body.add_generation_prompt,
-            "continue_final_message": body.continue_final_message,
-        }
-        for name in ("reasoning_effort", "documents"):
-            variables |= {} if getattr(body, name) is None else {name: getattr(body, name)}
-        if body.documents and not self._tokenizer.template_mentions("documents"):
+    def render(self, job: ChatJob) -> tuple[dict[str, Any], MaskedText]:
+        """The chat as a recording holds it, and the prompt for `encode`."""
+        messages = [_with_parsed_arguments(message) for message in job.messages]
+        spells_tools = not self._tokenizer.format.takes_tools
+        tools = [] if spells_tools and job.tool_choice == "none" else [tool.to_dict() for tool in job.tools]
+        variables = {"tools": tools or None, **self._variables(job)}
+        if variables.get("documents") and not self._tokenizer.template_mentions("documents"):
             raise BodyError("this model's chat template takes no documents; put them in a message", param="documents")
-        variables |= {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
-        variables = {**self._template_kwargs, **variables, **body.chat_template_kwargs}
-        spells_tools = not self._template_takes_tools
-        if spells_tools and getattr(body, "tool_choice", None) == "none":
-            tools = []
-        prompt = self._tokenizer.chat_prompt(messages, {"tools": tools or None, **variables}, spell_tools=spells_tools)
-        return spell_out_tools(messages, tools) if spells_tools else messages, prompt
+        prompt = self._tokenizer.chat_prompt(messages, variables, spell_tools=spells_tools)
+        if spells_tools:
+            return {"messages": spell_out_tools(messages, tools)}, prompt
+        return {"messages": messages} | ({"tools": tools} if tools else {}), prompt
 
     def encode(self, prompt: str | MaskedText, add_special_tokens: bool) -> list[int]:
         self._check_size("prompt", prompt if isinstance(prompt, str) else prompt.text)
         return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
-    def _tools_beside(self, body: ChatRequest) -> dict[str, Any]:
-        """The tools, for a recording, unless they are spelled out in the messages."""
-        are_separate = body.tools and self._template_takes_tools
-        return {"tools": [tool.model_dump(exclude_none=True) for tool in body.tools]} if are_separate else {}
+    def _variables(self, job: ChatJob) -> dict[str, Any]:
+        variables = dict(self._template_kwargs)
+        if job.effort is not None:
+            variables |= {"reasoning_effort": job.effort, "enable_thinking": job.effort != "none"}
+        if job.thinking is not None:
+            variables["enable_thinking"] = job.thinking
+        return variables | dict(job.template_variables)
 
-    def _special_tags(self, *, has_tools: bool) -> set[int]:
-        """The tags that the parsers need, and that would be skipped as special tokens."""
-        tags = [tool_calls.OPEN, tool_calls.CLOSE] if has_tools else []
-        tags += [reasoning.OPEN, reasoning.CLOSE] if self._splits_reasoning else []
-        return {token for tag, token in self._tag_ids.items() if tag in tags and self._tokenizer.is_special(token)}
+    def _budget(self, job: ChatJob) -> int | None:
+        """Where the template cannot do as the job asks, a budget does."""
+        if job.params.thinking_token_budget is not None:
+            return job.params.thinking_token_budget
+        if self._variables(job).get("enable_thinking") is False:
+            return None if self._tokenizer.template_mentions("enable_thinking") else 0
+        return None if self._tokenizer.template_mentions("reasoning_effort") else EFFORT_TOKENS.get(job.effort or "")
+
+    def _without_calls(self, params: SamplingParams) -> SamplingParams:
+        """The prompt keeps its tools, so that it stays in the cache, and the model may be tempted."""
+        token = self._tokenizer.marks.ids.get(self._tokenizer.format.calls.opening)
+        return params if token is None else replace(params, logit_bias={**(params.logit_bias or {}), token: -math.inf})
 
     def _encode_prediction(self, params: SamplingParams) -> SamplingParams:
         if isinstance(params.prediction, str):
@@ -134,47 +111,17 @@ class Prompter:
                 code="context_length_exceeded",
             )
 
-    def _structure(
-        self, body: ChatRequest, functions: list[dict[str, Any]], asked: StructuredOutputs | None
-    ) -> StructuredOutputs | None:
-        """A call if one is required. Otherwise the form asked for; if that is JSON, a call may take its place."""
-        schema = None
-        if body.tool_choice == "auto" and asked and (asked.json or asked.json_object):
-            schema = asked.json or '{"type": "object"}'
-        if not functions or (body.tool_choice == "auto" and schema is None):
-            return asked
-        several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-        grammar = self._style.grammar(functions, self._tokenizer, several=several, or_schema=schema)
-        check_schema_size(grammar, "tools")
-        return StructuredOutputs(grammar=grammar)
 
-
-def _callable_functions(body: ChatRequest) -> list[dict[str, Any]]:
-    functions = [tool.function.model_dump(exclude_none=True) for tool in body.tools]
-    if isinstance(body.tool_choice, Tool):
-        functions = [function for function in functions if function["name"] == body.tool_choice.function.name]
-    if not functions and body.tool_choice not in ("auto", "none"):
-        raise BodyError(
-            "tool_choice asks for a function that is not among the tools; add it there", param="tool_choice"
-        )
-    return [] if body.tool_choice == "none" else functions
-
-
-def _plain_message(message: Message) -> dict[str, Any]:
-    plain = {
-        **(message.model_extra or {}),
-        "role": message.role,
-        "content": text_of(message.content) or message.refusal,
-    }
+def _with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
     calls = [
         {
-            "id": call.id,
+            "id": call.get("id"),
             "type": "function",
-            "function": {"name": call.function.name, "arguments": _parsed(call.function.arguments)},
+            "function": {"name": call["function"]["name"], "arguments": _parsed(call["function"]["arguments"])},
         }
-        for call in message.tool_calls
+        for call in message.get("tool_calls") or ()
     ]
-    return plain | {"tool_calls": calls} if calls else plain
+    return {**message, "tool_calls": calls} if calls else dict(message)
 
 
 def _parsed(arguments: Any) -> Any:

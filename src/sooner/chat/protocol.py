@@ -4,11 +4,13 @@ Long lists fail fast: an error for each of their items would hold up the event l
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
 
-from sooner.chat import limits
+from sooner.chat import job, limits
+from sooner.sampling.params import SamplingParams
 
 Stop = Annotated[str, StringConstraints(max_length=limits.MAX_STOP_CHARACTERS)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -52,6 +54,10 @@ class Message(Body):
     refusal: str = ""
     tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
 
+    def to_dict(self) -> dict[str, Any]:
+        plain = {**(self.model_extra or {}), "role": self.role, "content": text_of(self.content) or self.refusal}
+        return plain | {"tool_calls": [call.model_dump() for call in self.tool_calls]} if self.tool_calls else plain
+
 
 class Function(Body):
     name: str = Field(min_length=1, max_length=256)
@@ -63,6 +69,10 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+    def to_tool(self) -> job.Tool:
+        function = self.function
+        return job.Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
 class AllowedTools(Body):
@@ -109,6 +119,7 @@ class Sampling(Body):
     logit_bias: dict[str, Any] | None = Field(default=None, max_length=2**18)
     seed: StrictInt | None = None
     min_tokens: StrictInt | None = None
+    thinking_token_budget: StrictInt | None = None
     stop_token_ids: Ids | None = Field(default=None, max_length=1024)
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
@@ -141,6 +152,20 @@ class Conversation(Body):
     add_special_tokens: bool = False
     reasoning_effort: str | None = None
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    enable_thinking: bool | None = None
+
+    def to_job(self, params: SamplingParams) -> job.ChatJob:
+        variables = self.model_dump(include={"add_generation_prompt", "continue_final_message"})
+        variables |= {} if self.documents is None else {"documents": self.documents}
+        return job.ChatJob(
+            messages=[message.to_dict() for message in self.messages],
+            params=params,
+            tools=[tool.to_tool() for tool in self.tools],
+            thinking=self.enable_thinking,
+            effort=self.reasoning_effort,
+            template_variables=variables | self.chat_template_kwargs,
+            add_special_tokens=self.add_special_tokens,
+        )
 
 
 class ChatRequest(Conversation, Generation):
@@ -159,6 +184,13 @@ class ChatRequest(Conversation, Generation):
             self.tools = [tool for tool in self.tools if tool.function.name in names]
             self.tool_choice = allowed.mode
         return self
+
+    def to_job(self, params: SamplingParams) -> job.ChatJob:
+        choice, chat = self.tool_choice, replace(super().to_job(params), several_calls=self.parallel_tool_calls)
+        if isinstance(choice, Tool):
+            return replace(chat, tool_choice="required", forced_tool=choice.function.name)
+        assert isinstance(choice, str)
+        return replace(chat, tool_choice=choice)
 
 
 _SEVERAL = Field(max_length=limits.MAX_CHOICES, fail_fast=True)

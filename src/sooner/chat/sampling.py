@@ -21,7 +21,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
             *("logits_processors", "web_search_options", "vllm_xargs", "lora", "lora_request", "mm_processor_kwargs"),
             *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "no_repeat_ngram_size", "top_a"),
             *("structural_tag", "guided_whitespace_pattern", "return_tokens_as_token_ids", "logprob_token_ids"),
-            *("repetition_detection", "thinking_token_budget", "n_probs", "moderation"),
+            *("repetition_detection", "n_probs", "moderation"),
         ),
         (_OFF, "leave it out"),
     ),

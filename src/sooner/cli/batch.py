@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sooner.chat.answers import AnswerReader, describe_call
+from sooner.chat.answers import AnswerReader
 from sooner.chat.entries import OPTION_KEYS, Entry
 from sooner.chat.prompter import Prompter
 from sooner.cli import terminal
@@ -27,6 +27,7 @@ from sooner.data.record import PROMPT_KEYS, normalise_key
 from sooner.data.template import Template
 from sooner.errors import FileError, OptionError, RequestError
 from sooner.replies import Reply, Stats
+from sooner.text.events import Answer
 
 if TYPE_CHECKING:
     from sooner.llm import LLM, Job
@@ -139,7 +140,7 @@ class Batch:
         if reply.error and not record.error:
             reply.error = f"{describe(self._path)}, line {record.line}: {reply.error}"
         result = self._labels(record) | reply.to_dict()
-        if isinstance(entry, Entry) and pending.reader and not reply.error:
+        if isinstance(entry, Entry) and not reply.error:
             result |= _read_answer(entry, pending.reader, reply)
         if not self._results:
             if self._as_json:
@@ -158,10 +159,10 @@ class Batch:
 
 def _prepare(entry: Entry, prompter: Prompter) -> tuple[Job, AnswerReader | None]:
     try:
-        job = entry.job(prompter)
+        prepared = entry.prepare(prompter)
     except (OptionError, RequestError) as error:
         return Reply(error=str(error)), None
-    return (job.tokens, job.params), job.new_reader()
+    return (prepared.tokens, prepared.params), prepared.new_reader() if prepared.new_reader else None
 
 
 def _gains(reply: Reply, earlier_length: int) -> bool:
@@ -169,17 +170,18 @@ def _gains(reply: Reply, earlier_length: int) -> bool:
     return reply.finish_reason != "length" or len(reply.token_ids) >= earlier_length
 
 
-def _read_answer(entry: Entry, reader: AnswerReader, reply: Reply) -> dict[str, Any]:
+def _read_answer(entry: Entry, reader: AnswerReader | None, reply: Reply) -> dict[str, Any]:
     """What the server would tell apart. `text` stays whole."""
-    reasoning, content, calls = reader.read(reply)
+    answer = Answer.of(reader.read(reply)) if reader else Answer(content=reply.text)
+    reasoning, content, calls = answer.reasoning, answer.content, answer.calls
     shows_reasoning = entry.shaping.get("include_reasoning", True)
-    fields: dict[str, Any] = {"text": reader.whole_text(reply) if shows_reasoning or not reasoning else content}
+    fields: dict[str, Any] = {"text": reply.text if shows_reasoning or not reasoning else content}
     if reasoning or calls:
         fields["content"] = content
     if reasoning and shows_reasoning:
         fields["reasoning"] = reasoning
     if calls:
-        fields["tool_calls"] = [describe_call(call) for call in calls]
+        fields["tool_calls"] = [call.to_dict() for call in calls]
         fields["finish_reason"] = "tool_calls" if reply.finish_reason == "stop" else reply.finish_reason
     return fields | parsed_field(entry.params, content, reply.finish_reason)
 

@@ -55,6 +55,7 @@ class SamplingFlags(TypedDict, total=False):
     max_tokens: Annotated[
         int, _flag("N", "The longest answer. Default: the model's own limit, or the end of the context.")
     ]
+    thinking_token_budget: Annotated[int, _flag("N", "Close a chat's reasoning after this many tokens.")]
     stop: Annotated[list[str], _flag("TEXT", "End the answer at this text. Repeatable.")]
     stop_token_ids: Annotated[list[int], _flag("ID", "End the answer at this token. Repeatable.")]
     include_stop_str_in_output: Annotated[bool, _switch("--include-stop-str-in-output", "Keep the text that ended it.")]

@@ -26,6 +26,7 @@ from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
 from sooner.server.stopping import closes_in_time
 from sooner.system.imports import without_collecting
 from sooner.system.signals import postponed
+from sooner.text.formats.chat_format import REASONING_PARSERS, TOOL_PARSERS
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("sooner")
 
 KEY_VARIABLES = ("SOONER_API_KEY", "VLLM_API_KEY")
-_THINK_TAG_PARSERS = ("auto", "deepseek_r1", "qwen3")
 
 
 def serve(
@@ -58,8 +58,10 @@ def serve(
         int, option("N", "Replies that may wait beyond the batch, for each key.")
     ] = ServerSettings.max_queue,
     drain_seconds: Annotated[int, option("N", "How long requests may go on after SIGTERM.")] = 30,
-    tool_call_parser: Annotated[str, option("STYLE", "auto, hermes or llama3_json.")] = "auto",
-    reasoning_parser: Annotated[str, option("STYLE", "auto splits <think> text off; none does not.")] = "auto",
+    tool_call_parser: Annotated[
+        str, option("FORMAT", "Of tool calls, by vLLM's name; auto reads the template.")
+    ] = "auto",
+    reasoning_parser: Annotated[str, option("FORMAT", "The same for reasoning; none leaves it in the text.")] = "auto",
     default_chat_template_kwargs: Annotated[str, option("JSON", "Variables for the chat template.")] = "{}",
     generation_config: Annotated[
         str, option("SOURCE", "auto takes the model's sampling defaults; none does not.")
@@ -79,8 +81,8 @@ def serve(
 
     The common flags of `vllm serve` work too, or name their replacements.
     """
-    check_choice("--tool-call-parser", tool_call_parser, ("auto", "hermes", "llama3_json"))
-    check_choice("--reasoning-parser", reasoning_parser, (*_THINK_TAG_PARSERS, "none"))
+    check_choice("--tool-call-parser", tool_call_parser, TOOL_PARSERS)
+    check_choice("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
     check_choice("--generation-config", generation_config, ("auto", "none", "vllm"))
     check_integer("--drain-seconds", drain_seconds, 0)
     check_integer("--port", port, 0, 65535)
@@ -90,8 +92,8 @@ def serve(
         api_keys=_read_keys(api_key),
         allowed_origins=allowed_origins or (),
         max_queue=check_integer("--max-queue", max_queue, 0),
-        tool_style=None if tool_call_parser == "auto" else tool_call_parser,
-        splits_reasoning=reasoning_parser != "none",
+        tool_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
         template_kwargs=parse_json("default_chat_template_kwargs", default_chat_template_kwargs),
         sampling_defaults=_read_defaults(override_generation_config),
     )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from sooner.cache.pages import PagePool
+    from sooner.drafters.fixed_text import FixedText
     from sooner.models.features import FeatureStore
     from sooner.sampling.policy import Policy
     from sooner.sampling.sampler import Row, Sampler
@@ -59,6 +60,8 @@ class DraftContext:
     """The numbers of pages after which other requests are likely to part from this one."""
     window_pages: list[int] = field(default_factory=list)
     """Those of the layers with a window, if they have their own."""
+    fixed_text: FixedText | None = None
+    """Of the tools that it may call without a grammar."""
 
     def sample_children(self, tree: DraftTree, parent: int, probs: Row, count: int = 1) -> list[int]:
         """Add `count` children, drawn from `probs` with the request's draft noise, and return their nodes.

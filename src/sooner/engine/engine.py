@@ -106,9 +106,9 @@ class Engine:
         return [chunk for chunk in chunks if chunk.request.policy.grammar not in late]
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
-        is_routine = all(count == 1 and not request.brings_guesses for request, count in chunks)
-        is_skipped = is_routine and self.speculator.skips()
-        guesses = {} if is_skipped else self._guess(chunks)
+        bring_guesses = any(request.brings_guesses for request, _ in chunks)
+        is_skipped = not bring_guesses and all(count == 1 for _, count in chunks) and self.speculator.skips()
+        guesses = {} if is_skipped else self._guess(chunks, bring_guesses)
         trees = [guesses.get(request.context, _NO_GUESSES) for request, _ in chunks]
         logits = self.model.forward([self._segment(chunk, tree) for chunk, tree in zip(chunks, trees, strict=True)])
 
@@ -134,9 +134,9 @@ class Engine:
                 self._release(request)
         return outcomes
 
-    def _guess(self, chunks: list[Chunk]) -> dict[DraftContext, DraftTree]:
+    def _guess(self, chunks: list[Chunk], bring_guesses: bool) -> dict[DraftContext, DraftTree]:
         step, speculator = measure(chunks), self.speculator
-        if speculator.ensemble.is_resting and not any(request.brings_guesses for request, _ in chunks):
+        if speculator.ensemble.is_resting and not bring_guesses:
             return speculator.rest(step)
         return speculator.propose(step, partial(grant_openings, chunks, self.scheduler), self.scheduler.coming_batch)
 

@@ -1,10 +1,10 @@
 """Checks a prompt and its options against the model, and makes a request of them."""
 
-import copy
 import itertools
 from collections.abc import Collection, Sequence, Set
 
 from sooner.cache.pages import PAGE_TOKENS
+from sooner.drafters.fixed_text import FixedText
 from sooner.engine.request import Request
 from sooner.errors import PromptTooLongError, RequestError
 from sooner.models.base import Model
@@ -17,7 +17,8 @@ from sooner.sampling.rules import NO_RULES, ModelRules
 from sooner.sampling.sampler import Sampler
 from sooner.sampling.structure import StructuredOutputs
 from sooner.text import sandbox
-from sooner.text.tokenizer import Tokenizer
+from sooner.text.formats.outline import Outline
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 
 class Intake:
@@ -53,17 +54,24 @@ class Intake:
         if (params.stop or params.structured_outputs) and not self.tokenizer.vocab_size:
             raise RequestError("stop and structured_outputs read the text, but there is no tokenizer; give tokenizer=")
         structure = StructuredOutputs.from_option(params.structured_outputs)
-        # The copy keeps an AnswerPrompt's type, which trims the reply's first space. A grammar may demand that space.
-        tokens = copy.copy(prompt) if isinstance(prompt, list) and not structure else list(prompt)
-        grammar = Grammar(self._grammars.compile(structure, params.cache_salt), tokens) if structure else None
+        outline = prompt.outline.under(params) if isinstance(prompt, ChatPrompt) else None
+        tokens = ChatPrompt(prompt, outline) if outline else list(prompt)
         prediction = self._prediction(params)
         # A finished grammar allows nothing but the end.
-        eos_token_ids = frozenset() if params.ignore_eos and not grammar else self._eos_token_ids
+        eos_token_ids = frozenset() if params.ignore_eos and not structure else self._turn_ends(outline)
         ending_ids = eos_token_ids.union(params.stop_token_ids or ())
+        grammar = budget = fixed_text = None
+        if structure:
+            prelude = outline.prelude(self.tokenizer) if outline else None
+            grammar = Grammar(self._grammars.compile(structure, params.cache_salt), tokens, prelude, eos_token_ids)
+        if outline and params.thinking_token_budget is not None:
+            budget = outline.budget(params.thinking_token_budget, self.tokenizer)
+        if outline and outline.fixed_texts:
+            fixed_text = FixedText(outline.fixed_texts, outline.marks.ids.values())
 
         arrival = next(self._arrivals)
         seed = noise_key(self._seed, Stream.SEED, arrival) >> 11 if params.seed is None else params.seed  # fits JSON
-        policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar, self._rules)
+        policy = Policy(params, seed, tokens, self._sampler, self._vocab_size, ending_ids, grammar, self._rules, budget)
         request = Request(
             arrival,
             tokens,
@@ -71,6 +79,7 @@ class Intake:
             policy,
             self.tokenizer,
             prediction=prediction,
+            fixed_text=fixed_text,
             ending_ids=ending_ids,
             max_model_len=self.max_model_len,
             short_length=self._short_length,
@@ -83,6 +92,11 @@ class Intake:
     def close(self) -> None:
         self._grammars.close()
         sandbox.end_helpers()
+
+    def _turn_ends(self, outline: Outline | None) -> frozenset[int]:
+        """Some files leave the token with which the model awaits a tool's result out of their end-of-text tokens."""
+        token = self.tokenizer.added_ids.get(outline.format.calls.turn_end) if outline else None
+        return self._eos_token_ids if token is None else self._eos_token_ids | {token}
 
     def _check_length(self, length: int) -> None:
         limit = self.max_model_len

@@ -5,6 +5,7 @@ from collections.abc import Sequence, Set
 
 from sooner.cache.paging import PagedText
 from sooner.drafters.base import DraftContext
+from sooner.drafters.fixed_text import FixedText
 from sooner.engine.call import UNNAMED_CALL, Call
 from sooner.engine.pieces import Pieces
 from sooner.replies import FinishReason, Piece, Reply, Stats
@@ -27,6 +28,7 @@ class Request(PagedText):
         tokenizer: Tokenizer,
         *,
         prediction: Sequence[int],
+        fixed_text: FixedText | None,
         ending_ids: Set[int],
         max_model_len: int,
         short_length: int,
@@ -45,10 +47,9 @@ class Request(PagedText):
             policy=policy,
             marks=self.marks,
             window_pages=self.window_pages,
+            fixed_text=fixed_text,
         )
         """The drafters' view of it."""
-        self.brings_guesses = bool(prediction or policy.grammar)
-        """Whether it has some even while the drafters rest: a prediction, or tokens that its grammar forces."""
         self.max_length = min(max_model_len, len(self.tokens) + (params.max_tokens or max_model_len))
         self.stats = Stats(prompt_tokens=len(self.tokens))
         self.call = UNNAMED_CALL
@@ -62,13 +63,7 @@ class Request(PagedText):
         self.prompt_logprobs = None if count is None else ScoreTable.for_prompt(count, bytes_of)
         self.pieces = Pieces(self.logprobs, is_kept=stream)
         self._ending_ids = ending_ids
-        self._text = Detokenizer(
-            tokenizer,
-            self.tokens,
-            stop=params.stop or (),
-            include_stop=params.include_stop_str_in_output,
-            skip_special_tokens=params.skip_special_tokens,
-        )
+        self._text = Detokenizer.of_reply(tokenizer, tokens, params)
         self.arrival = time.perf_counter()
 
     def join(self, call: Call) -> None:
@@ -76,6 +71,12 @@ class Request(PagedText):
         self.call = call
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = call.scores_of(self.tokens[:], self.prompt_logprobs)
+
+    @property
+    def brings_guesses(self) -> bool:
+        """Whether it has some even while the drafters rest: a prediction, forced tokens, or a call's fixed text."""
+        fixed_text = self.context.fixed_text
+        return bool(self.context.prediction or self.policy.grammar or (fixed_text and fixed_text.after(self.tokens)))
 
     @property
     def unread(self) -> int:

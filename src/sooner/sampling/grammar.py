@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from sooner.errors import RequestError, SoonerError
 from sooner.sampling.constrain import SOURCE
 from sooner.sampling.grammar_hosts import FAIR_SECONDS, Host, Question
-from sooner.sampling.grammar_worker import JSON_LAYOUT, TOO_COSTLY
+from sooner.sampling.grammar_worker import TOO_COSTLY
 from sooner.sampling.places import Allowed
+from sooner.sampling.prelude import Prelude
 from sooner.system.helper import HelperEndedError
 from sooner.tree import DraftTree
-
-__all__ = ["JSON_LAYOUT", "Grammar", "await_masks"]
 
 STARVED_SECONDS = 0.5
 """The longest wait for a quick grammar whose helper gets no core."""
@@ -35,29 +34,37 @@ class Rule(NamedTuple):
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Rule out the illegal tokens, in place."""
-        forced, bits, fault = self.allowed
+        forced, bits, fault, also, but = self.allowed
         if fault:
             raise RequestError(fault)
+        spared = [(token, logits[token]) for token in also]
         if forced:
             logits[: forced[0]] = logits[forced[0] + 1 :] = -np.inf
         elif bits:
             illegal = np.unpackbits(~np.frombuffer(bits, np.uint8), count=len(logits), bitorder="little")
             np.putmask(logits, illegal.view(bool), -np.inf)
+        for token, logit in [*spared, *((token, -np.inf) for token in but if token < len(logits))]:
+            logits[token] = logit
 
 
 class Grammar:
     """Follows what is appended to one request's `tokens`, and any guesses after it. Only the stepping thread may."""
 
-    def __init__(self, host: Host, tokens: Sequence[int]) -> None:
+    def __init__(
+        self, host: Host, tokens: Sequence[int], prelude: Prelude | None = None, endings: Iterable[int] = ()
+    ) -> None:
+        """The grammar's own `starts_after` takes the place of `prelude`. `endings` may not come within either."""
         self.host = host
         self.waits = True
         """Whether `at` waits for a slow mask. If not, such a mask fails."""
         self._number = next(_numbers)
         self._tokens = tokens
         self._length = len(tokens)
-        self._start = len(tokens) if host.awaited is None else None
+        self._prelude = prelude if host.awaited is None else Prelude(closing=host.awaited)
+        self._stage, self._endings = 0, tuple(endings)
+        self._start = None if self._prelude else len(tokens)
         """Where the grammar's text starts, once that is known."""
-        self._known: dict[tuple[int, ...], Allowed] = {(): host.start if host.awaited is None else Allowed()}
+        self._known: dict[tuple[int, ...], Allowed] = {} if self._prelude else {(): host.start}
         self._next: Question | None = None
         self._losses = 0
 
@@ -93,9 +100,9 @@ class Grammar:
         """The legal guesses, likeliest first, with the tokens that the grammar forces added wherever they follow."""
         room = min(max_nodes, max_depth)
         forced = self.at().allowed.forced[:room]
-        if self._start is None:
+        if self._start is None and (not forced or self.at().allowed.also):
             return tree.prune(max_nodes, max_depth, min_prob)
-        if tree and len(forced) < room and not self.host.is_slow:
+        if self._start is not None and tree and len(forced) < room and not self.host.is_slow:
             question = self._ask(tree, max_nodes, max_depth, min_prob)
             if self._wait(question, None) and isinstance(question.result, DraftTree):
                 return question.result
@@ -112,14 +119,19 @@ class Grammar:
         if new := tuple(self._tokens[self._length :]):
             allowed = self._recall(new)
             self._known = {} if allowed is None else {(): allowed}
-            if self._start is None and self.host.awaited in new:
-                self._start = self._length + new.index(self.host.awaited) + 1
+            if self._start is None and self._prelude:
+                self._stage, start = self._prelude.follow(self._stage, new)
+                self._start = None if start is None else self._length + start
             self._length += len(new)
 
     def _recall(self, path: tuple[int, ...]) -> Allowed | None:
         """What may follow the path, if that is known without asking."""
-        if self._start is None and self.host.awaited not in path[:-1]:
-            return self.host.start if self.host.awaited in path else Allowed()
+        if self._start is None and self._prelude:
+            stage, start = self._prelude.follow(self._stage, path)
+            if start is None:
+                return self._prelude.allowed(stage, self.host.start, self._endings)
+            if start == len(path):
+                return self.host.start
         if path in self._known:
             return self._known[path]
         for length in reversed(range(len(path))):
@@ -133,7 +145,8 @@ class Grammar:
         start = self._start
         if start is None:  # The grammar starts within the path.
             assert isinstance(query, tuple)
-            start, query = self._length, query[query.index(self.host.awaited) + 1 :]
+            assert self._prelude
+            start, query = self._length, query[self._prelude.follow(self._stage, query)[1] :]
         return self.host.ask(Question(self._number, self._tokens, start, self._length, (query, *bounds)))
 
     def _wait(self, question: Question, seconds: float | None) -> bool:

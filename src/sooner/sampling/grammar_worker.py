@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from sooner.errors import RequestError, one_line
 from sooner.sampling.constrain import constrain
 from sooner.sampling.places import Allowed, Place, failure
-from sooner.sampling.structure import StructuredOutputs
+from sooner.sampling.structure import JSON_LAYOUT, StructuredOutputs
 from sooner.system import limits
 from sooner.tree import DraftTree
 
@@ -29,12 +29,6 @@ TOO_COSTLY = (
     f"the schema or grammar is too deep or too costly (the limits are {SECONDS} s to compile or for a token, "
     f"{MEMORY_BYTES >> 20} MiB, and a stack of {limits.STACK_BYTES >> 20} MiB); simplify it"
 )
-# Free whitespace cuts the forced runs short, and small models get lost in it. A schema's "x-guidance" overrides this.
-JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
 # Copies of a matcher share its lexer, with its cache, its fuel and its errors. Under the lexer's limits, guesses and
 # other answers would decide where an answer fails, so time and memory bound it instead. Each copy has its own parser.
 _PARSER_LIMITS = LLParserLimits(initial_lexer_fuel=2**60, step_lexer_fuel=2**60, max_lexer_states=2**30)
@@ -72,7 +66,7 @@ class GrammarWorker:
             raise RequestError(f"the schema or grammar cannot be used ({cause}); {remedy}")
         if structure.starts_after is not None and len(awaited) != 1:
             raise RequestError(f"starts_after must be one token of this model, not {structure.starts_after!r}")
-        self._start = Place(matcher).with_mask()
+        self._start = Place(matcher, self._vocabulary).with_mask()
         if fault := self._start.allowed.fault:
             raise RequestError(fault)
         return self._start.allowed, awaited[0] if awaited else None

@@ -52,6 +52,8 @@ class SamplingParams:
     """Tokens to write before any stop applies."""
     max_tokens: int | None = None
     """None runs to the end of the context, or to the limit in the model's generation_config.json."""
+    thinking_token_budget: int | None = None
+    """In a chat, reasoning is closed after this many tokens. They count towards `max_tokens`."""
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
     include_stop_str_in_output: bool = False
@@ -93,6 +95,8 @@ class SamplingParams:
             checked["seed"] = check_seed(self.seed)
         if self.max_tokens is not None:
             checked["max_tokens"] = check_integer("max_tokens", self.max_tokens, 1)
+        if self.thinking_token_budget is not None:
+            checked["thinking_token_budget"] = check_integer("thinking_token_budget", self.thinking_token_budget, 0)
         checked["min_tokens"] = check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 MOST_FORCED = 256
 """llguidance tokenises all the forced text anew for every mask. A run of this many tokens is worked out once."""
@@ -16,6 +16,9 @@ class Allowed(NamedTuple):
     bits: bytes = b""
     """Otherwise, one for each token."""
     fault: str | None = None
+    also: tuple[int, ...] = ()
+    but: tuple[int, ...] = ()
+    """Exceptions, for and against."""
 
 
 class Place:
@@ -24,10 +27,10 @@ class Place:
     The places that `after` gives see the same calls with any guesses or none, so they pass a limit at the same token.
     """
 
-    def __init__(self, matcher: LLMatcher, run: tuple[int, ...] = (), taken: int = 0) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, run: tuple[int, ...] = (), taken: int = 0) -> None:
         """`run` is forced text that the matcher has yet to consume, of which `taken` tokens are behind this place."""
-        self._matcher, self._taken = matcher, taken
-        self._run = run or (() if matcher.is_stopped() else tuple(matcher.compute_ff_tokens()[:MOST_FORCED]))
+        self._matcher, self._vocabulary, self._taken = matcher, vocabulary, taken
+        self._run = run or (() if matcher.is_stopped() else self._forced_run())
         self.forced = self._run[taken:]
         self.allowed = Allowed(self.forced)
 
@@ -44,17 +47,26 @@ class Place:
     def glance(self, token: int) -> "Place":
         """The next place without its mask: cheap, and good only for judging guesses."""
         if len(self.forced) > 1 and token == self.forced[0]:
-            return Place(self._matcher, self._run, self._taken + 1)
+            return Place(self._matcher, self._vocabulary, self._run, self._taken + 1)
         matcher = self._matcher.deep_copy()
         for one in (*self._run[: self._taken], token):
             matcher.consume_token(one)
-        return Place(matcher)
+        return Place(matcher, self._vocabulary)
 
     def allows(self, token: int) -> bool:
         """Where nothing is forced."""
         if bits := self.allowed.bits:
             return bool(bits[token >> 3] >> (token & 7) & 1)
         return self._matcher.validate_tokens([token]) == 1
+
+    def _forced_run(self) -> tuple[int, ...]:
+        """Where forced text spells an added token, llguidance offers that token, and would then refuse it."""
+        run = self._matcher.compute_ff_tokens()[:MOST_FORCED]
+        if not any(map(self._vocabulary.is_special_token, run)):
+            return tuple(run)
+        if legal := self._matcher.validate_tokens(run):
+            return tuple(run[:legal])
+        return tuple(self._vocabulary.greedy_tokenize(self._matcher.compute_ff_bytes().decode(errors="ignore")[:1]))
 
 
 def failure(matcher: LLMatcher) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from sooner.errors import SoonerError, one_line
+from sooner.sampling.budget import Budget
 from sooner.sampling.noise import Stream, noise_key, uniform
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.penalties import Penalties
@@ -35,6 +36,7 @@ class Policy:
         stop_token_ids: Set[int] = frozenset(),
         grammar: Grammar | None = None,
         rules: ModelRules = NO_RULES,
+        budget: Budget | None = None,
     ) -> None:
         """`tokens` holds the prompt, and grows by the output."""
         self.seed = seed
@@ -60,6 +62,17 @@ class Policy:
         """Tokens that must wait until the text has some length."""
         self.adjusts = bool(self._penalties or grammar or processor or self._early_stops or rules.change_logits)
         """Whether the model's logits need any change before the native filters."""
+        self._budget = budget
+
+    def adjusts_after(self, depth: int) -> bool:
+        """The same for the row after that many guesses. A budget changes only a few rows."""
+        return self.adjusts or bool(
+            self._budget and self._budget.may_force(len(self.tokens) - self._prompt_length + depth)
+        )
+
+    def adjusts_within(self, depth: int) -> bool:
+        """For any row up to that one."""
+        return self.adjusts or bool(self._budget and any(map(self.adjusts_after, range(depth + 1))))
 
     def draw(self, row: int, depth: int, *, noisy: bool = True) -> Draw:
         """How the model's own token is drawn after `depth` guesses."""
@@ -113,6 +126,8 @@ class Policy:
         return self.sampler.draw(logits[None], [Draw(0, 1.0, key=key)])[0]
 
     def _apply_rules(self, row: Row, path: Sequence[int], is_draft: bool) -> Row:
+        if (token := self._forced_by_budget(path)) is not None:
+            return np.where(np.arange(len(row)) == token, np.float32(0), np.float32(-np.inf))
         self._rules.apply(row, self.tokens, path, self._prompt_length)
         if self._penalties:
             self._penalties.apply(row, path)
@@ -128,6 +143,11 @@ class Policy:
             processed = self._processor._process_after(torch.from_numpy(row)[None], self.tokens, path)
             row = processed.detach().to("cpu", torch.float32).reshape(len(row)).contiguous().numpy()
         return row
+
+    def _forced_by_budget(self, path: Sequence[int]) -> int | None:
+        if not self._budget or not self._budget.may_force(len(self.tokens) - self._prompt_length + len(path)):
+            return None
+        return self._budget.forced([*self.tokens[self._prompt_length :], *path])
 
 
 class Site(NamedTuple):
@@ -157,13 +177,15 @@ def _at_sites(
     is_draft: bool,
 ) -> list[Result]:
     """Rows that need no adjusting share one call."""
-    draws = [policy.draw(row, len(path), noisy=noisy) for policy, row, path in sites if not policy.adjusts]
+    draws = [
+        policy.draw(row, len(path), noisy=noisy) for policy, row, path in sites if not policy.adjusts_after(len(path))
+    ]
     shared = iter(kernel(logits, draws) if draws else ())
     return [
         kernel(
             policy.adjust(on_host(logits[row]), path, is_draft=is_draft)[None], [policy.draw(0, len(path), noisy=noisy)]
         )[0]
-        if policy.adjusts
+        if policy.adjusts_after(len(path))
         else next(shared)
         for policy, row, path in sites
     ]

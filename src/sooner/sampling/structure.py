@@ -8,6 +8,8 @@ from typing import Any, Self
 from sooner.checks import check_switch
 from sooner.errors import OptionError, one_line, suggest
 
+# Free whitespace cuts the forced runs short, and small models get lost in it. A schema's "x-guidance" overrides this.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 

@@ -88,11 +88,12 @@ class Service:
             raise ApiError("give either prompt or messages", param="prompt")
         if text is None:
             try:
-                _, text = self._choices.prompter.render(Conversation.model_validate(body.model_dump()))
+                job = Conversation.model_validate(body.model_dump()).to_job(SamplingParams())
             except ValidationError as error:
                 raise RequestValidationError(
                     [{**one, "loc": ("body", *one["loc"])} for one in error.errors()]
                 ) from None
+            _, text = self._choices.prompter.render(job)
         tokens = self._choices.prompter.encode(
             text, body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         )

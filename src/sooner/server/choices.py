@@ -4,14 +4,14 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from sooner.chat.answers import AnswerReader, describe_call
+from sooner.chat.answers import AnswerReader
 from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation
 from sooner.engine.request import Request
-from sooner.replies import Piece, Reply
+from sooner.replies import Piece, Reply, ToolCall
 from sooner.server.scores import Json, ScoreWriter, begins_in, echo_offsets
 from sooner.text.detokenizer import Detokenizer
+from sooner.text.events import CallArguments, CallStart, Finish, Reasoning, Text, gathered
 from sooner.text.tokenizer import Tokenizer
-from sooner.text.tool_calls import ToolCall
 
 
 class Choice(ABC):
@@ -66,32 +66,39 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    def __init__(self, request: Request, body: ChatRequest, asked: Json, reader: AnswerReader) -> None:
-        super().__init__(request, body, reader.tokenizer, asked)
+    def __init__(
+        self, request: Request, body: ChatRequest, tokenizer: Tokenizer, asked: Json, reader: AnswerReader
+    ) -> None:
+        super().__init__(request, body, tokenizer, asked)
         self._chat = body
         self._reader = reader
+        self._calls = 0
 
     def _fill(self, choice: Json, pieces: Sequence[Piece], positions: range) -> bool:
-        earlier_calls = self._reader.calls
-        thoughts, content, calls = zip(*map(self._reader.push, pieces), strict=True)
+        events = self._reader.push(pieces)
         self.reasoning_tokens = self._reader.reasoning_tokens
         message: Json = {} if self.has_begun else {"role": "assistant", "content": ""}
-        if any(content):
-            message["content"] = "".join(content)
-        if any(thoughts) and self._chat.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = "".join(thoughts)
-        if described := [self._describe(*call) for call in enumerate(itertools.chain(*calls), earlier_calls)]:
-            message |= {"tool_calls": described, "content": message.get("content") or None}
-        if self._reader.calls and choice["finish_reason"] == "stop":
-            choice["finish_reason"] = "tool_calls"
+        calls: list[Json] = []
+        for event in events if self._body.stream else gathered(events):
+            if isinstance(event, Text):
+                message["content"] = message.get("content", "") + event.text
+            elif isinstance(event, Reasoning) and self._chat.include_reasoning:
+                message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + event.text
+            elif isinstance(event, CallStart):
+                place = {"index": self._calls} if self._body.stream else {}
+                calls.append(place | ToolCall(event.id, event.name, "").to_dict())
+                self._calls += 1
+            elif isinstance(event, CallArguments):
+                calls = calls or [{"index": self._calls - 1, "function": {}}]
+                calls[-1]["function"]["arguments"] = event.text
+            elif isinstance(event, Finish):
+                choice["finish_reason"] = event.reason
+        if calls:
+            message |= {"tool_calls": calls, "content": message.get("content") or None}
         if self.request.logprobs is not None:
             choice["logprobs"] = self._scores.of_chat(self.request.logprobs, positions)
         choice["delta" if self._body.stream else "message"] = message
         return bool(message)
-
-    def _describe(self, index: int, call: ToolCall) -> Json:
-        place = {"index": index} if self._body.stream else {}
-        return place | describe_call(call)
 
 
 class CompletionChoice(Choice):

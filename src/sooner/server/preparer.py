@@ -1,5 +1,6 @@
 """From a request's body to its choices. This work is slow, and stays off the event loop."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from sooner.sampling.params import SamplingParams
 from sooner.server.choices import ChatChoice, Choice, CompletionChoice
 from sooner.server.settings import ServerSettings
 
+logger = logging.getLogger("sooner")
+
 COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
 
@@ -22,19 +25,20 @@ class ChoiceMaker:
         self._engine = engine
         defaults = replace(defaults, **settings.sampling_defaults)
         self._defaults = replace(defaults, n=1, logprobs=None)  # The response's shape follows the body alone.
-        self.prompter = Prompter(
-            engine.tokenizer,
-            engine.max_model_len,
-            tool_style=settings.tool_style,
-            splits_reasoning=settings.splits_reasoning,
-            template_kwargs=settings.template_kwargs,
-        )
+        tokenizer = engine.tokenizer.with_parsers(settings.tool_parser, settings.reasoning_parser)
+        if tokenizer.format.has_unknown_calls:
+            logger.warning(
+                "the chat template has tools in a format that Sooner does not know, so the model is asked for calls in "
+                "Hermes's format, which it may follow less well; if it writes a known one, give --tool-call-parser"
+            )
+        self.prompter = Prompter(tokenizer, engine.max_model_len, settings.template_kwargs)
 
     def chat(self, body: ChatRequest, tenant: str | None) -> list[Choice]:
-        job = self.prompter.chat(body, read_params(body, self._defaults, tenant))
+        job = self.prompter.chat(body.to_job(read_params(body, self._defaults, tenant)))
+        assert job.new_reader
         call = Call(tenant)
         return [
-            ChatChoice(self._prepare(job.tokens, one, call), body, job.asked, job.new_reader())
+            ChatChoice(self._prepare(job.tokens, one, call), body, self._engine.tokenizer, job.asked, job.new_reader())
             for one in job.params.split()
         ]
 
@@ -43,12 +47,14 @@ class ChoiceMaker:
         asked = body.model_copy(update={"max_tokens": 1}) if only_echoes else body
         if all(length is None for length in (body.max_tokens, self._defaults.max_tokens)):
             asked = body.model_copy(update={"max_tokens": COMPLETION_TOKENS})
-        prompts, params = self.prompter.completion(body, read_params(asked, self._defaults, tenant))
+        params = read_params(asked, self._defaults, tenant)
         call, tokenizer, choices = Call(tenant), self._engine.tokenizer, list[Choice]()
-        for prompt, tokens in zip(body.prompts, prompts, strict=True):
-            requests = [self._prepare(tokens, one, call) for one in params.split()]
+        for prompt in body.prompts:
+            prepared = self.prompter.completion(prompt, params, body.add_special_tokens)
+            params = prepared.params  # The prediction is encoded once.
+            requests = [self._prepare(prepared.tokens, one, call) for one in params.split()]
             echo = "" if not body.echo else prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-            choices += [CompletionChoice(request, body, tokenizer, {"prompt": prompt}, echo) for request in requests]
+            choices += [CompletionChoice(request, body, tokenizer, prepared.asked, echo) for request in requests]
         return choices
 
     def _prepare(self, tokens: Sequence[int], params: SamplingParams, call: Call) -> Request:

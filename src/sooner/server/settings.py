@@ -21,8 +21,7 @@ class ServerSettings:
     allowed_origins: Sequence[str] = ()
     max_queue: int = 1024
     """Replies that may wait beyond those in the batch, for each key."""
-    tool_style: str | None = None
-    """None is the chat template's own."""
-    splits_reasoning: bool = True
+    tool_parser: str = "auto"
+    reasoning_parser: str = "auto"
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sooner import _planning
 from sooner.drafters.base import DraftContext, Outcome
+from sooner.drafters.fixed_text import with_fixed_text
 from sooner.tree import DraftTree
 
 
@@ -35,13 +36,17 @@ class Candidates:
         return self.native.surpluses([self._places[context] for context in contexts], row_price)
 
     def constrain(self) -> None:
-        """After the last drafter: grammars drop illegal guesses, and add the tokens that they force."""
+        """After the last drafter: grammars drop illegal guesses, and the tokens that are certain are added."""
         for place, context in enumerate(self._contexts):
+            limits = (context.max_nodes, context.max_depth, context.min_prob)
             if context.policy and (grammar := context.policy.grammar):
-                merged = DraftTree(*self.native.whole(place, self._names))
-                tree = grammar.constrain(merged, context.max_nodes, context.max_depth, context.min_prob)
-                self._constrained[place] = tree = tree if context.may_branch else tree.select(tree.first_chain())
-                self.native.substitute(place, tree.probs)
+                tree = grammar.constrain(self._merged(place), *limits)
+            elif context.fixed_text and (run := context.fixed_text.after(context.tokens)):
+                tree = with_fixed_text(self._merged(place), run).prune(*limits)
+            else:
+                continue
+            self._constrained[place] = tree = tree if context.may_branch else tree.select(tree.first_chain())
+            self.native.substitute(place, tree.probs)
 
     def cut(self, count: int) -> dict[DraftContext, DraftTree]:
         """The trees that the batch's `count` likeliest nodes make, each likeliest first. Empty ones are left out."""
@@ -57,3 +62,6 @@ class Candidates:
         return self.native.learn(
             [(places[o.context], o.new_tokens) for o in outcomes if o.context in places], row_price
         )
+
+    def _merged(self, place: int) -> DraftTree:
+        return DraftTree(*self.native.whole(place, self._names))

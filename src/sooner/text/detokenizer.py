@@ -2,8 +2,10 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import Self
 
-from sooner.text.tokenizer import AnswerPrompt, Tokenizer
+from sooner.sampling.params import SamplingParams
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _LONGEST_PARTIAL_CHARACTER = 3
@@ -13,7 +15,8 @@ class Detokenizer:
     """Works on each token's bytes, so a push costs the same however much came before.
 
     The text is what decoding prompt and reply together would add to the prompt, except that a chat's answer is decoded
-    alone. Invalid bytes become U+FFFD.
+    alone. It keeps the markers of its reasoning and calls, and no stop string applies within its reasoning.
+    Invalid bytes become U+FFFD.
     """
 
     def __init__(
@@ -34,15 +37,28 @@ class Detokenizer:
         self._released: list[str] = []
         self._held = ""
         self._may_stop = True
+        outline = prompt_ids.outline if isinstance(prompt_ids, ChatPrompt) else None
+        self._markers = frozenset(outline.marks.ids.values() if outline else ())
+        self._preamble = outline and outline.preamble(self._stops)
 
         tail = b""
         for token in reversed(prompt_ids):
             tail = self._bytes_of(token) + tail
             if len(tail) >= _LONGEST_PARTIAL_CHARACTER:
                 break
-        self._at_start = not tail or isinstance(prompt_ids, AnswerPrompt)
+        self._at_start = not tail or bool(outline and outline.opens_answer)
         self._utf8 = _Utf8Decoder("replace")
         self._utf8.decode(tail)  # A prompt of ids can end inside a character that the reply completes.
+
+    @classmethod
+    def of_reply(cls, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> Self:
+        return cls(
+            tokenizer,
+            prompt_ids,
+            stop=params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+        )
 
     @property
     def text(self) -> str:
@@ -66,7 +82,7 @@ class Detokenizer:
         return "" if self.stopped is not None else self._release(self._utf8.decode(b"", final=True), final=True)
 
     def _bytes_of(self, token: int) -> bytes:
-        if self._skip_special_tokens and self._tokenizer.is_special(token):
+        if self._skip_special_tokens and self._tokenizer.is_special(token) and token not in self._markers:
             return b""
         return self._tokenizer.token_bytes(token)
 
@@ -77,7 +93,9 @@ class Detokenizer:
 
     def _release(self, text: str, *, final: bool) -> str:
         if self._stops:
-            text = self._cut_at_stop(self._held + text, final)
+            before, text = self._preamble.split(text) if self._preamble else ("", text)
+            text += self._preamble.finish() if self._preamble and final else ""
+            text = before + self._cut_at_stop(self._held + text, final)
         if text:
             self._released.append(text)
         return text

@@ -11,11 +11,13 @@ from itertools import groupby
 from typing import Any
 
 from sooner.errors import RequestError
-from sooner.text import reasoning, spelled_tools, tool_calls
+from sooner.text import spelled_tools
 from sooner.text.chat_template import ROLES
+from sooner.text.formats.families import hermes
+from sooner.text.formats.reasoning import THINK
 from sooner.text.substitutes import MaskedText, Substitutes, map_strings
 
-_ASSISTANT_TAGS = {reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE}
+_ASSISTANT_TAGS = {*THINK.markers, *hermes.CALLS.markers}
 _TAG = re.compile(r"[^\w\s].*[^\W\d].*[^\w\s]")
 _LONGEST = 48
 """A longer marker is known by this many characters."""

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sooner.text.tool_calls import CLOSE, OPEN
+from sooner.text.formats.families import hermes
 
 Message = dict[str, Any]
 
+OPEN, CLOSE = hermes.CALLS.markers
 _OPEN_RESULT, _CLOSE_RESULT = "<tool_response>", "</tool_response>"
 TAGS = (OPEN, CLOSE, _OPEN_RESULT, _CLOSE_RESULT)
 

@@ -18,8 +18,8 @@ class MaskedText:
     text: str
     originals: Mapping[str, str] = field(default_factory=dict)
     """The character that each substitute in `text` hides."""
-    opens_answer: bool = False
-    """Whether it is a chat prompt that ends where the assistant's turn begins."""
+    opens_answer: bool | None = None
+    """For a chat's prompt, whether it ends where the assistant's turn begins."""
 
 
 class Substitutes:

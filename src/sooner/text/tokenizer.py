@@ -14,6 +14,9 @@ import tokenizers
 
 from sooner.errors import ModelError, RequestError
 from sooner.text.chat_template import ChatTemplate, Opening
+from sooner.text.formats.chat_format import detect_format
+from sooner.text.formats.marks import Marks
+from sooner.text.formats.outline import Outline
 from sooner.text.gguf.reader import read_gguf_tokenizer
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
@@ -33,8 +36,12 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 }
 
 
-class AnswerPrompt(list[int]):
-    """A prompt that ends where the assistant's turn begins, so that the reply is a text of its own."""
+class ChatPrompt(list[int]):
+    """The tokens of a prompt that a chat template wrote."""
+
+    def __init__(self, tokens: Iterable[int], outline: Outline) -> None:
+        super().__init__(tokens)
+        self.outline = outline
 
 
 class Tokenizer:
@@ -51,6 +58,8 @@ class Tokenizer:
         self._decoder = backend.decoder
         self._added = backend.get_added_tokens_decoder()
         self._special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.added_ids = {added.content: token for token, added in self._added.items()}
+        self._choose_format()
         self._bytes: dict[int, bytes] = {}
         self._is_byte_level = self._decoder is not None and self._decoder.decode(["Ã©"]) == "é"
         self._has_byte_tokens = self._decoder is not None and self._decoder.decode(["<0x41>"]) == "A"
@@ -94,6 +103,17 @@ class Tokenizer:
         changed._opening = opening
         return changed
 
+    def with_parsers(self, tool_parser: str, reasoning_parser: str) -> Self:
+        """By vLLM's names, for a model whose template does not show its format."""
+        changed = copy.copy(self)
+        changed._choose_format(tool_parser, reasoning_parser)
+        return changed
+
+    def _choose_format(self, tool_parser: str = "auto", reasoning_parser: str = "auto") -> None:
+        source = self._template.source if self._template else ""
+        self.format = detect_format(source, self.added_ids, tool_parser, reasoning_parser)
+        self.marks = Marks({one: self.added_ids[one] for one in self.format.markers if one in self.added_ids})
+
     def template_mentions(self, text: str) -> bool:
         return self._template is not None and text in self._template.source
 
@@ -102,7 +122,7 @@ class Tokenizer:
 
     @property
     def added_tokens(self) -> list[str]:
-        return [added.content for added in self._added.values()]
+        return list(self.added_ids)
 
     @property
     def has_chat_template(self) -> bool:
@@ -127,7 +147,9 @@ class Tokenizer:
         if add_special_tokens:
             before, after = self._frame
             ids = ids + after if ids[: len(before)] == before else before + ids + after
-        return AnswerPrompt(ids) if masked.opens_answer else ids
+        if masked.opens_answer is None:
+            return ids
+        return ChatPrompt(ids, Outline.after(masked.text, self.format, self.marks, opens_answer=masked.opens_answer))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         """Control tokens come only from the template: where a message spells one, that stays text."""

@@ -28,7 +28,11 @@ class MatchVerifier(Verifier):
         self, claims: Sequence[Claim], logits: torch.Tensor, sampler: "DeviceSampler"
     ) -> dict[int, Verdict]:
         """Draws at every node at once, for the claims whose draws do not depend on the tokens before them."""
-        chosen = {index: one for index, one in enumerate(claims) if not (one.policy.adjusts or one.tree.proposals)}
+        chosen = {
+            index: one
+            for index, one in enumerate(claims)
+            if not (one.policy.adjusts_within(len(one.tree)) or one.tree.proposals)
+        }
         draws = [
             claim.policy.draw(row, depth)
             for claim in chosen.values()

@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls. One description gives a format's parser, grammar and fixed text."""

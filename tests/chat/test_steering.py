@@ -1,0 +1,190 @@
+"""Grammars and budgets in each format, on a random model that would write anything it may."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from sooner import LLM, SamplingParams
+from sooner.chat.job import ChatJob, Tool
+from sooner.chat.prompter import Prompter
+from sooner.drafters.fixed_text import FixedText, with_fixed_text
+from sooner.errors import RequestError
+from sooner.text.events import Answer
+from sooner.text.formats.calls import WrittenCall
+from sooner.tree import DraftTree
+from support.formats import EDIT, HI, NOW, TEMPLATES, tokenizer_of
+from support.tiny import save_tiny_model
+
+SHORT = {"type": "string", "maxLength": 3}
+PLACE = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Bergen", "Lima"]}, "zone": SHORT},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+BOOK = Tool(
+    "book",
+    parameters={
+        "type": "object",
+        "properties": {
+            "where": {"$ref": "#/$defs/Place"},
+            "code": {"type": "string", "pattern": "^[a-c]{2}/[0-9]$"},
+            "day": {"type": "string", "format": "date"},
+            "nights": {"type": "integer", "minimum": 1, "maximum": 30},
+            "note": {"anyOf": [SHORT, {"type": "null"}]},
+            "paid": {"type": "boolean"},
+            "guests": {"type": "array", "items": SHORT, "maxItems": 2},
+            "kind": {"const": "room"},
+        },
+        "required": ["where", "code", "day", "nights", "note", "guests"],
+        "additionalProperties": False,
+        "$defs": {"Place": PLACE},
+    },
+    strict=True,
+)
+YES_OR_NO = {"json": {"enum": ["yes", "no"]}}
+
+
+class Rig:
+    def __init__(self, folder, family, markers):
+        save_tiny_model(folder, vocab_size=272, max_position_embeddings=4096)
+        tokenizer_of(folder, family, markers)
+        self.llm = LLM(folder, draft="ngram", draft_tokens=6, threads=1, kv_cache_gb=0.02)
+        self.tokenizer, self.form, self.ids = (
+            self.llm.tokenizer,
+            self.llm.tokenizer.format,
+            self.llm.tokenizer.added_ids,
+        )
+
+    def ask(self, job=None, **options):
+        """Speculation must change nothing."""
+        params = SamplingParams(**{"seed": 1, "max_tokens": 600, "thinking_token_budget": 4} | options)
+        prepared = Prompter(self.tokenizer, 4096).chat(replace(job or ChatJob(messages=HI), params=params))
+        engine, both = self.llm._engine, (prepared.params, replace(prepared.params, speculate=False))
+        requests = [engine.prepare(prepared.tokens, one) for one in both]
+        for request in requests:
+            engine.add(request)
+        while not engine.is_idle:
+            engine.step()
+        self.reply, plain = (request.reply for request in requests)
+        assert (self.reply.error, self.reply.token_ids) == (None, plain.token_ids)
+        return Answer.of(prepared.new_reader().read(self.reply))
+
+
+@pytest.fixture(scope="module")
+def rig_for(tmp_path_factory):
+    made = {}
+
+    def get(family, markers="special"):
+        if (family, markers) not in made:
+            made[family, markers] = Rig(tmp_path_factory.mktemp("rig"), family, markers)
+        return made[family, markers]
+
+    yield get
+    for rig in made.values():
+        rig.llm.close()
+
+
+@pytest.mark.parametrize(
+    ("family", "markers"), [*((one, "special") for one in TEMPLATES), ("qwen_xml", "text"), ("gemma4", "text")]
+)
+def test_a_required_call_fits_its_schema(rig_for, family, markers):
+    rig = rig_for(family, markers)
+    for seed in range(2):
+        [call] = rig.ask(ChatJob(messages=HI, tools=[BOOK, NOW], forced_tool="book"), seed=seed).calls
+        jsonschema.validate(json.loads(call.arguments), BOOK.parameters, format_checker=jsonschema.FormatChecker())
+        assert rig.reply.stats.accepted_by["grammar"] > 30
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_strict_tool_is_enforced_only_once_it_is_called(rig_for, family):
+    rig, job = rig_for(family), ChatJob(messages=HI, tools=[BOOK], several_calls=False)
+    opening = {"llama": "<|python_tag|>"}.get(family, rig.form.calls.opening)
+    bias = {rig.ids[opening]: 50} if opening else {ord("c"): 10, ord(" "): 20}  # "commentary to="
+    [call] = rig.ask(job, logit_bias=bias).calls
+    jsonschema.validate(json.loads(call.arguments), BOOK.parameters)
+    answer = rig.ask(job, logit_bias={ord("f"): 50}, max_tokens=50)
+    assert (set(answer.content), answer.calls) == ({"f"}, [])
+
+
+def test_a_strict_tool_is_enforced_after_a_marker_that_is_plain_text(rig_for):
+    rig = rig_for("qwen_xml", "text")
+    prepared = Prompter(rig.tokenizer, 4096).chat(ChatJob(messages=HI, tools=[BOOK]))
+    request = rig.llm._engine.prepare(prepared.tokens, prepared.params)
+    assert bytes(request.policy.grammar.at(list(b"So <tool_call>")).allowed.forced).startswith(b"\n<function=book>")
+    request.policy.grammar.release()
+
+
+@pytest.mark.parametrize("family", ["hermes", "gemma4", "mistral", "harmony"])
+def test_a_schema_applies_after_the_reasoning(rig_for, family):
+    rig = rig_for(family)
+    bias = {rig.ids[rig.form.thinking.markers[0]]: 10, rig.tokenizer.eos_token_id: 90, ord("a"): 50}
+    answer = rig.ask(structured_outputs=YES_OR_NO, logit_bias=bias, thinking_token_budget=30)
+    assert json.loads(answer.content) in ("yes", "no")
+    assert answer.reasoning.endswith("a" * 20)
+
+
+def test_a_model_may_answer_in_a_schema_without_reasoning(rig_for):
+    rig = rig_for("hermes")
+    assert rig.ask(structured_outputs=YES_OR_NO, logit_bias={ord('"'): 50}).reasoning == ""
+
+
+@pytest.mark.parametrize("markers", ["special", "text"])
+@pytest.mark.parametrize("budget", [0, 1, 9])
+def test_a_budget_closes_the_reasoning(rig_for, markers, budget):
+    rig = rig_for("qwen_xml", markers)
+    job = ChatJob(
+        messages=[*HI, {"role": "assistant", "content": "<think>"}], template_variables={"continue_final_message": True}
+    )
+    answer = rig.ask(job, thinking_token_budget=budget, logit_bias={ord("a"): 50}, max_tokens=40)
+    assert (answer.reasoning, set(answer.content)) == ("a" * budget, {"a"})
+
+
+def test_a_budget_leaves_an_answer_without_reasoning_alone(rig_for):
+    assert rig_for("hermes").ask(logit_bias={ord("a"): 50}, max_tokens=20).content == "a" * 20
+
+
+@pytest.mark.parametrize(("effort", "budget"), [("none", 0), ("low", 1024), ("high", None)])
+def test_an_effort_that_the_template_does_not_know_is_a_budget(rig_for, effort, budget):
+    prepared = Prompter(rig_for("hermes").tokenizer, 4096).chat(ChatJob(messages=HI, effort=effort))
+    assert prepared.params.thinking_token_budget == budget
+
+
+def test_a_call_may_be_forbidden(rig_for):
+    rig, job = rig_for("hermes"), ChatJob(messages=HI, tools=[NOW], tool_choice="none")
+    assert rig.ask(job, logit_bias={rig.ids["<tool_call>"]: 90, ord("a"): 50}, max_tokens=3).content == "aaa"
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen_xml"])
+def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(rig_for, family):
+    schema = {"properties": {"to": SHORT | {"pattern": r"^(?!\.)a"}}, "required": ["to"]}
+    job = ChatJob(messages=HI, tools=[Tool("send", parameters=schema)], forced_tool="send")
+    assert len(rig_for(family).ask(job).calls) == 1
+    with pytest.raises(RequestError, match="look-a"):
+        rig_for(family).ask(replace(job, tools=[replace(job.tools[0], strict=True)]))
+
+
+@pytest.mark.parametrize("markers", ["special", "added"])
+def test_a_schema_may_spell_an_added_token(rig_for, markers):
+    rig = rig_for("hermes", markers)
+    answer = rig.ask(structured_outputs={"json": {"enum": ["the <think> tag"]}}, logit_bias={ord('"'): 50})
+    assert answer.content == '"the <think> tag"'
+
+
+def test_a_calls_fixed_text_is_guessed_without_a_grammar(rig_for):
+    rig, job = rig_for("qwen_xml"), ChatJob(messages=HI, tools=[EDIT])
+    prepared = Prompter(rig.tokenizer, 4096).chat(job)
+    fixed = FixedText(prepared.tokens.outline.fixed_texts, rig.ids.values())
+    written = rig.form.calls.write([WrittenCall("edit", {"text": "@"})])
+    head, tail = map(rig.tokenizer.encode, written.split("@"))
+    assert (fixed.after([7, *head[:1]]), fixed.after([7, *tail[:2]]), fixed.after([7, 8])) == (head[1:], tail[2:], [])
+    rig.ask(job, logit_bias={rig.ids["<tool_call>"]: 50}, max_tokens=9)
+    assert rig.reply.stats.drafted_by["format"] > 0
+    assert "format" not in rig.reply.stats.accepted_by
+
+
+def test_other_guesses_stay_beside_and_below_the_fixed_text():
+    tree = with_fixed_text(DraftTree([1, 5, 2, 3], [-1, -1, 0, 2], [1, 0.3, 0.5, 0.4], ["a"] * 4), [1, 2])
+    assert (tree.tokens, tree.parents, tree.sources) == ([1, 2, 5, 3], [-1, 0, -1, 1], ["format", "format", "a", "a"])
