@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from sooner.drafters.base import DraftContext, Drafter, DraftHost, Outcome
 from sooner.errors import FileError, ModelError, OptionError, RequestError, SoonerError
-from sooner.replies import Logprob, Piece, Reply, Stats
+from sooner.replies import Logprob, Piece, Reply, Stats, ToolCall
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 from sooner.system import openmp as _openmp  # noqa: F401  It must see every fork from now on.
@@ -33,6 +33,7 @@ __all__ = [
     "SoonerError",
     "Stats",
     "StructuredOutputs",
+    "ToolCall",
     "Verifier",
 ]
 

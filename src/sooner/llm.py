@@ -11,6 +11,8 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+from sooner.chat.answers import tell_apart
+from sooner.chat.prompter import Prepared, Prompter
 from sooner.engine.call import Call
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
@@ -21,6 +23,7 @@ from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
 from sooner.system import forks
 from sooner.text.encoding import encode_plain, encode_prompt
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 logger = logging.getLogger("sooner")
 
@@ -28,6 +31,8 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Job = tuple[Prompt | Conversation, SamplingParams | None] | Reply
+
+Encode = Callable[[Any, SamplingParams], Prepared]
 
 READ_AHEAD_BATCHES = 8
 """Enough that the batch stays full while a long answer holds back the replies behind it."""
@@ -74,27 +79,33 @@ class LLM:
         items = prompts if isinstance(prompts, str) else _as_list(prompts)
         is_conversation = all(isinstance(item, Mapping) for item in items)  # One mistake, not a batch of them.
         is_lone = isinstance(items, str) or (len(items) > 0 and (isinstance(items[0], Integral) or is_conversation))
-        return self._complete([items] if is_lone else items, params, partial(encode_plain, self.tokenizer), is_lone)
+        return self._complete([items] if is_lone else items, params, self._as_it_is(encode_plain), is_lone)
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Reply]:
-        """Answer one conversation, or each of a list. Errors are reported as by `generate`."""
+        """Answer one conversation, or each of a list. Errors are reported as by `generate`.
+
+        `tools` and `tool_choice` are as in OpenAI's API.
+        """
         if isinstance(messages, str):
             raise RequestError("chat takes messages; give [{'role': 'user', 'content': text}], or use generate")
         items = _as_list(messages)
         is_lone = len(items) > 0 and isinstance(items[0], Mapping)
-        template_kwargs = chat_template_kwargs or {}
-        return self._complete(
-            [items] if is_lone else items,
-            params,
-            lambda item: self.tokenizer.encode_chat(item, **template_kwargs),
-            is_lone,
-        )
+        variables = dict(chat_template_kwargs or {})
+        encode = self._as_it_is(lambda tokenizer, item: tokenizer.encode_chat(item, **variables))
+        if tools or tool_choice != "auto":
+            from sooner.chat.entries import prepare_chat  # It brings in pydantic, which would delay every start.
+
+            shaping = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": variables}
+            encode = partial(prepare_chat, Prompter(self.tokenizer, self.max_model_len), shaping)
+        return self._complete([items] if is_lone else items, params, encode, is_lone)
 
     def stream(
         self,
@@ -164,15 +175,15 @@ class LLM:
                 piece = request.pieces.popleft()
                 if piece.reply and piece.reply.error:
                     raise RequestError(piece.reply.error)
+                if piece.reply:
+                    self._told_apart(request, piece.reply)
                 yield piece
                 if piece.reply:
                     return
         finally:
             self._abort([request])
 
-    def _complete(
-        self, items: Sequence[Any], params: Params, encode: Callable[[Any], list[int]], is_lone: bool
-    ) -> list[Reply]:
+    def _complete(self, items: Sequence[Any], params: Params, encode: Encode, is_lone: bool) -> list[Reply]:
         entries: list[Request | Reply] = []
         for item, item_params in zip(items, self._spread(params, len(items)), strict=True):
             entries += self._prepare(item, item_params, encode)
@@ -190,12 +201,15 @@ class LLM:
                 logger.warning("request %d failed: %s", index, reply.error)
         return replies
 
-    def _prepare(self, item: Any, params: SamplingParams, encode: Callable[[Any], list[int]]) -> list[Request | Reply]:
+    def _prepare(self, item: Any, params: SamplingParams, encode: Encode) -> list[Request | Reply]:
         try:
-            tokens = encode(item)
-            return [self._engine.prepare(tokens, one) for one in params.split()]
+            prepared = encode(item, params)
+            return [self._engine.prepare(prepared.tokens, one) for one in prepared.params.split()]
         except RequestError as error:
             return [Reply(error=str(error)) for _ in range(params.n)]
+
+    def _as_it_is(self, encode: Callable[[Tokenizer, Any], list[int]]) -> Encode:
+        return lambda item, params: Prepared(encode(self.tokenizer, item), params, {})
 
     def _submit(self, call: Call, job: Job) -> Iterator[Request | Reply]:
         if isinstance(job, Reply):
@@ -204,7 +218,7 @@ class LLM:
         if not (isinstance(job, tuple) and len(job) == 2):
             raise OptionError(f"a job must be a pair (prompt, params), not a {type(job).__name__}")
         [params] = self._spread(job[1], 1)
-        for entry in self._prepare(job[0], params, partial(encode_prompt, self.tokenizer)):
+        for entry in self._prepare(job[0], params, self._as_it_is(encode_prompt)):
             self._add(entry, call)
             yield entry
 
@@ -218,7 +232,12 @@ class LLM:
             return entry
         self._step_until(lambda: entry.reply is not None)
         assert entry.reply is not None
-        return entry.reply
+        return self._told_apart(entry, entry.reply)
+
+    def _told_apart(self, request: Request, reply: Reply) -> Reply:
+        if isinstance(request.tokens, ChatPrompt):
+            tell_apart(reply, self.tokenizer, request.tokens.outline, request.params)
+        return reply
 
     def _step_until(self, is_done: Callable[[], bool]) -> None:
         # Only `with` takes the lock: Ctrl-C just after an `acquire` call would leave it held for good.

@@ -88,10 +88,19 @@ class Reply:
     seed: int | None = None
     """Passing it again repeats the text."""
     stats: Stats = field(default_factory=Stats)
+    content: str = ""
+    """`text`, without a chat's reasoning and calls."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the derived figures, ready for JSON."""
         fields = asdict(replace(self, logprobs=None, prompt_logprobs=None))
+        fields["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        has_parts = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
+        for name, value in (has_parts | {"content": any(has_parts.values())}).items():
+            if not value:
+                del fields[name]
         for name, positions in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
             if positions is not None:
                 fields[name] = [

@@ -11,7 +11,6 @@ from sooner.chat.job import ChatJob, Tool
 from sooner.chat.prompter import Prompter
 from sooner.drafters.fixed_text import FixedText, with_fixed_text
 from sooner.errors import RequestError
-from sooner.text.events import Answer
 from sooner.text.formats.calls import WrittenCall
 from sooner.tree import DraftTree
 from support.formats import EDIT, HI, NOW, TEMPLATES, tokenizer_of
@@ -62,15 +61,12 @@ class Rig:
         """Speculation must change nothing."""
         params = SamplingParams(**{"seed": 1, "max_tokens": 600, "thinking_token_budget": 4} | options)
         prepared = Prompter(self.tokenizer, 4096).chat(replace(job or ChatJob(messages=HI), params=params))
-        engine, both = self.llm._engine, (prepared.params, replace(prepared.params, speculate=False))
-        requests = [engine.prepare(prepared.tokens, one) for one in both]
-        for request in requests:
-            engine.add(request)
-        while not engine.is_idle:
-            engine.step()
-        self.reply, plain = (request.reply for request in requests)
-        assert (self.reply.error, self.reply.token_ids) == (None, plain.token_ids)
-        return Answer.of(prepared.new_reader().read(self.reply))
+        both = [prepared.params, replace(prepared.params, speculate=False)]
+        self.reply, plain = self.llm.generate([prepared.tokens] * 2, both)
+        if self.reply.error:
+            raise RequestError(self.reply.error)
+        assert self.reply.token_ids == plain.token_ids
+        return self.reply
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +89,7 @@ def rig_for(tmp_path_factory):
 def test_a_required_call_fits_its_schema(rig_for, family, markers):
     rig = rig_for(family, markers)
     for seed in range(2):
-        [call] = rig.ask(ChatJob(messages=HI, tools=[BOOK, NOW], forced_tool="book"), seed=seed).calls
+        [call] = rig.ask(ChatJob(messages=HI, tools=[BOOK, NOW], forced_tool="book"), seed=seed).tool_calls
         jsonschema.validate(json.loads(call.arguments), BOOK.parameters, format_checker=jsonschema.FormatChecker())
         assert rig.reply.stats.accepted_by["grammar"] > 30
 
@@ -103,10 +99,10 @@ def test_a_strict_tool_is_enforced_only_once_it_is_called(rig_for, family):
     rig, job = rig_for(family), ChatJob(messages=HI, tools=[BOOK], several_calls=False)
     opening = {"llama": "<|python_tag|>"}.get(family, rig.form.calls.opening)
     bias = {rig.ids[opening]: 50} if opening else {ord("c"): 10, ord(" "): 20}  # "commentary to="
-    [call] = rig.ask(job, logit_bias=bias).calls
+    [call] = rig.ask(job, logit_bias=bias).tool_calls
     jsonschema.validate(json.loads(call.arguments), BOOK.parameters)
     answer = rig.ask(job, logit_bias={ord("f"): 50}, max_tokens=50)
-    assert (set(answer.content), answer.calls) == ({"f"}, [])
+    assert (set(answer.content), answer.tool_calls) == ({"f"}, [])
 
 
 def test_a_strict_tool_is_enforced_after_a_marker_that_is_plain_text(rig_for):
@@ -161,7 +157,7 @@ def test_a_call_may_be_forbidden(rig_for):
 def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(rig_for, family):
     schema = {"properties": {"to": SHORT | {"pattern": r"^(?!\.)a"}}, "required": ["to"]}
     job = ChatJob(messages=HI, tools=[Tool("send", parameters=schema)], forced_tool="send")
-    assert len(rig_for(family).ask(job).calls) == 1
+    assert len(rig_for(family).ask(job).tool_calls) == 1
     with pytest.raises(RequestError, match="look-a"):
         rig_for(family).ask(replace(job, tools=[replace(job.tools[0], strict=True)]))
 
@@ -188,3 +184,25 @@ def test_a_calls_fixed_text_is_guessed_without_a_grammar(rig_for):
 def test_other_guesses_stay_beside_and_below_the_fixed_text():
     tree = with_fixed_text(DraftTree([1, 5, 2, 3], [-1, -1, 0, 2], [1, 0.3, 0.5, 0.4], ["a"] * 4), [1, 2])
     assert (tree.tokens, tree.parents, tree.sources) == ([1, 2, 5, 3], [-1, 0, -1, 1], ["format", "format", "a", "a"])
+
+
+def test_the_library_completes_a_tool_loop(rig_for):
+    llm, tools = rig_for("gemma4").llm, [{"type": "function", "function": {"name": "f", "parameters": PLACE}}]
+    named = {"type": "function", "function": {"name": "f"}}
+    [reply] = llm.chat(HI, SamplingParams(seed=1, thinking_token_budget=0), tools=tools, tool_choice=named)
+    [call] = reply.tool_calls
+    assert (call.name, reply.content, reply.to_dict()["tool_calls"]) == ("f", "", [call.to_dict()])
+    history = [*HI, {"role": "assistant", "tool_calls": [call.to_dict()]}, {"role": "tool", "content": "Rain"}]
+    [reply] = llm.chat(history, SamplingParams(max_tokens=1), tools=tools)
+    assert "<|tool_call>call:f{city:" in llm.tokenizer.decode(reply.prompt_token_ids, skip_special_tokens=False)
+    with pytest.raises(RequestError, match=r"tools\.0\.function"):
+        llm.chat(HI, tools=[{"name": "f"}])
+
+
+def test_the_library_keeps_the_reasoning_apart_and_the_text_whole(rig_for):
+    llm, params = rig_for("harmony").llm, SamplingParams(structured_outputs=YES_OR_NO, thinking_token_budget=2, seed=1)
+    params = replace(params, logit_bias={ord("a"): 50, ord("y"): 40})
+    *_, last = llm.stream(HI, params)
+    for reply in (last.reply, *llm.chat(HI, params)):
+        assert (reply.reasoning, reply.content) == ("aa", '"yes"')
+        assert reply.text.startswith("<|channel|>analysis<|message|>aa<|end|>")

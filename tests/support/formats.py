@@ -4,6 +4,7 @@ import json
 
 import tokenizers
 
+from sooner.chat.answers import AnswerReader
 from sooner.chat.job import ChatJob, Tool
 from sooner.chat.prompter import Prompter
 from sooner.replies import Piece, Reply
@@ -136,7 +137,8 @@ def read(tokenizer, written, *, cuts=None, finish="stop", tools=(EDIT, NOW), **j
     """The events of an answer that is given as text or tokens. It arrives in pieces that end after `cuts` tokens."""
     prepared = Prompter(tokenizer, 4096).chat(ChatJob(messages=HI, tools=tools, **job))
     tokens = tokenizer.encode(written, add_special_tokens=False) if isinstance(written, str) else written
-    decoder, reader = Detokenizer.of_reply(tokenizer, prepared.tokens, prepared.params), prepared.new_reader()
+    decoder = Detokenizer.of_reply(tokenizer, prepared.tokens, prepared.params)
+    reader = AnswerReader(tokenizer, prepared.tokens, prepared.params)
     pieces = [Piece(decoder.push(token), token) for token in tokens if decoder.stopped is None]
     pieces.append(Piece(decoder.finish(), reply=Reply(decoder.text, tokens[: len(pieces)], finish)))
     if cuts is None:

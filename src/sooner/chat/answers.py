@@ -1,14 +1,14 @@
 """Turns a reply's tokens into events."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from sooner.chat.job import Tool
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
 from sooner.text.detokenizer import Detokenizer
-from sooner.text.events import CallBroken, CallEnd, CallStart, Event, Finish, joined
+from sooner.text.events import Answer, CallBroken, CallEnd, CallStart, Event, Finish, joined
 from sooner.text.formats.cursor import Cursor
+from sooner.text.formats.outline import Outline
 from sooner.text.formats.schemas import Schema
 from sooner.text.formats.scribe import Scribe
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
@@ -17,23 +17,15 @@ from sooner.text.tokenizer import ChatPrompt, Tokenizer
 class AnswerReader:
     """It reads one reply, piece by piece or whole."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: ChatPrompt,
-        params: SamplingParams,
-        tools: Sequence[Tool] = (),
-        *,
-        several_calls: bool = True,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: ChatPrompt, params: SamplingParams) -> None:
         outline = prompt.outline.under(params)
         self.reasoning_tokens = 0
         self._marker = _Marker(tokenizer, ChatPrompt(prompt[-8:], outline), params)
         self._cursor = Cursor(outline.marks)
-        schemas = {tool.name: Schema(tool.parameters) for tool in tools}
+        schemas = {name: Schema(parameters) for name, parameters in outline.tools.items()}
         self._scribe = Scribe(outline.marks, schemas, shows_reasoning=outline.format.thinking is not None)
         self._parser = outline.format.read(self._cursor, self._scribe, is_reasoning=outline.reasoning == "open")
-        self._several_calls = several_calls
+        self._several_calls = outline.several_calls
         self._has_called = self._is_in_extra_call = False
 
     def push(self, pieces: Iterable[Piece]) -> list[Event]:
@@ -67,6 +59,12 @@ class AnswerReader:
             self._has_called |= isinstance(event, CallEnd)
             self._is_in_extra_call = False
         return is_wanted
+
+
+def tell_apart(reply: Reply, tokenizer: Tokenizer, outline: Outline, params: SamplingParams) -> None:
+    """Sets the reasoning, content and calls of a chat's reply."""
+    answer = Answer.of(AnswerReader(tokenizer, ChatPrompt(reply.prompt_token_ids, outline), params).read(reply))
+    reply.reasoning, reply.content, reply.tool_calls = answer.reasoning, answer.content, answer.calls
 
 
 class _Marker:

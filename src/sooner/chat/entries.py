@@ -5,7 +5,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,6 +16,9 @@ from sooner.chat.sampling import FOREIGN_KEYS, read_params
 from sooner.data import Record
 from sooner.data.framing import Framing, Prompt, as_messages
 from sooner.sampling.params import SamplingParams
+from sooner.text.substitutes import map_strings
+
+Body = TypeVar("Body", bound=Generation)
 
 SAMPLING_KEYS = frozenset(one.name for one in fields(SamplingParams))
 _CHAT_KEYS = ChatRequest.model_fields.keys() - {"messages"}
@@ -47,6 +50,12 @@ class Entry:
         return prompter.completion(prompt, self.params, body.add_special_tokens)
 
 
+def prepare_chat(prompter: Prompter, shaping: dict[str, Any], messages: Any, params: SamplingParams) -> Prepared:
+    """For the library, whose messages may be the objects that OpenAI's client returns."""
+    body = _validated(ChatRequest, shaping | {"messages": map_strings(messages, str)})
+    return prompter.chat(body.to_job(params))
+
+
 def read_entry(record: Record, framing: Framing, defaults: SamplingParams) -> Entry:
     """Raises OptionError or RequestError for an option that cannot be honoured."""
     prompt = framing.frame_record(record)
@@ -73,10 +82,14 @@ def read_entry(record: Record, framing: Framing, defaults: SamplingParams) -> En
 
 
 def _body(prompt: Prompt, options: dict[str, Any]) -> ChatRequest | CompletionRequest:
+    if as_messages(prompt):
+        return _validated(ChatRequest, options | {"messages": prompt})
+    return _validated(CompletionRequest, options | {"prompt": prompt})
+
+
+def _validated(kind: type[Body], given: dict[str, Any]) -> Body:
     try:
-        if as_messages(prompt):
-            return ChatRequest.model_validate(options | {"messages": prompt})
-        return CompletionRequest.model_validate(options | {"prompt": prompt})
+        return kind.model_validate(given)
     except ValidationError as error:
         raise explain(error.errors()) from None
 

@@ -2,12 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-from sooner.chat.answers import AnswerReader
 from sooner.chat.errors import BodyError
 from sooner.chat.job import ChatJob
 from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape
@@ -24,11 +22,10 @@ EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 8192}
 @dataclass(frozen=True)
 class Prepared:
     tokens: list[int]
+    """For a chat, a `ChatPrompt`, with which an `AnswerReader` reads the replies."""
     params: SamplingParams
     asked: dict[str, Any]
     """The prompt, as a recording holds it."""
-    new_reader: Callable[[], AnswerReader] | None = None
-    """For a chat. Each of the `n` replies needs its own."""
 
 
 class Prompter:
@@ -45,15 +42,16 @@ class Prompter:
         prompt = self.encode(text, job.add_special_tokens)
         assert isinstance(prompt, ChatPrompt)
         params = replace(self._encode_prediction(job.params), thinking_token_budget=self._budget(job))
+        outline = replace(
+            prompt.outline, tools={tool.name: tool.parameters for tool in tools}, several_calls=job.several_calls
+        )
         if grammar := call_grammar(job, tools, self._tokenizer):
-            params = replace(params, structured_outputs=grammar)
-            prompt.outline = replace(prompt.outline, has_call_grammar=True, may_call=True)
+            params, outline = replace(params, structured_outputs=grammar), replace(outline, has_call_grammar=True)
         elif tools and not params.structured_outputs:
-            prompt.outline = replace(prompt.outline, may_call=True, fixed_texts=fixed_texts(tools, self._tokenizer))
+            outline = replace(outline, fixed_texts=fixed_texts(tools, self._tokenizer))
         elif job.tools and not tools:
             params = self._without_calls(params)
-        new_reader = partial(AnswerReader, self._tokenizer, prompt, params, tools, several_calls=job.several_calls)
-        return Prepared(prompt, params, asked, new_reader)
+        return Prepared(ChatPrompt(prompt, outline), params, asked)
 
     def completion(self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool) -> Prepared:
         tokens = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else list(prompt)

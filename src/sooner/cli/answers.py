@@ -27,7 +27,9 @@ class AnswerPrinter:
     def show(self, pieces: Generator[Piece, None, None], params: SamplingParams) -> None:
         reply = self._stream(pieces)
         if self._as_json:
-            terminal.write(json.dumps(reply.to_dict() | parsed_field(params, reply.text, reply.finish_reason)) + "\n")
+            terminal.write(
+                json.dumps(reply.to_dict() | parsed_field(params, reply.content, reply.finish_reason)) + "\n"
+            )
         if self._quiet:
             return
         if self._is_coloured and sys.stderr.isatty() and reply.stats.accepted_by:

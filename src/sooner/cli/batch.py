@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sooner.chat.answers import AnswerReader
 from sooner.chat.entries import OPTION_KEYS, Entry
 from sooner.chat.prompter import Prompter
 from sooner.cli import terminal
@@ -27,7 +26,6 @@ from sooner.data.record import PROMPT_KEYS, normalise_key
 from sooner.data.template import Template
 from sooner.errors import FileError, OptionError, RequestError
 from sooner.replies import Reply, Stats
-from sooner.text.events import Answer
 
 if TYPE_CHECKING:
     from sooner.llm import LLM, Job
@@ -37,8 +35,6 @@ logger = logging.getLogger("sooner")
 
 class _Pending(NamedTuple):
     question: Question
-    reader: AnswerReader | None = None
-    """None if it failed before it began."""
     earlier_length: int = 0
     """Of the answer, cut short, that it is to replace."""
 
@@ -103,8 +99,8 @@ class Batch:
                 if earlier and isinstance(entry, Entry) and not (entry := continued(entry, earlier, max_model_len)):
                     tally.keep(earlier["finish_reason"])
                     continue
-                job, reader = _prepare(entry, prompter) if isinstance(entry, Entry) else (Reply(error=entry), None)
-                self._pending[next(places)] = _Pending(question, reader, len(earlier["token_ids"]) if earlier else 0)
+                job = _prepare(entry, prompter) if isinstance(entry, Entry) else Reply(error=entry)
+                self._pending[next(places)] = _Pending(question, len(earlier["token_ids"]) if earlier else 0)
                 yield job
         except FileError as error:  # The entries before the damage are still answered.
             self._read_error = error
@@ -141,7 +137,7 @@ class Batch:
             reply.error = f"{describe(self._path)}, line {record.line}: {reply.error}"
         result = self._labels(record) | reply.to_dict()
         if isinstance(entry, Entry) and not reply.error:
-            result |= _read_answer(entry, pending.reader, reply)
+            _shape_answer(result, entry, reply)
         if not self._results:
             if self._as_json:
                 terminal.write(json.dumps(result) + "\n")
@@ -157,12 +153,12 @@ class Batch:
             terminal.report_error(reply.error)
 
 
-def _prepare(entry: Entry, prompter: Prompter) -> tuple[Job, AnswerReader | None]:
+def _prepare(entry: Entry, prompter: Prompter) -> Job:
     try:
         prepared = entry.prepare(prompter)
     except (OptionError, RequestError) as error:
-        return Reply(error=str(error)), None
-    return (prepared.tokens, prepared.params), prepared.new_reader() if prepared.new_reader else None
+        return Reply(error=str(error))
+    return prepared.tokens, prepared.params
 
 
 def _gains(reply: Reply, earlier_length: int) -> bool:
@@ -170,20 +166,14 @@ def _gains(reply: Reply, earlier_length: int) -> bool:
     return reply.finish_reason != "length" or len(reply.token_ids) >= earlier_length
 
 
-def _read_answer(entry: Entry, reader: AnswerReader | None, reply: Reply) -> dict[str, Any]:
-    """What the server would tell apart. `text` stays whole."""
-    answer = Answer.of(reader.read(reply)) if reader else Answer(content=reply.text)
-    reasoning, content, calls = answer.reasoning, answer.content, answer.calls
-    shows_reasoning = entry.shaping.get("include_reasoning", True)
-    fields: dict[str, Any] = {"text": reply.text if shows_reasoning or not reasoning else content}
-    if reasoning or calls:
-        fields["content"] = content
-    if reasoning and shows_reasoning:
-        fields["reasoning"] = reasoning
-    if calls:
-        fields["tool_calls"] = [call.to_dict() for call in calls]
-        fields["finish_reason"] = "tool_calls" if reply.finish_reason == "stop" else reply.finish_reason
-    return fields | parsed_field(entry.params, content, reply.finish_reason)
+def _shape_answer(result: dict[str, Any], entry: Entry, reply: Reply) -> None:
+    """As the server would give it."""
+    if reply.reasoning and not entry.shaping.get("include_reasoning", True):
+        result["text"] = reply.content
+        del result["reasoning"]
+    if reply.tool_calls and reply.finish_reason == "stop":
+        result["finish_reason"] = "tool_calls"
+    result |= parsed_field(entry.params, reply.content, reply.finish_reason)
 
 
 class _Tally:

@@ -116,8 +116,10 @@ class Request(PagedText):
         held_back = self._text.finish()
         if self.stats.steps:
             self.stats.decode_seconds = time.perf_counter() - self.arrival - self.stats.first_token_seconds
+        text = self._text.text
         reply = Reply(
-            text=self._text.text,
+            text=text,
+            content=text,
             token_ids=self.tokens[self.prompt_length :],
             finish_reason=reason,
             stop_reason=last.token_id if last.token_id in (self.params.stop_token_ids or ()) else self._text.stopped,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sooner.chat.answers import AnswerReader
 from sooner.chat.prompter import Prompter
 from sooner.chat.protocol import ChatRequest, CompletionRequest
 from sooner.chat.sampling import read_params
@@ -13,6 +14,7 @@ from sooner.engine.request import Request
 from sooner.sampling.params import SamplingParams
 from sooner.server.choices import ChatChoice, Choice, CompletionChoice
 from sooner.server.settings import ServerSettings
+from sooner.text.tokenizer import ChatPrompt
 
 logger = logging.getLogger("sooner")
 
@@ -35,10 +37,17 @@ class ChoiceMaker:
 
     def chat(self, body: ChatRequest, tenant: str | None) -> list[Choice]:
         job = self.prompter.chat(body.to_job(read_params(body, self._defaults, tenant)))
-        assert job.new_reader
+        assert isinstance(job.tokens, ChatPrompt)
+        tokenizer = self._engine.tokenizer
         call = Call(tenant)
         return [
-            ChatChoice(self._prepare(job.tokens, one, call), body, self._engine.tokenizer, job.asked, job.new_reader())
+            ChatChoice(
+                self._prepare(job.tokens, one, call),
+                body,
+                tokenizer,
+                job.asked,
+                AnswerReader(tokenizer, job.tokens, one),
+            )
             for one in job.params.split()
         ]
 

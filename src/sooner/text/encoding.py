@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sooner.errors import RequestError
-from sooner.text.tokenizer import Tokenizer
+from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) -> list[int]:
@@ -18,6 +18,8 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) 
 def encode_plain(tokenizer: Tokenizer, prompt: Any) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt)
+    if isinstance(prompt, ChatPrompt):
+        return prompt
     if isinstance(prompt, bytes | bytearray):  # They would pass for token ids.
         raise RequestError("a prompt must be text or a list of token ids, not bytes; decode them")
     try:

@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError
 
 from sooner.errors import FileError, ModelError, OptionError, one_line
+from sooner.models.devices import free_memory
 from sooner.models.learned.checkpoints import is_learned_drafter
 from sooner.models.sources import Source, check_tokenizers, inspect_model
 from sooner.options import ALL_SETTINGS, Options
-from sooner.system import hardware
 from sooner.system.files import replacing
 from sooner.train.folders import make_folder
 from sooner.weights.folder import find_model, read_optional_json
@@ -48,7 +48,7 @@ class DraftModel:
 
     def check_room(self, device: torch.device) -> None:
         needed = _TRAINING_BYTES * sum(one.numel() for one in self.parameters.values())
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else hardware.available_memory()
+        free = free_memory(device)
         if needed > free:
             raise ModelError(
                 f"tuning {self.name} needs {needed / GB:.1f} GB of memory, and {free / GB:.1f} GB is free; "

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from sooner.sampling.budget import Budget
 from sooner.sampling.params import SamplingParams
@@ -26,11 +26,13 @@ class Outline:
     """At the end of the prompt."""
     opens_answer: bool
     """Whether the reply is a text of its own, and not the rest of a message."""
+    tools: Mapping[str, Any] = field(default_factory=dict)
+    """The parameters of those whose calls are read, by name."""
+    several_calls: bool = True
     has_call_grammar: bool = False
     """Whether the request's grammar was made from its tools."""
-    may_call: bool = False
     fixed_texts: Sequence[Sequence[int]] = ()
-    """The stretches that are the same in every call of one of its tools."""
+    """The stretches that are the same in every call of one of its tools, if it is free to call them."""
 
     @classmethod
     def after(cls, prompt: str, form: ChatFormat, marks: Marks, *, opens_answer: bool) -> Outline:
@@ -92,7 +94,7 @@ class Outline:
     @property
     def _bridge(self) -> str:
         assert self.format.thinking
-        has_headers = self.may_call and self.format.takes_tools
+        has_headers = self.format.takes_tools and (self.has_call_grammar or bool(self.fixed_texts))
         return self.format.thinking.bridge + ("" if has_headers else self.format.thinking.answer_opening)
 
     def _encode(self, literal: str, tokenizer: Tokenizer) -> tuple[int, ...]:
