@@ -2,6 +2,7 @@
 
 import json
 
+import llguidance
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from sooner import SamplingParams
 from sooner.chat.job import ChatJob, Tool
 from sooner.chat.prompter import Prompter
+from sooner.errors import RequestError
 from sooner.text.events import Answer, CallArguments, CallBroken, CallEnd, CallStart, Finish, Text, joined
 from sooner.text.formats.calls import WrittenCall
 from sooner.text.formats.chat_format import detect_format
@@ -285,3 +287,76 @@ def test_a_flag_names_a_format_that_the_template_does_not_show():
     assert (named.calls, named.takes_tools) == (detect_format(TEMPLATES["qwen_xml"], ()).calls, True)
     assert named.thinking.opening == "[THINK]"
     assert detect_format(TEMPLATES["mistral"], (), "mistral") == detect_format(TEMPLATES["mistral"], ())
+
+
+@pytest.mark.parametrize("source", ["{{ tools }}<tool_call> is <tool_calls>[]", "{{ messages[0].tool_calls }}"])
+def test_other_formats_are_reported(source):
+    form = detect_format(source, ())
+    assert (form.has_unknown_calls, form.takes_tools) == (True, False)
+
+
+def grammar_of(tokenizer, *tools):
+    job = ChatJob(messages=HI, tools=tools, tool_choice="required")
+    return Prompter(tokenizer, 2**20).chat(job).params.structured_outputs.grammar
+
+
+def accepts(tokenizer, grammar, text):
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_json(), eos_token=tokenizer.eos_token_id)
+    matcher, tokens = llguidance.LLMatcher(vocabulary, grammar, log_level=0), tokenizer.encode(text)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def test_a_forced_call_may_be_as_the_template_writes_it(tokenizer_for, family):
+    tokenizer = tokenizer_for(family, "special")
+    call = {"id": "abcdefghi", "function": {"name": "edit", "arguments": {"line": 1, "tags": ["a"]}}}
+    tokens = turn_of(tokenizer, {"role": "assistant", "content": "", "tool_calls": [call]})
+    text, grammar = tokenizer.decode(tokens, skip_special_tokens=False), grammar_of(tokenizer, EDIT)
+    assert accepts(tokenizer, grammar, text.removesuffix("<|call|>"))
+    assert not accepts(tokenizer, grammar, text.removesuffix("<|call|>").replace("1", "x"))
+
+
+def test_forced_calls_need_no_line_between_them(tokenizer_for):
+    tokenizer = tokenizer_for("qwen_xml", "special")
+    assert accepts(tokenizer, grammar_of(tokenizer, EDIT), xml(line=1) + xml(line=2))
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "minLength": "1"}, "a"),
+        ({"type": "array", "items": {"$ref": "#/properties/other/anyOf/0"}}, "[1]"),
+        ({"type": "array", "items": {"$ref": "#/properties/text"}}, "[[], [[]]]"),
+    ],
+)
+def test_odd_schemas_can_be_forced(tokenizer_for, schema, value):
+    tokenizer = tokenizer_for("qwen_xml", "special")
+    tool = Tool("edit", parameters={"properties": {"text": schema, "other": {"anyOf": [{"type": "integer"}]}}})
+    assert accepts(tokenizer, grammar_of(tokenizer, tool), xml(text=value))
+
+
+def test_a_grammar_grows_no_faster_than_its_schema(tokenizer_for):
+    definitions = {f"d{n}": {"type": "object", "description": "x" * 200} for n in range(100)}
+    properties = {name: {"type": "array", "items": {"$ref": f"#/$defs/{name}"}} for name in definitions}
+    many = Tool("edit", parameters={"properties": properties, "$defs": definitions})
+    assert len(grammar_of(tokenizer_for("qwen_xml", "special"), many)) < 4 * len(json.dumps(many.parameters))
+    nested = {"type": "integer"}
+    for _ in range(30):
+        nested = {"type": ["array", "array"], "items": nested}
+    assert len(grammar_of(tokenizer_for("lfm2", "special"), Tool("edit", None, {"properties": {"a": nested}}))) < 9999
+    definitions["d0"]["description"] *= 500
+    definitions |= {name: {"items": {"$ref": "#/$defs/d0"}} for name in list(definitions)[1:]}
+    with pytest.raises(RequestError, match="too large to enforce"):
+        grammar_of(tokenizer_for("qwen_xml", "special"), many)
+
+
+def test_half_a_character_in_a_tool_is_replaced(tokenizer_for):
+    tool, tokenizer = Tool("edit", "\ud83c", {"properties": {"\ud83c": {"const": 1}}}), tokenizer_for("glm", "special")
+    assert "\ufffd" in grammar_of(tokenizer, tool)
+    prepared = Prompter(tokenizer, 4096).chat(ChatJob(messages=HI, tools=[tool]))
+    assert tokenizer.decode(prepared.tokens).count("\ufffd") == 2
+
+
+@pytest.mark.parametrize(("effort", "named"), [("none", "low"), ("medium", "medium"), ("xhigh", "high")])
+def test_gpt_oss_is_told_an_effort_that_it_knows(tokenizer_for, effort, named):
+    tokenizer = tokenizer_for("harmony", "special").with_template("{{ reasoning_effort }} " + TEMPLATES["harmony"])
+    assert Prompter(tokenizer, 4096).render(ChatJob(messages=HI, effort=effort))[1].text.split()[0] == named

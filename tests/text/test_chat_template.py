@@ -16,7 +16,7 @@ EVERY_FEATURE = """\
 {{ strftime_now('%Y') | length }} {{ eos_token }} {{ bos_token }} {{ documents is none }} {{ enable_thinking }}
 {{ tools | tojson }} {{ tools | tojson(indent=2) }} {{ dict.fromkeys('aba') | list }} {{ dict(a=1) }}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.is_hidden %}{% continue %}{% endif %}
     {% set state.count = state.count + 1 %}
     {% generation %}
   {{ loop.index }} {{ message.content }} {{ message.reasoning_content }} {{ message.thinking }}
@@ -33,7 +33,11 @@ def render(source, messages=HELLO, **variables):
 @pytest.mark.parametrize("variables", [{}, {"tools": TOOLS, "enable_thinking": False, "add_generation_prompt": False}])
 def test_renders_as_transformers_does(byte_folder, variables):
     (byte_folder / "chat_template.jinja").write_text(EVERY_FEATURE)
-    messages = [{"role": "system", "content": "x"}, *HELLO, {"role": "assistant", "content": "<", "reasoning": "hm"}]
+    messages = [
+        {"role": "system", "content": "x", "is_hidden": True},
+        *HELLO,
+        {"role": "assistant", "content": "<", "reasoning": "hm"},
+    ]
     expected = AutoTokenizer.from_pretrained(byte_folder).apply_chat_template(
         messages, tokenize=False, **{"add_generation_prompt": True} | variables
     )

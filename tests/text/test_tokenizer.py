@@ -119,8 +119,6 @@ def test_bad_text_and_ids(byte_folder):
     tokenizer = Tokenizer.from_folder(byte_folder)
     with pytest.raises(RequestError, match=r"lone surrogate .* position 1"):
         tokenizer.encode("a\ud83d")
-    with pytest.raises(RequestError, match="lone surrogate"):
-        tokenizer.encode_chat([{"role": "user", "content": "\ud83d"}])
     assert tokenizer.decode([-1, 97, 259, 2**70]) == "a"
 
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sooner.chat.errors import BodyError
-from sooner.chat.job import ChatJob
+from sooner.chat.job import ChatJob, Tool
 from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape
 from sooner.chat.tools import call_grammar, callable_tools, fixed_texts
 from sooner.sampling.params import SamplingParams
-from sooner.text.spelled_tools import spell_out_tools
-from sooner.text.substitutes import MaskedText
+from sooner.text.formats.families import harmony
+from sooner.text.history.past_calls import check_calls
+from sooner.text.spelled_tools import function_of, spell_out_tools
+from sooner.text.substitutes import MaskedText, mended
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 8192}
@@ -37,6 +39,7 @@ class Prompter:
         self._template_kwargs = template_kwargs or {}
 
     def chat(self, job: ChatJob) -> Prepared:
+        job = _with_mended_tools(job)
         tools = callable_tools(job)
         asked, text = self.render(job)
         prompt = self.encode(text, job.add_special_tokens)
@@ -59,7 +62,9 @@ class Prompter:
 
     def render(self, job: ChatJob) -> tuple[dict[str, Any], MaskedText]:
         """The chat as a recording holds it, and the prompt for `encode`."""
-        messages = [_with_parsed_arguments(message) for message in job.messages]
+        messages = mended(job.messages)
+        check_calls(messages)
+        messages = [_with_parsed_arguments(message) for message in messages]
         spells_tools = not self._tokenizer.format.takes_tools
         tools = [] if spells_tools and job.tool_choice == "none" else [tool.to_dict() for tool in job.tools]
         variables = {"tools": tools or None, **self._variables(job)}
@@ -77,7 +82,11 @@ class Prompter:
     def _variables(self, job: ChatJob) -> dict[str, Any]:
         variables = dict(self._template_kwargs)
         if job.effort is not None:
-            variables |= {"reasoning_effort": job.effort, "enable_thinking": job.effort != "none"}
+            nearest = harmony.NEAREST_EFFORTS if self._tokenizer.format.frames_turns else {}
+            variables |= {
+                "reasoning_effort": nearest.get(job.effort, job.effort),
+                "enable_thinking": job.effort != "none",
+            }
         if job.thinking is not None:
             variables["enable_thinking"] = job.thinking
         return variables | dict(job.template_variables)
@@ -110,14 +119,20 @@ class Prompter:
             )
 
 
+def _with_mended_tools(job: ChatJob) -> ChatJob:
+    tools = [Tool(**mended(vars(tool))) for tool in job.tools]
+    return replace(job, tools=tools, forced_tool=mended(job.forced_tool))
+
+
 def _with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
     calls = [
         {
             "id": call.get("id"),
             "type": "function",
-            "function": {"name": call["function"]["name"], "arguments": _parsed(call["function"]["arguments"])},
+            "function": {"name": function["name"], "arguments": _parsed(function.get("arguments", {}))},
         }
         for call in message.get("tool_calls") or ()
+        for function in [function_of(call)]
     ]
     return {**message, "tool_calls": calls} if calls else dict(message)
 
@@ -128,6 +143,6 @@ def _parsed(arguments: Any) -> Any:
         return arguments
     try:
         check_json_shape(arguments.encode())
-        return json.loads(arguments or "{}")
+        return mended(json.loads(arguments or "{}"))
     except ValueError:
         return arguments

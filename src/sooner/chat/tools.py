@@ -16,7 +16,7 @@ from sooner.text.tokenizer import Tokenizer
 _TEXT, _NUMBER = "\ue000", 9182736450
 """They stand for values while a call is written out."""
 _VALUE = re.compile(f"{_TEXT}| ?{_NUMBER}")
-_MOST_STRETCHES = 1024
+_MOST_STRETCHES, _MOST_KEYS = 1024, 32
 
 
 def callable_tools(job: ChatJob) -> list[Tool]:
@@ -54,7 +54,7 @@ def fixed_texts(tools: Sequence[Tool], tokenizer: Tokenizer) -> list[list[int]]:
     for tool in tools:
         schema = Schema(tool.parameters)
         named = schema.properties
-        keys = [key for key in named if key in schema.required] or list(named)[:1]
+        keys = [key for key in named if key in schema.required][:_MOST_KEYS] or list(named)[:1]
         arguments = {key: _TEXT if "string" in named[key].kinds() else _NUMBER for key in keys}
         written = tokenizer.format.calls.write([WrittenCall(tool.name, arguments, _TEXT)])
         stretches |= dict.fromkeys(filter(None, _VALUE.split(written)))

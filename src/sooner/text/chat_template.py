@@ -12,7 +12,11 @@ from sooner.text import sandbox
 from sooner.weights.folder import read_optional_json
 
 ROLES = ("system", "user", "assistant", "tool", "developer")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class RefusedError(RequestError):
+    """The template does not take a conversation."""
 
 
 class Opening(NamedTuple):
@@ -58,27 +62,36 @@ class ChatTemplate:
 
         With `continue_final_message`, the prompt ends where the last message's text does.
         """
+        return self.render_checked(self.check(messages), variables)
+
+    def render_checked(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError(
                 f"none of the model's chat templates ({', '.join(self._sources)}) is the default; send text"
             )
-        source, checked = self._sources[name], self.check(messages)
+        source, checked, variables = self._sources[name], list(messages), dict(variables)
         end_mark = f"SoonerContinuesHere{secrets.randbits(64)}"  # No message can hold it.
         defaults = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         if continues := variables.pop("continue_final_message", False):
-            checked[-1]["content"] += f"{end_mark} "
+            checked[-1] = {**checked[-1], "content": f"{checked[-1]['content']}{end_mark} "}
             variables["add_generation_prompt"] = False
         try:
             prompt = sandbox.render(source, defaults | variables | {"messages": checked})
         except sandbox.TemplateFaultError as fault:
-            raise RequestError(f"the model's chat template {one_line(fault)}") from fault
+            kind = RefusedError if isinstance(fault, sandbox.TemplateRefusalError) else RequestError
+            raise kind(f"the model's chat template {one_line(fault)}") from fault
         if not continues:
             return prompt
         before, mark, after = prompt.rpartition(end_mark)
         if not mark:
             raise RequestError("the chat template leaves the last message out; drop continue_final_message")
         return before if after.startswith(" ") else before.rstrip()  # The template trims its messages.
+
+
+def with_reasoning(message: Mapping[str, Any], reasoning: Any) -> dict[str, Any]:
+    """Under each name by which templates read it."""
+    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
 
 
 def read_template_option(option: str | os.PathLike[str]) -> str:
@@ -123,14 +136,14 @@ def _check_message(where: str, message: Any, source: str) -> dict[str, Any]:
     # Many templates would print a mistyped role, or drop its message, without complaint.
     if role not in ROLES and not _names(source, role):
         raise RequestError(f"{where} has the unknown role {role!r}; {suggest(role.lower(), ROLES)}")
-    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
-    checked = dict(message) if reasoning is None else {**message, **dict.fromkeys(_REASONING_KEYS, reasoning)}
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
+    checked = dict(message) if reasoning is None else with_reasoning(message, reasoning)
     if role == "developer" and not _names(source, role):  # OpenAI's newer name for it
         checked["role"] = "system"
     content = message.get("content")
     if isinstance(content, list | tuple):
         checked["content"] = "\n".join(_text_of_part(where, part) for part in content)
-    elif content is None and message.get("tool_calls"):
+    elif content is None and (role in ("assistant", "tool") or message.get("tool_calls")):
         checked["content"] = ""
     elif not isinstance(content, str):
         raise RequestError(f"the content of {where} must be text or a list of text parts, not {type(content).__name__}")

@@ -25,6 +25,10 @@ class TemplateFaultError(SoonerError):
     """Its message goes on from the words "the chat template"."""
 
 
+class TemplateRefusalError(TemplateFaultError):
+    """The template would always do so with these variables."""
+
+
 class TemplateWorker:
     def __init__(self, variables: Mapping[str, Any] | None = None) -> None:
         """`variables` are those that cannot be sent with a question."""
@@ -42,7 +46,7 @@ class TemplateWorker:
         except MemoryError:
             raise TemplateFaultError("ran out of memory; send fewer messages, or correct the template") from None
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise TemplateFaultError(f"refused these messages: {str(error) or type(error).__name__}") from None
+            raise TemplateRefusalError(f"refused these messages: {str(error) or type(error).__name__}") from None
         if len(text) > MAX_CHARACTERS:
             raise TemplateFaultError(f"wrote more than {MAX_CHARACTERS:,} characters; correct it")
         return text

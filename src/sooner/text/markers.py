@@ -13,11 +13,14 @@ from typing import Any
 from sooner.errors import RequestError
 from sooner.text import spelled_tools
 from sooner.text.chat_template import ROLES
+from sooner.text.formats.chat_format import ChatFormat
 from sooner.text.formats.families import hermes
 from sooner.text.formats.reasoning import THINK
 from sooner.text.substitutes import MaskedText, Substitutes, map_strings
 
 _ASSISTANT_TAGS = {*THINK.markers, *hermes.CALLS.markers}
+_ANSWER = "\0answer"
+"""In place of a role, for a text that no template frames."""
 _TAG = re.compile(r"[^\w\s].*[^\W\d].*[^\w\s]")
 _LONGEST = 48
 """A longer marker is known by this many characters."""
@@ -40,19 +43,27 @@ class Markers:
     """
 
     def __init__(
-        self, special: Collection[str], added: Collection[str], template: str, normalize: Callable[[str], str] | None
+        self,
+        special: Collection[str],
+        added: Collection[str],
+        template: str,
+        form: ChatFormat,
+        normalize: Callable[[str], str] | None,
     ) -> None:
         """`special` and `added` are tokens. `normalize` is given if the tokenizer folds one character into another."""
         self._tags = tags = [token for token in added if _TAG.fullmatch(token.strip())]
         turns = {*special, *(tag for tag in tags if re.sub(r"\W", "", tag).lower() in ROLES)}
         self._all = turns | {tag for tag in tags if tag in template} | set(_QUOTED_TAG.findall(template))
-        self._all |= {*spelled_tools.TAGS}.intersection(added)
+        self._all |= {*spelled_tools.TAGS, *form.markers}.intersection(added)
         self._separators = sorted(set(_SPLITS_AT.findall(template)))
+        in_history = turns - {*_ASSISTANT_TAGS, *self._separators}
+        in_answer = in_history.difference(form.markers)
         # A system prompt may teach the tags, and an assistant's history holds those that it wrote.
         self._barred_in: dict[str | None, set[str]] = {
             "system": turns,
             "developer": turns,
-            "assistant": turns - {*_ASSISTANT_TAGS, *self._separators},
+            "assistant": in_history if form.frames_turns else in_answer,
+            _ANSWER: in_answer,
         }
         self._template, self._normalize = template, normalize
         self._deleted = _DELETES.findall(template)
@@ -112,7 +123,7 @@ class Markers:
 
     def mask_answer(self, text: str) -> MaskedText:
         substitutes = Substitutes(text)
-        return substitutes.attach(self._mask(text, "assistant", substitutes))
+        return substitutes.attach(self._mask(text, _ANSWER, substitutes))
 
     def _mask(self, text: str, role: str | None, substitutes: Substitutes) -> str:
         if text in self._names:  # The template looks it up, or compares with it.

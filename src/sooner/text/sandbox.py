@@ -10,9 +10,9 @@ from typing import Any
 
 from sooner.system import forks
 from sooner.system.helper import Helper, HelperEndedError
-from sooner.text.jinja import SECONDS, TemplateFaultError, TemplateWorker
+from sooner.text.jinja import SECONDS, TemplateFaultError, TemplateRefusalError, TemplateWorker
 
-__all__ = ["TemplateFaultError", "compile_template", "end_helpers", "render", "start_helper"]
+__all__ = ["TemplateFaultError", "TemplateRefusalError", "compile_template", "end_helpers", "render", "start_helper"]
 
 MOST_HELPERS = 4
 STUCK_SECONDS = 60

@@ -10,6 +10,7 @@ from typing import Any
 from sooner.errors import RequestError
 
 CANDIDATES = range(0x1D000, 0x30000)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 
 
@@ -55,6 +56,20 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list | tuple | set):
         return [map_strings(one, change) for one in value]
     return value
+
+
+def mended(value: Any) -> Any:
+    """A plain copy with U+FFFD for each lone surrogate, which clients leave when they cut an emoji in half."""
+    try:
+        return map_strings(value, mend)
+    except RecursionError:
+        raise RequestError("the messages or template variables are nested too deeply; flatten them") from None
+
+
+def mend(text: str) -> str:
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _unused_characters(context: Any) -> Iterator[str]:

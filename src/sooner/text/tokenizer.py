@@ -18,9 +18,9 @@ from sooner.text.formats.chat_format import detect_format
 from sooner.text.formats.marks import Marks
 from sooner.text.formats.outline import Outline
 from sooner.text.gguf.reader import read_gguf_tokenizer
+from sooner.text.history.fitter import Fitter
 from sooner.text.markers import Markers
 from sooner.text.masked_encoder import MaskedEncoder
-from sooner.text.spelled_tools import spell_out_tools
 from sooner.text.substitutes import MaskedText
 from sooner.text.tokenizer_files import read_tokenizer
 from sooner.text.vocabulary import Vocabulary
@@ -106,6 +106,8 @@ class Tokenizer:
     def with_parsers(self, tool_parser: str, reasoning_parser: str) -> Self:
         """By vLLM's names, for a model whose template does not show its format."""
         changed = copy.copy(self)
+        for made_for_format in ("_markers", "_fitter"):
+            vars(changed).pop(made_for_format, None)
         changed._choose_format(tool_parser, reasoning_parser)
         return changed
 
@@ -164,6 +166,7 @@ class Tokenizer:
     ) -> MaskedText:
         """For `encode`: the prompt for the assistant's next turn, unless the template's `variables` say otherwise.
 
+        The messages are fitted to the template where they have to be.
         With `spell_tools`, tools, calls and results are written into the messages.
         """
         if self._template is None:
@@ -171,11 +174,9 @@ class Tokenizer:
                 "this model has no chat template; send a plain prompt, or use its instruction-tuned version"
             )
         messages = self._opening.before(self._template.check(messages))
-        masked, variables, substitutes = self._markers.mask_chat(messages, variables)
-        if spell_tools:
-            masked = spell_out_tools(masked, variables.pop("tools", None) or ())
+        prompt = self._fitter.prompt(messages, variables, spell_tools=spell_tools)
         opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
-        return replace(substitutes.attach(self._template.render(masked, **variables)), opens_answer=bool(opens_answer))
+        return replace(prompt, opens_answer=bool(opens_answer))
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> str:
         prompt = self.chat_prompt(messages, template_kwargs)
@@ -196,7 +197,12 @@ class Tokenizer:
         normalizer = self._backend.normalizer
         folds = normalizer is not None and not normalizer.normalize_str(_FOLDABLE).endswith(_FOLDABLE)
         source = self._template.source if self._template else ""
-        return Markers(special, self.added_tokens, source, normalizer.normalize_str if folds else None)
+        return Markers(special, self.added_tokens, source, self.format, normalizer.normalize_str if folds else None)
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        assert self._template
+        return Fitter(self._template, self.format, self._markers)
 
     @cached_property
     def _masked_encoder(self) -> MaskedEncoder:

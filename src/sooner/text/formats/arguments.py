@@ -154,6 +154,8 @@ class Tagged:
             schema = schema.within({"type": "string"})
         if string := lark.bare_string(schema, self._closing):
             return string
+        if lark.is_lenient and schema.keywords:
+            return self._value_rule(lark, schema.within({}))
         raise _unenforceable(schema)
 
 
@@ -161,8 +163,7 @@ def _members_rule(lark: Lark, schema: Schema, member: Callable[[str, Schema], st
     """For arguments that are not written as an object."""
     if not (lark.is_lenient or is_record(schema)):
         raise _unenforceable(schema)
-    parts = [*schema.parts()]
-    named = {key: value for part in parts for key, value in part.properties.items()}
+    named = {key: value for part in schema.parts for key, value in part.properties.items()}
     return lark.members([(member(key, value), key in schema.required) for key, value in named.items()], separator)
 
 

@@ -69,7 +69,8 @@ class Calls:
         more = f"({lark.text(self.within)} {call})*" if several and self.within is not None else ""
         block = lark.rule(f"{lark.text(self.before)} {call} {more} {lark.text(self.after)}")
         if several and self.between is not None:
-            block += f" ({lark.text(self.between)} {lark.text(self.opening)} {block})*"
+            # Models of one format differ in whether a line ends between blocks.
+            block += f" ({either([lark.text(self.between), ''])} {lark.text(self.opening)} {block})*"
         if may_be_text:
             return f"{lark.terminal(ANY_TEXT)} | {lark.text_through(self.opening)} {block}"
         return f"{lark.text(self.opening)} {block}"

@@ -25,6 +25,8 @@ _CALLS: list[tuple[Calls, tuple[str, ...], tuple[str, ...]]] = [
     (llama.CALLS, ("ipython",), ("llama3_json", "llama4_json")),
 ]
 """With what a template in that format mentions, and vLLM's names for it. The first that fits is taken."""
+_LOOKALIKES = [(llama.CALLS, "<function="), (hermes.CALLS, "<tool_calls>"), (hermes.CALLS, "<use_mcp_tool>")]
+"""What gives away a template that mentions a format and has another: Functionary's, Apriel's and MiroThinker's."""
 _THINKING: list[tuple[Thinking, tuple[str, ...]]] = [
     (harmony.THINKING, ("openai_gptoss",)),
     (gemma4.THINKING, ("gemma4",)),
@@ -52,6 +54,11 @@ class ChatFormat:
     def markers(self) -> tuple[str, ...]:
         return (*self.calls.markers, *(self.thinking.markers if self.thinking else ()))
 
+    @property
+    def frames_turns(self) -> bool:
+        """Whether its markers also begin and end the turns of others."""
+        return self.calls is harmony.CALLS or self.thinking is harmony.THINKING
+
     def read(self, cursor: Cursor, scribe: Scribe, *, is_reasoning: bool) -> Parse[None]:
         """A whole reply."""
         if self.thinking:
@@ -67,7 +74,7 @@ def detect_format(
     fitting = [calls for calls, signs in named if all(sign in template for sign in signs)]
     if tool_parser != "auto":
         fitting.append(named[-1][0])
-    elif fitting[:1] == [llama.CALLS] and "<function=" in template:  # Functionary keeps only Llama's roles.
+    elif fitting and any(fitting[0] is calls and sign in template for calls, sign in _LOOKALIKES):
         fitting = []
     has_tools = "tools" in template
 
@@ -86,5 +93,5 @@ def detect_format(
         calls=fitting[0] if fitting and has_tools else hermes.CALLS,
         reasons=bool(shown),
         takes_tools=bool(fitting and has_tools),
-        has_unknown_calls=has_tools and not fitting,
+        has_unknown_calls=(has_tools or "tool_calls" in template) and not fitting,
     )

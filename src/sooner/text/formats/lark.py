@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from sooner.errors import RequestError
 from sooner.sampling.structure import JSON_LAYOUT
 from sooner.text.formats.marks import Marks
 from sooner.text.formats.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
 """It holds no added token."""
+_MOST_CHARACTERS = 2**21
 _STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", "format")
 _DATE = (
     "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -43,6 +45,7 @@ class Lark:
         self.is_lenient = False
         """Whether keywords that cannot be enforced are passed over."""
         self._marks = marks
+        self._characters = 0
         self._bodies: dict[str, str] = {}
         self._names: dict[object, str] = {}
 
@@ -66,6 +69,7 @@ class Lark:
         if key not in self._names:
             name = self._names[key] = f"rule_{len(self._names)}"
             self._bodies[name] = make_body() or '""'
+            self._spend(self._bodies[name])
         return self._names[key]
 
     def terminal(self, body: str) -> str:
@@ -85,7 +89,9 @@ class Lark:
     def json(self, schema: Mapping[str, Any]) -> str:
         own = schema.get("x-guidance")
         options = JSON_LAYOUT | {"lenient": self.is_lenient} | (own if isinstance(own, dict) else {})
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        body = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+        self._spend(body)
+        return self.rule(body)
 
     def bare_string(self, schema: Schema, closing: str) -> str | None:
         """A string without escapes, and the literal that ends it. None if the schema asks for more than this can do."""
@@ -120,6 +126,12 @@ class Lark:
             rest = self.rule(f"({separator} {member}){'' if is_required else '?'} {rest}")
             may_be_empty &= not is_required
         return f"{first}?" if first and may_be_empty else first
+
+    def _spend(self, text: str) -> None:
+        """A small schema can refer to a large part of itself many times."""
+        self._characters += len(text)
+        if self._characters > _MOST_CHARACTERS:
+            raise RequestError("the tools' parameters are too large to enforce; simplify them, or offer fewer tools")
 
 
 def spelled(text: str) -> str:

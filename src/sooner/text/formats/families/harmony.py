@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from sooner.text.formats.call import NamedCall
 from sooner.text.formats.calls import Calls, WrittenCall
 from sooner.text.formats.cursor import Cursor, MalformedError, Parse
-from sooner.text.formats.lark import ANY_TEXT, Lark, either
+from sooner.text.formats.lark import ANY_TEXT, Lark, either, spelled
 from sooner.text.formats.reasoning import Thinking
+from sooner.text.formats.schemas import Schema
 from sooner.text.formats.scribe import Scribe
 
 _CHANNEL, _MESSAGE, _END, _CALL = "<|channel|>", "<|message|>", "<|end|>", "<|call|>"
@@ -17,6 +18,18 @@ _FINAL = f"{_CHANNEL}final{_MESSAGE}"
 _TO = " to=functions."
 _MARKERS = (_CHANNEL, _MESSAGE, _END, "<|start|>", "<|constrain|>")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+"""Its template names any effort, and the model knows only low, medium and high."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddressedCall(NamedCall):
+    def rule(self, lark: Lark, name: str, schema: Schema) -> str:
+        """The model names the recipient after the channel, and its template before."""
+        headers = [(self.before_name, self.before_arguments), (_TO, f"{_CHANNEL}commentary json{_MESSAGE}")]
+        header = either(f"{lark.text(before)} {spelled(name)} {lark.text(after)}" for before, after in headers)
+        return f"{header} {self.arguments.rule(lark, schema)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +97,7 @@ THINKING = Thinking(
 )
 CALLS = Messages(
     opening="",
-    call=NamedCall(before_name=f"{_CHANNEL}commentary{_TO}", before_arguments=f" <|constrain|>json{_MESSAGE}"),
+    call=AddressedCall(before_name=f"{_CHANNEL}commentary{_TO}", before_arguments=f" <|constrain|>json{_MESSAGE}"),
     markers=(*_MARKERS, _CALL),
     turn_end=_CALL,
 )
