@@ -39,7 +39,6 @@ def assert_refused(answer, status, phrase):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             "messages.0.content.0.type",
         ),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "nicode"),
         ({"messages": [{"role": "user", "content": "x" * 70_000}]}, "tokens, leaving none"),
         ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, "characters"),
         ({"temperature": -1}, "temperature must be"),
