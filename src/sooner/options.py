@@ -16,6 +16,7 @@ MAX_DRAFT_TOKENS = 512
 MAX_THREADS = 1024
 MAX_RANKS = 128
 CPU_CHUNK_SIZE, GPU_CHUNK_SIZE = 224, 2048
+KV_STORE_GB = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Options:
     chunk_size: int | None = None
     kv_cache_gb: float | None = None
     kv_cache_dtype: str = "auto"
+    kv_store: str | os.PathLike[str] | None = None
+    kv_store_gb: float | None = None
     progress: bool = True
 
     @classmethod
@@ -85,3 +88,9 @@ class Options:
             raise OptionError(f"lora must be one adapter's folder or Hub name, not {self.lora!r}")
         if not isinstance(self.draft_store, str | os.PathLike | None):
             raise OptionError(f"draft_store must be a folder, not {self.draft_store!r}")
+        if not isinstance(self.kv_store, str | os.PathLike | None) or self.kv_store == "":
+            raise OptionError(f"kv_store must be a folder, not {self.kv_store!r}")
+        if self.kv_store_gb is not None:
+            check_number("kv_store_gb", self.kv_store_gb, 0, above=True)
+            if self.kv_store is None:
+                raise OptionError("kv_store_gb limits the KV store, which is off; give kv_store a folder, or drop it")

@@ -9,6 +9,7 @@ import torch
 
 from sooner.backends.block_formats import MatrixFormat, bytes_per_weight
 from sooner.backends.blocks import Rows
+from sooner.cache.disk.entries import Bytes
 from sooner.cache.states import StateUse
 
 
@@ -312,6 +313,8 @@ class StateStore(ABC):
 
     slot_bytes: int
     trail_row_bytes: int
+    memory: Bytes
+    """A row for each slot. Only the CPU's kernels have it."""
 
     @abstractmethod
     def allocate(self, slots: int) -> None: ...
@@ -337,6 +340,8 @@ class KvStore(ABC):
     page_bytes: int
     window_page_bytes = 0
     """The part of `page_bytes` that belongs to caches with a window, if those can have pages of their own."""
+    memory: dict[bool, Bytes]
+    """A row for each page, by whether it is that part. Only the CPU's kernels have it."""
 
     @abstractmethod
     def allocate(self, pages: int, window_pages: int = 0) -> None:

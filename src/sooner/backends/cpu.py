@@ -68,12 +68,13 @@ class _CpuKvStore(KvStore):
         self.native = _kernels.KvStore(layers)
         self.window_page_bytes = self.native.page_bytes(True)
         self.page_bytes = self.native.page_bytes(False) + self.window_page_bytes
-        self._threads = threads
+        self.memory, self._threads = {}, threads
 
     def allocate(self, pages: int, window_pages: int = 0) -> None:
         for windowed, count in ((False, pages), (True, window_pages or pages)):
             if size := self.native.page_bytes(windowed):
-                self.native.attach(map_zeros(count * size), windowed)
+                self.native.attach(memory := map_zeros(count * size), windowed)
+                self.memory[windowed] = memory.reshape(count, size)
 
     def move(self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool = False) -> None:
         self.native.move(sources, targets, windowed, self._threads)

@@ -22,6 +22,7 @@ class CpuStateStore(StateStore):
         memory = map_zeros(slots * self.slot_bytes).view(np.float32)
         self.native.attach_states(memory)
         self._slots = memory.reshape(slots, -1)
+        self.memory = self._slots.view(np.uint8)
 
     def reserve_trail(self, rows: int) -> None:
         if rows * self.trail_row_bytes > self._trail.nbytes:

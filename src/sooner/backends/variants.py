@@ -1,6 +1,7 @@
 """Choosing the instruction set of the CPU kernels."""
 
 import os
+from pathlib import Path
 
 from sooner import _kernels
 from sooner.errors import OptionError
@@ -22,3 +23,7 @@ def choose_variant() -> _kernels.Variant:
             f"{VARIANT_VARIABLE}={name} does not run on this processor; choose from {', '.join(variants)}"
         )
     return variants[name]
+
+
+def kernels_file() -> Path:
+    return Path(_kernels.__file__)

@@ -23,7 +23,7 @@ _INTEGERS = (
     "max_batch",
     "chunk_size",
 )
-_NOT_COMPARABLE = ("draft_store", "progress", "seed", "tokenizer", "chat_template")
+_NOT_COMPARABLE = ("draft_store", "kv_store", "kv_store_gb", "progress", "seed", "tokenizer", "chat_template")
 
 
 @dataclass(frozen=True)

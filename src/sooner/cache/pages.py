@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 PAGE_TOKENS = 16
 
@@ -43,6 +43,8 @@ class PagePool:
         self.size = size
         self.generations = [0] * size
         """How often each page was handed out, by which a drafter knows whether what it wrote there still stands."""
+        self.before_reuse: Callable[[int], None] | None = None
+        """Is told of each page that is handed out, while it still holds what it did."""
         self.reset()
 
     def reset(self) -> None:
@@ -68,6 +70,8 @@ class PagePool:
             else:
                 page, _ = self._idle.popitem(last=False)
                 del self._pages[self._digests.pop(page)]
+            if self.before_reuse:
+                self.before_reuse(page)
             self._holders[page] = 1
             self.generations[page] += 1
             pages.append(page)

@@ -51,6 +51,8 @@ class Paging:
 
     most_guesses = sys.maxsize
     """In one step, over all texts."""
+    side_pool: PagePool | None = None
+    """Of what a prefix hit needs beside its pages: windows or snapshots."""
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
@@ -82,6 +84,10 @@ class Paging:
         text.pages += self.pool.share(found)
         text.computed = len(found) * PAGE_TOKENS
         return self.grow(text, len(text.tokens))
+
+    def side_pages(self, count: int) -> range:
+        """The pages under whose digests a hit of `count` pages needs something in the `side_pool`."""
+        return range(0)
 
     def use_state(self, text: PagedText, start: int, end: int) -> "StateUse | None":
         """For a recurrent model to work through these tokens."""

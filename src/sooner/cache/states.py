@@ -122,6 +122,7 @@ class StatePaging(Paging):
     def __init__(self, pool: PagePool, slots: int) -> None:
         super().__init__(pool)
         self.states = StateSlots(slots)
+        self.side_pool = self.states.pool
 
     @property
     def usage(self) -> float:
@@ -142,6 +143,9 @@ class StatePaging(Paging):
         text.pages += self.pool.share(found)
         text.computed = len(found) * PAGE_TOKENS
         return self.grow(text, len(text.tokens))
+
+    def side_pages(self, count: int) -> range:
+        return range(count)[-1:]
 
     def use_state(self, text: PagedText, start: int, end: int) -> StateUse:
         return self.states.use(text, start, end)

@@ -35,7 +35,7 @@ class WindowPaging(Paging):
 
     def __init__(self, pool: PagePool, window_pool: PagePool, window: int, ahead: int) -> None:
         super().__init__(pool)
-        self.window_pool = window_pool
+        self.window_pool = self.side_pool = window_pool
         self._window, self._span = window, window_span(window, ahead)
         self._holdings: dict[PagedText, _Holding] = {}
 
@@ -78,6 +78,9 @@ class WindowPaging(Paging):
         text.marks |= {count, len(known)}
         text.mark_end(_TURN_TOKENS)
         return self.grow(text, len(text.tokens))
+
+    def side_pages(self, count: int) -> range:
+        return range(self._first_needed(count), count)
 
     def publish(self, text: PagedText, page: int) -> None:
         super().publish(text, page)

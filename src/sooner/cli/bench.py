@@ -113,8 +113,8 @@ def _refuse_what_cannot_be_measured(
 ) -> None:
     if params.n > 1:
         raise OptionError("a benchmark takes one reply to each prompt; drop --n, and use --concurrency")
-    if "draft_store" in options:
-        raise OptionError("each repeat starts with empty caches; drop --draft-store")
+    if store := next((name for name in ("draft_store", "kv_store", "kv_store_gb") if name in options), None):
+        raise OptionError(f"each repeat starts with empty caches; drop --{store.replace('_', '-')}")
     if urls and (configs or options):
         flag = next(iter(options), "config").replace("_", "-")
         raise OptionError(f"a server runs as it was started; drop --{flag}, or --url")

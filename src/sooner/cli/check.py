@@ -54,6 +54,8 @@ def check(
     prompts = PROMPTS if input_file is None else _read_prompts(input_file)
     engine.setdefault("draft_tokens", DRAFT_TOKENS)
     engine.pop("draft_store", None)  # These answers are not worth keeping, and each run starts cold anyway.
+    engine.pop("kv_store", None)  # What is compared must have been computed.
+    engine.pop("kv_store_gb", None)
     with open_engine(model, engine) as assembly:
         has_template = assembly.engine.tokenizer.has_chat_template
         is_same, acceptance = _compare(assembly.engine, prompts, has_template and not raw, max_tokens)

@@ -13,7 +13,7 @@ import typer
 
 from sooner.data.lines import read_text
 from sooner.errors import OptionError, one_line
-from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, WEIGHTS, Options
+from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, KV_STORE_GB, WEIGHTS, Options
 
 _SCHEMA_KEYS = {"$schema", "$ref", "type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf"}
 
@@ -106,6 +106,8 @@ class EngineFlags(TypedDict, total=False):
         float, _flag("GB", "Memory for each rank's KV cache. Default: up to half of what is free; on a GPU 85%.")
     ]
     kv_cache_dtype: Annotated[str, _flag("TYPE", "auto (floats), or int8: smaller, and faster at long contexts.")]
+    kv_store: Annotated[str, _flag("DIR", "Keep computed prompts and answers on disk, across runs.")]
+    kv_store_gb: Annotated[float, _flag("GB", f"The most that the KV store may take. Default: {KV_STORE_GB}.")]
     progress: Annotated[bool, _switch("--progress/--no-progress", "Show progress bars on a terminal (the default).")]
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from sooner.backends.base import Segment
+from sooner.cache.disk.store import DiskStore
 from sooner.cache.paging import Paging
 from sooner.drafters.base import DraftContext, Outcome
 from sooner.engine.commit import append_tokens, score_prompt
@@ -38,6 +39,7 @@ class Engine:
         *,
         max_batch: int,
         chunk_size: int,
+        disk: DiskStore | None = None,
     ) -> None:
         self.model = model
         self.tokenizer = intake.tokenizer
@@ -46,9 +48,8 @@ class Engine:
         self.max_batch = max_batch
         self.speculator = speculator
         self.verifier = verifier
-        self.scheduler = Scheduler(
-            paging, max_batch, chunk_size, partial(_preempt, model, speculator), model.shares_prefixes, speculator.cost
-        )
+        preempt = partial(_preempt, model, speculator)
+        self.scheduler = Scheduler(paging, max_batch, chunk_size, preempt, model.shares_prefixes, speculator.cost, disk)
         self._intake = intake
         self._step_seconds = 0.0
         self._added: deque[Request] = deque()
@@ -69,11 +70,12 @@ class Engine:
         """Advance every request that can run. If that is interrupted, they all end, and the engine stays usable."""
         try:
             self.settle()
-            if not (chunks := self._with_masks(self.scheduler.schedule())):
+            if not (chunks := self._with_masks(self.scheduler.schedule(self._step_seconds))):
                 return []
             started = time.perf_counter()
             outcomes = self._run(chunks)
             self._step_seconds = time.perf_counter() - started
+            self.scheduler.save()
             return outcomes
         except BaseException as error:
             self._abandon_step(error)
@@ -91,6 +93,8 @@ class Engine:
                 self._release(request)
 
     def close(self) -> None:
+        if self.scheduler.disk:
+            self.scheduler.disk.close()
         self._intake.close()
         self.model.close()
         self.speculator.close()
@@ -180,9 +184,7 @@ class Engine:
     def _abandon_step(self, error: BaseException) -> None:
         """Pages may be half written and books half kept, so nothing of them is trusted."""
         requests = [*self.scheduler.running, *self.scheduler.waiting]
-        self.scheduler.running.clear()
-        self.scheduler.waiting.clear()
-        self.scheduler.paging.reset()
+        self.scheduler.reset()
         message = self.model.fault or f"the engine was interrupted ({one_line(error)}); send the request again"
         for request in requests:
             if request.reply is None:

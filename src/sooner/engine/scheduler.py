@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Set
 from typing import NamedTuple
 
+from sooner.cache.disk.store import DiskStore
 from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.cache.paging import Paging
 from sooner.engine.rations import ration
@@ -12,6 +13,8 @@ from sooner.engine.turns import Holding, Queue, giver_for, giver_of_pages, pages
 from sooner.speculation.step_cost import StepCost
 
 WORTH_WAITING_PAGES = 2
+READ_SECONDS, LONE_READ_SECONDS = 0.02, 0.2
+"""How long a step may read from disk while other requests wait for it, and while none does."""
 
 
 class Chunk(NamedTuple):
@@ -41,8 +44,10 @@ class Scheduler:
         on_preempt: Callable[[Request], None],
         shares_prefixes: bool,
         cost: StepCost,
+        disk: DiskStore | None = None,
     ) -> None:
         self.paging = paging
+        self.disk = disk
         self.waiting = Queue()
         self.running: list[Request] = []
         self._max_batch = max_batch
@@ -60,8 +65,8 @@ class Scheduler:
             return sum(request.last_step == self._steps for request in self.running)
         return min(len(self.running) + len(self.waiting), self._max_batch)
 
-    def schedule(self) -> list[Chunk]:
-        """A token for the decoding requests, and up to `chunk_size` prompt tokens."""
+    def schedule(self, step_seconds: float = 0.0) -> list[Chunk]:
+        """A token for the decoding requests, and up to `chunk_size` prompt tokens. The last step took so long."""
         for request in [one for one in self.running if one.regime_room < 0]:
             self._preempt(request)
             request.choose_regime()
@@ -69,7 +74,8 @@ class Scheduler:
         for request in [one for one in self.running if self.paging.lacks(one, len(one.tokens))]:
             self._reserve(request)
         self._admit()
-        rows, surplus = ration(self.running, self.chunk_size, self._cost)
+        ready = self._read(self.disk, step_seconds) if self.disk else self.running
+        rows, surplus = ration(ready, self.chunk_size, self._cost)
         self._surplus = set(surplus)
         self._steps += 1
         for request in rows:
@@ -92,12 +98,44 @@ class Scheduler:
             self.paging.publish(request, page)
         request.computed = computed
 
+    def save(self) -> None:
+        """Once a step's pages hold their final bits."""
+        if self.disk:
+            self.paging.slide(self.running)
+            self.disk.save(self.running)
+
+    def reset(self) -> None:
+        self.running.clear()
+        self.waiting.clear()
+        self.paging.reset()
+        if self.disk:
+            self.disk.reset()
+
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
         else:
             self.waiting.discard(request)
+        self._unseat(request)
+
+    def _read(self, disk: DiskStore, step_seconds: float) -> list[Request]:
+        """Those that are stored read instead of computing, for about as long as a step. Returns the others."""
+        readers = [request for request in self.running if disk.is_reading(request)]
+        seconds = LONE_READ_SECONDS if len(readers) == len(self.running) else max(READ_SECONDS, step_seconds)
+        for request in readers:
+            if not disk.read(request, seconds / len(readers)):
+                continue
+            if not self.paging.seat(request, reads_cache=True):  # No slot is left beside its snapshot.
+                self.remove(request)
+                self.waiting.put_back(request)
+            elif not request.last_step:
+                request.stats.cached_tokens = request.computed
+        return [request for request in self.running if not disk.is_reading(request)]
+
+    def _unseat(self, request: Request) -> None:
         self.paging.shrink(request, 0)
+        if self.disk:
+            self.disk.leave(request)
 
     def _admit(self) -> None:
         passed: set[Hashable] = set()
@@ -140,6 +178,8 @@ class Scheduler:
         request.may_displace = False
         self.waiting.serve(request)
         self.running.append(request)
+        if self.disk:
+            self.disk.enter(request, reads=not request.scores_prompt)
         return True
 
     def _awaits_prefix(self, request: Request) -> bool:
@@ -162,7 +202,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         """Its full pages stay in the prefix cache, so unless their room is needed it goes on where it was."""
         self.running.remove(request)
-        self.paging.shrink(request, 0)
+        self._unseat(request)
         request.computed = 0
         request.stats.preemptions += 1
         self.waiting.put_back(request)

@@ -20,7 +20,7 @@ from sooner.drafters.suffix import preloading
 from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
-from sooner.loading import budget
+from sooner.loading import budget, kv_store
 from sooner.loading.found_drafter import attach_found, load_found
 from sooner.loading.models import explaining_memory, load_models
 from sooner.loading.sharing import Sharing
@@ -100,6 +100,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     device = choose_device(options, [one.architecture for one in (target, *drafts) if one.architecture])
     if options.tensor_parallel > 1:
         ranks.check(target, device, options.tensor_parallel)
+    folder = kv_store.open_folder(target, device, options)
     threads = options.threads or ranks.default_threads(device, options.tensor_parallel)
     has_spare_core = threads * ranks.neighbours(options.tensor_parallel) < hardware.physical_cores()
     corpora = [(suffix, preloading.read(path, tokenizer)) for suffix, path in choices.corpora]
@@ -130,6 +131,9 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         found = choices.search and load_found(choices.search, target, loaded, verifier, options, sharing, make_room)
         pools = found.pools if found else pools
         paging = allocate(decoder, pools, ahead, most_guesses)
+        disk = kv_store.open_store(folder, loaded, paging, threads) if folder else None
+        if disk:
+            undo.callback(disk.close)
         max_batch = pools.batch(options) if decoder.state_bytes else options.max_batch
         host = DraftHost(
             decoder.vocab_size,
@@ -156,13 +160,16 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
 
     seed = secrets.randbits(64) if options.seed is None else options.seed
     intake = Intake(decoder, tokenizer, rules.eos_token_ids, sampler, pools.max_model_len, seed, rules)
-    engine = Engine(decoder, intake, paging, speculator, verifier, max_batch=max_batch, chunk_size=chunk_size)
+    engine = Engine(
+        decoder, intake, paging, speculator, verifier, max_batch=max_batch, chunk_size=chunk_size, disk=disk
+    )
     states = f" and {pools.state_slots} states" * bool(pools.state_slots)
     kv_type = " in int8" * (options.kv_cache_dtype == "int8")
+    stored = f"KV store {folder.given} (up to {folder.limit / room.GB:g} GB); " if folder else ""
     settings = (
         f"{target.title}: {runner}, {threads} thread{'s' * (threads > 1)}; context {pools.max_model_len:,}; "
         f"KV pool {pools.pages * PAGE_TOKENS:,} tokens{kv_type}{states} ({pools.bytes / room.GB:.2g} GB); "
-        f"drafters: {', '.join(map(_describe, speculator.ensemble.names, drafters)) or 'none'}"
+        f"{stored}drafters: {', '.join(map(_describe, speculator.ensemble.names, drafters)) or 'none'}"
     )
     if store:
         store.save_periodically()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sooner.backends.base import Backend, ForwardPass, Matrix, Segment
+from sooner.cache.disk.shelf import Tables
 from sooner.cache.pages import physical_slots
 from sooner.cache.states import StateUse
 from sooner.layers.forward import Forward
@@ -94,6 +95,16 @@ class Decoder(Model):
     def allocate_states(self, slots: int) -> None:
         if self._kv.states:
             self._kv.states.allocate(slots)
+
+    def memory(self, *, has_window_pool: bool) -> tuple[Tables, Tables]:
+        """All that a page number stands for, and all that one of the side pool does. On the CPU's kernels only."""
+        pages: Tables = {f"hidden state {layer}": table for layer, table in self._features.memory().items()}
+        side: Tables = {"states": self._kv.states.memory} if self._kv.states else {}
+        for windowed, table in self._kv.memory.items():
+            (side if windowed and has_window_pool else pages)["windows" if windowed else "kv"] = table
+        if self._recent:
+            pages["tokens"] = self._recent.memory()
+        return pages, side
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         if self._trails:

@@ -42,6 +42,11 @@ class FeatureStore:
         if self._device.type == "cpu" and (native := _NATIVE_TYPES.get(self._dtype)):
             self._arrays = {layer: table.view(native).numpy() for layer, table in self._tables.items()}
 
+    def memory(self) -> dict[int, NDArray[np.uint8]]:
+        """By layer, with a row for each page. On the CPU only."""
+        tables = {layer: table.view(torch.uint8).numpy() for layer, table in self._tables.items()}
+        return {layer: table.reshape(-1, PAGE_TOKENS * table.shape[1]) for layer, table in tables.items()}
+
     def write(self, segments: Sequence[Segment], features: Sequence[torch.Tensor]) -> None:
         slots = _slots_of(segments, shift=0)
         if self._arrays:

@@ -20,6 +20,9 @@ class RecentTokens:
     def allocate(self, pages: int) -> None:
         self._tokens = np.zeros(pages * PAGE_TOKENS, np.int32)
 
+    def memory(self) -> NDArray[np.uint8]:
+        return self._tokens.view(np.uint8).reshape(-1, self.page_bytes)
+
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._tokens[list(targets)] = self._tokens[list(sources)]
 

@@ -1,5 +1,6 @@
 """A source of a model's tensors, under transformers' names. `opening.py` finds the kind that a path needs."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
@@ -32,6 +33,8 @@ class Checkpoint(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         """Or the file, for a model that needs no folder."""
+        self.stamps: list[tuple[int, ...]] = []
+        """Of its files as they were opened. `fingerprint` takes samples, but no edit leaves these as they were."""
         self._opened = ExitStack()
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
@@ -85,6 +88,12 @@ class Checkpoint(ABC):
         for name, shape in shapes.items():
             self._check_type(name)
             self._check_shape(name, shape)
+
+    def _open_file(self, path: Path, opened: ExitStack) -> IO[bytes]:
+        file = opened.enter_context(path.open("rb"))
+        status = os.fstat(file.fileno())
+        self.stamps.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return file
 
     def _read_bytes(
         self, name: str, file: IO[bytes], offset: int, row_bytes: int, rows: range

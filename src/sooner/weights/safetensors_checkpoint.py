@@ -31,7 +31,7 @@ class SafetensorsCheckpoint(Checkpoint):
             for path in paths or weight_files(folder):
                 file = opened.enter_context(_open(path))
                 self._files.update(dict.fromkeys(file.keys(), file))
-                self._places |= _locate_tensors(opened.enter_context(path.open("rb")))
+                self._places |= _locate_tensors(self._open_file(path, opened))
             opened.callback(self.read_shared.cache_clear)
             self._opened = opened.pop_all()
 

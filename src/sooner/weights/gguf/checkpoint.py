@@ -27,7 +27,7 @@ class GgufCheckpoint(Checkpoint):
         self._header, settings, self._names, self._views = model or read_model(path)
         self.kv_type = safe_kv_type(torch.float16, settings)
         with ExitStack() as opened:
-            self._files = {file: opened.enter_context(file.open("rb")) for file in self._header.files}
+            self._files = {file: self._open_file(file, opened) for file in self._header.files}
             self._opened = opened.pop_all()
 
     @property

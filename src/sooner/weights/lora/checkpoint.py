@@ -20,6 +20,7 @@ class AdaptedCheckpoint(Checkpoint):
     def __init__(self, base: WeightReader, contents: Contents, *, is_tied: bool) -> None:
         super().__init__(base.checkpoint.folder)
         self._base, self._contents, self.kv_type = base.checkpoint, contents, base.checkpoint.kv_type
+        self.stamps = self._base.stamps + contents.files.stamps
         replaced: dict[str, tuple[Checkpoint, str]] = {
             name: (contents.files, key) for name, key in contents.replaced.items()
         }

@@ -38,6 +38,7 @@ class QuantisedCheckpoint(Checkpoint):
     def __init__(self, folder: Path, quantisation: Quantisation, config: Mapping[str, Any]) -> None:
         super().__init__(folder)
         self._files = files = self._opened.enter_context(SafetensorsCheckpoint(folder))
+        self.stamps = files.stamps
         self._quantisation, self.kv_type = quantisation, _activation_type(config)
         self._codes: dict[str, tuple[str, type[StoredMatrix]]] = {}
         self._matrices: dict[str, StoredMatrix] = {}

@@ -1,0 +1,1 @@
+"""The KV store: pages and snapshots on disk, where they outlive the engine."""
