@@ -96,6 +96,23 @@ def test_random_traffic_through_a_small_pool(models, tmp_path, monkeypatch, kind
     assert cached[1] > max(cached[0], 0.8 * sum(map(len, prompts)))
 
 
+def test_a_request_waits_for_a_slot_beside_its_snapshot(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("sooner.loading.budget._state_slots", lambda *_: 4)
+    cold = answer(models / "qwen3_5_text", tmp_path)
+    with start(models / "qwen3_5_text", tmp_path) as llm:
+        scheduler, held = llm._engine.scheduler, []
+        scheduler.paging.side_pool.grow(held, 3 * 16)  # As other requests' states and sources would.
+        llm._engine.add(request := llm._engine.prepare(PROMPT, PARAMS))
+        while llm._engine.step() or scheduler.running:
+            pass
+        assert list(scheduler.waiting) == [request]
+        scheduler.paging.side_pool.shrink(held, 0)
+        while not llm._engine.is_idle:
+            llm._engine.step()
+        scheduler.paging.audit([])
+    assert (request.stats.cached_tokens, bits(request.reply)) == (STORED, bits(cold))
+
+
 def test_requests_with_one_prompt_read_it_once(models, tmp_path, monkeypatch):
     answer(models / "qwen3_5_text", tmp_path)
     reads, readv = [], os.readv
