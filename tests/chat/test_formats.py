@@ -360,3 +360,14 @@ def test_half_a_character_in_a_tool_is_replaced(tokenizer_for):
 def test_gpt_oss_is_told_an_effort_that_it_knows(tokenizer_for, effort, named):
     tokenizer = tokenizer_for("harmony", "special").with_template("{{ reasoning_effort }} " + TEMPLATES["harmony"])
     assert Prompter(tokenizer, 4096).render(ChatJob(messages=HI, effort=effort))[1].text.split()[0] == named
+
+
+def test_text_beside_a_call_stays_before_its_result(tokenizer_for):
+    template = (
+        "{{ tools | length }}{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
+        "<|tool_call>{{ c.function.name }}{{ c.function.arguments }}={{ messages[-1].content }}{% endfor %}"
+        "{{ m.content }};{% endfor %}"
+    )
+    said = {"role": "assistant", "content": "Wait", "tool_calls": [{"function": {"name": "now", "arguments": {}}}]}
+    tokenizer, result = tokenizer_for("gemma4", "special").with_template(template), {"role": "tool", "content": "Noon"}
+    assert tokenizer.render_chat([*HI, said, result], tools=[NOW.to_dict()]) == "1Hi;Wait<|tool_call>now{}=Noon;"

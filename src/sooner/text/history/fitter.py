@@ -111,7 +111,7 @@ class _Remarks:
         habits, opening = self._habits, self._calls.opening
         if not (message["content"] and message.get("tool_calls")) or habits.fails("uct"):
             return [message]
-        if not habits.fails("urt"):
+        if not habits.fails("urt") and not habits.puts_remarks_after_results():
             return [remark_as_reasoning(message) if message.get("reasoning") and habits.fails("ubt") else message]
         if not opening or opening not in (habits.prompt("uct") or "").partition("probe0x")[2]:
             return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]

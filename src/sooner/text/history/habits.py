@@ -86,6 +86,10 @@ class Habits:
     def shows_ids_of_results(self) -> bool:
         return "call5zzzz" in (self.prompt("u2tt") or "").partition("probe4x")[2].partition("probe6x")[0]
 
+    def puts_remarks_after_results(self) -> bool:
+        """Such a template takes the text beside a call for the end of the turn."""
+        return "probe1x" in (self.prompt("urt") or "").partition("probe4x")[2]
+
     def reads_reasoning_as_blocks(self, opening: str) -> bool:
         is_read = "probethought" in (self.prompt("ubt") or "")
         return not is_read and f"{opening}probethought" in (self.prompt("ubt", has_blocks=True) or "")
