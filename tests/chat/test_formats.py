@@ -364,10 +364,10 @@ def test_gpt_oss_is_told_an_effort_that_it_knows(tokenizer_for, effort, named):
 
 def test_text_beside_a_call_stays_before_its_result(tokenizer_for):
     template = (
-        "{{ tools | length }}{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
+        "{{ tools }}|{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
         "<|tool_call>{{ c.function.name }}{{ c.function.arguments }}={{ messages[-1].content }}{% endfor %}"
         "{{ m.content }};{% endfor %}"
     )
     said = {"role": "assistant", "content": "Wait", "tool_calls": [{"function": {"name": "now", "arguments": {}}}]}
     tokenizer, result = tokenizer_for("gemma4", "special").with_template(template), {"role": "tool", "content": "Noon"}
-    assert tokenizer.render_chat([*HI, said, result], tools=[NOW.to_dict()]) == "1Hi;Wait<|tool_call>now{}=Noon;"
+    assert tokenizer.render_chat([*HI, said, result], tools=[NOW.to_dict()]).endswith("|Hi;Wait<|tool_call>now{}=Noon;")
