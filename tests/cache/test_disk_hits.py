@@ -23,7 +23,7 @@ from support.learned import KINDS, record_drafts, save_drafter
 from support.lora import save_adapter
 from support.tiny import save_tiny_model
 
-FAMILIES = ("llama", "gemma3_text", "mistral", "qwen3_5_text", "lfm2", "qwen4_text")
+FAMILIES = ("llama", "gemma3_text", "mistral", "qwen3_5_text", "lfm2", "qwen4_exp_text")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def models(tmp_path_factory):
         ("mistral", {}, WindowPaging),
         ("qwen3_5_text", {}, StatePaging),
         ("lfm2", {"kv_cache_dtype": "int8"}, StatePaging),
-        ("qwen4_text", {}, StatePaging),
+        ("qwen4_exp_text", {}, StatePaging),
     ],
 )
 def test_a_conversation_goes_on_after_each_restart(models, tmp_path, caplog, kind, options, paging):
