@@ -23,6 +23,14 @@ class RequestError(SoonerError, ValueError):
 class PromptTooLongError(RequestError):
     """A prompt leaves no room in the context."""
 
+    @classmethod
+    def of(cls, excess: str, context: int, remedy: str) -> "PromptTooLongError":
+        """Agents know to shorten their history by Anthropic's words or by OpenAI's, so it has both."""
+        return cls(
+            f"prompt is too long: {excess} maximum, since the maximum context length is {context} tokens "
+            f"with the reply; {remedy}"
+        )
+
 
 class FileError(SoonerError):
     """A user's file cannot be read or written."""

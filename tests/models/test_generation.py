@@ -82,7 +82,7 @@ def test_every_setting_of_transformers_is_accounted_for():
     ("name", "value"),
     [
         *REFUSED.items(),
-        *{"top_p": 0, "temperature": "hot", "do_sample": "no", "max_new_tokens": 0, "min_length": -1}.items(),
+        *{"top_p": 2, "temperature": "hot", "do_sample": "no", "max_new_tokens": 0, "min_length": -1}.items(),
         *{"suppress_tokens": 5, "begin_suppress_tokens": ["a"], "stop_strings": [""]}.items(),
         *[("bad_words_ids", value) for value in ([1], [[]], [[2**70]])],
         *[("sequence_bias", value) for value in ([[1, 2.0]], [[[1]]], [[[1], float("nan")]], {"1": 1.0})],

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from sooner import LLM, SamplingParams
-from sooner.server.choices import take_in_order
+from sooner.server.apis.choices import take_in_order
 from support.servers import Server
 
 HI = [{"role": "user", "content": "Hi"}]

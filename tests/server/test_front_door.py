@@ -88,7 +88,7 @@ def test_malformed_http_gets_the_shape_and_one_line(server, request_bytes):
 @pytest.mark.parametrize(
     ("path", "body", "headers", "line"),
     [
-        ("/v1/responses", HI, {}, "POST /v1/responses from 127.0.0.1: 404 Not Found, code unknown_route"),
+        ("/v1/embeddings", HI, {}, "POST /v1/embeddings from 127.0.0.1: 404 Not Found, code unknown_route"),
         ("/v1/secret%0A%1B[2J?secret", None, {}, "GET /v1/* from 127.0.0.1: 404 Not Found, code unknown_route"),
         (CHAT, HI | {"model": "secret"}, {}, "404 Not Found, code model_not_found, field model"),
         ("/v1/completions", {"prompt": "secret" * 400_000}, {}, "400 Bad Request, code context_length_exceeded"),

@@ -1,5 +1,6 @@
 """Replicas on this machine: their ports, their memory and their end. tests/replicas has their routing and recovery."""
 
+import json
 import signal
 
 import psutil
@@ -43,6 +44,28 @@ def test_replicas_save_and_end_when_the_front_is_killed(tiny, tmp_path):
         server.process.kill()
     wait_until(lambda: all(map(is_gone, processes)))
     assert (tmp_path / "store/suffix.safetensors").stat().st_size > 4 * 200
+
+
+def test_every_api_passes_the_front_and_a_stored_response_outlives_its_replica(tiny, tmp_path):
+    record = tmp_path / "record"
+    with Replicas(tiny, tmp_path / "log", "--api-key", "secret", "--record", record, key="secret") as server:
+        body = {"messages": [{"role": "user", "content": "Hi " * 40}], "max_tokens": 2, "ignore_eos": True}
+        for nonce in "ab":
+            body["system"] = f"x-anthropic-billing-header: cch={nonce};\nBe brief."
+            status, message, _ = server.fetch("/v1/messages", body, Authorization="", **{"x-api-key": "secret"})
+        assert (status, message["usage"]["cache_read_input_tokens"] > 100) == (200, True)
+        assert server.fetch("/v1/messages", body, Authorization="")[1]["type"] == "error"
+
+        options = {"max_output_tokens": 2, "extra_body": {"ignore_eos": True}}
+        before = server.by_replica("vllm:request_success_total")
+        first = server.client.responses.create(input="Remember Bergen.", **options)
+        holder = int(server.by_replica("vllm:request_success_total")[0] == before[0])
+        server.process_of(holder).kill()
+        wait_until(lambda: "another takes its place" in server.log.read_text())
+        second = server.client.responses.create(input="Where?", previous_response_id=first.id, **options)
+        assert server.client.responses.retrieve(second.id) == second
+        asked = json.loads(record.read_text().splitlines()[3])["messages"]
+        assert [one["content"] for one in asked] == ["Remember Bergen.", first.output_text, "Where?"]
 
 
 def test_weights_that_fit_one_by_one_but_not_together_are_refused(tiny, monkeypatch, capsys):

@@ -37,9 +37,12 @@ def assert_refused(answer, status, phrase):
         ({"messages": [{"role": "usr", "content": "Hi"}]}, "did you mean 'user'"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "messages.0.content.0.type",
+            "messages.0.content.0: the type 'image_url' is not supported",
         ),
-        ({"messages": [{"role": "user", "content": "x" * 70_000}]}, "tokens, leaving none"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 70_000}]},
+            "tokens > 59999 maximum, since the maximum context length is 60000",
+        ),
         ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, "characters"),
         ({"temperature": -1}, "temperature must be"),
         ({"temperature": float("nan")}, "temperature must be"),

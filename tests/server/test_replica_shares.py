@@ -45,6 +45,22 @@ def test_a_continuation_follows_its_beginning_within_a_tenant_and_salt(field, fi
         assert place(where, demand(**{field: first + more}, **other)) != home
 
 
+def test_other_apis_are_placed_by_what_stays_the_same_between_turns():
+    marked = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+    first, later = [{"role": "user", "content": "Hi"}], [{"role": "assistant", "content": "Hello"}]
+    systems = [[{"type": "text", "text": f"x-anthropic-billing-header: cch={nonce};"}, *marked] for nonce in "ab"]
+    for turn, following in (
+        (
+            demand(system=systems[0], messages=[{"role": "user", "content": marked}]),
+            demand(system=systems[1], messages=first + later),
+        ),
+        (demand(instructions="Be kind.", input="Hi"), demand(instructions="Be kind.", input=first + later)),
+        (demand(input_extra=[{"text": "a"}], input_prefix=""), demand(input_extra=[{"text": "a"}], input_prefix="b")),
+    ):
+        assert turn.replies == 1
+        assert turn.prefixes == following.prefixes[:-1] != []
+
+
 def test_conversations_with_one_system_prompt_spread_and_then_stay():
     where = Placement(100)
     chats = [[SYSTEM, {"role": "user", "content": f"Question {index}"}] for index in range(30)]

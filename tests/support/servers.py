@@ -38,6 +38,15 @@ def last_error(stream):
     return json.loads(event.removeprefix("data: "))["error"]
 
 
+def events_of(stream):
+    """The data of a stream's events. Those that have a name must repeat it as their type."""
+    events = []
+    for name, data in re.findall(r"^(?:event: (.*)\n)?data: (\{.*)$", stream, re.MULTILINE):
+        events.append(json.loads(data))
+        assert events[-1].get("type", "") == name
+    return events
+
+
 class Server:
     def __init__(self, model, log: Path, *flags, key=None, program=(sys.executable, "-m", "sooner"), env=None):
         self.log, self.key = log, key

@@ -15,6 +15,8 @@ MAX_CHOICES = 128
 """`n` times the number of prompts."""
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
+MAX_OTHER_FILES = 1024
+"""Beside the one whose middle is filled in."""
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_CHARACTERS_PER_TOKEN = 32

@@ -10,6 +10,7 @@ from sooner.chat.errors import BodyError
 from sooner.chat.job import ChatJob, Tool
 from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape
 from sooner.chat.tools import call_grammar, callable_tools, fixed_texts
+from sooner.errors import PromptTooLongError
 from sooner.sampling.params import SamplingParams
 from sooner.text.formats.families import harmony
 from sooner.text.history.past_calls import check_calls
@@ -36,6 +37,7 @@ class Prompter:
     ) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
+        self._most_characters = MAX_CHARACTERS_PER_TOKEN * max_model_len
         self._template_kwargs = template_kwargs or {}
 
     def chat(self, job: ChatJob) -> Prepared:
@@ -76,8 +78,13 @@ class Prompter:
         return {"messages": messages} | ({"tools": tools} if tools else {}), prompt
 
     def encode(self, prompt: str | MaskedText, add_special_tokens: bool) -> list[int]:
-        self._check_size("prompt", prompt if isinstance(prompt, str) else prompt.text)
+        self.check_size(prompt if isinstance(prompt, str) else prompt.text)
         return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+    def check_size(self, prompt: str) -> None:
+        if len(prompt) > self._most_characters:
+            excess = f"{len(prompt)} characters > {self._most_characters}"
+            raise PromptTooLongError.of(excess, self._max_model_len, "shorten it")
 
     def _variables(self, job: ChatJob) -> dict[str, Any]:
         variables = dict(self._template_kwargs)
@@ -106,17 +113,10 @@ class Prompter:
 
     def _encode_prediction(self, params: SamplingParams) -> SamplingParams:
         if isinstance(params.prediction, str):
-            self._check_size("prediction", params.prediction)
+            if len(params.prediction) > (most := self._most_characters):
+                raise BodyError(f"the prediction has more than {most:,} characters; shorten it", param="prediction")
             params = replace(params, prediction=self._tokenizer.encode(params.prediction, add_special_tokens=False))
         return params
-
-    def _check_size(self, what: str, text: str) -> None:
-        if len(text) > (most := MAX_CHARACTERS_PER_TOKEN * self._max_model_len):
-            raise BodyError(
-                f"the {what} has {len(text):,} characters, and a context of {self._max_model_len:,} tokens "
-                f"takes at most {most:,}; shorten it",
-                code="context_length_exceeded",
-            )
 
 
 def _with_mended_tools(job: ChatJob) -> ChatJob:

@@ -7,13 +7,50 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StringConstraints,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from sooner.chat import job, limits
+from sooner.chat.errors import BodyError
 from sooner.sampling.params import SamplingParams
 
 Stop = Annotated[str, StringConstraints(max_length=limits.MAX_STOP_CHARACTERS)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+ONLY_TEXT = "this server reads only text, calls and their results, so leave it out"
+HOSTED = "this server runs no tools of its own, so leave it out"
+
+
+def of_type(*kinds: str, remedy: str) -> BeforeValidator:
+    """Refuses by name an object of any other `type`. One that has none is of the first."""
+
+    def check(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if (kind := given.get("type") or kinds[0]) not in kinds:
+            context = {"kind": ascii(kind)[:64], "remedy": remedy}
+            raise PydanticCustomError("unsupported", "the type {kind} is not supported; {remedy}", context)
+        return given | {"type": kind}
+
+    return BeforeValidator(check)
+
+
+def _refuse(given: Any) -> None:
+    if given:
+        raise PydanticCustomError("unsupported", "this option is not supported here; leave it out")
+
+
+Unsupported = Annotated[None, BeforeValidator(_refuse)]
 
 
 class Body(BaseModel):
@@ -31,7 +68,8 @@ class TextPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+_Part = Annotated[TextPart, of_type("text", "input_text", "output_text", "refusal", remedy=ONLY_TEXT)]
+Content = str | Annotated[list[_Part], Field(fail_fast=True)]
 
 
 def text_of(content: Content, separator: str = "\n") -> str:
@@ -73,6 +111,9 @@ class Tool(Body):
     def to_tool(self) -> job.Tool:
         function = self.function
         return job.Tool(function.name, function.description, function.parameters, bool(function.strict))
+
+
+_ListedTool = Annotated[Tool, of_type("function", remedy="give a function; /v1/responses also takes custom tools")]
 
 
 class AllowedTools(Body):
@@ -141,11 +182,24 @@ class Generation(Sampling):
     cache_salt: str | None = Field(default=None, max_length=1024)
     return_token_ids: bool = False
     return_guesses: bool = Field(default=False, description="Add each token's text and the drafter that guessed it")
+    return_progress: bool = Field(default=False, description="In a stream, tell how much of the prompt is read")
+
+    def logprob_options(self) -> dict[str, int | None]:
+        """For `SamplingParams`."""
+        return {}
+
+
+class LoneGeneration(Generation):
+    """For a protocol that has a place for one reply, and none for each token's details."""
+
+    n: Literal[1] = 1
+    prompt_logprobs: Unsupported = None
+    return_guesses: Literal[False] = False
 
 
 class Conversation(Body):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field(default=[], max_length=limits.MAX_TOOLS)
+    tools: list[_ListedTool] = Field(default=[], max_length=limits.MAX_TOOLS)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -185,6 +239,11 @@ class ChatRequest(Conversation, Generation):
             self.tool_choice = allowed.mode
         return self
 
+    def logprob_options(self) -> dict[str, int | None]:
+        if self.top_logprobs and not self.logprobs:
+            raise BodyError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
+        return {"logprobs": self.top_logprobs if self.logprobs else None} if "logprobs" in self.model_fields_set else {}
+
     def to_job(self, params: SamplingParams) -> job.ChatJob:
         choice, chat = self.tool_choice, replace(super().to_job(params), several_calls=self.parallel_tool_calls)
         if isinstance(choice, Tool):
@@ -201,6 +260,11 @@ class CompletionRequest(Generation):
     echo: bool = False
     logprobs: StrictInt | None = None
     add_special_tokens: bool = True
+
+    def logprob_options(self) -> dict[str, int | None]:
+        if self.logprobs is None:
+            return {}
+        return dict.fromkeys(("logprobs", "prompt_logprobs") if self.echo else ("logprobs",), self.logprobs)
 
     @property
     def prompts(self) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sooner.chat.errors import BodyError
 from sooner.chat.limits import check_json_shape, check_schema_size
-from sooner.chat.protocol import ChatRequest, CompletionRequest, Generation, Sampling, text_of
+from sooner.chat.protocol import Generation, Sampling, text_of
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 
@@ -52,9 +52,7 @@ FOREIGN_KEYS = frozenset((*_UNSUPPORTED, *_STRUCTURE_ALIASES))
 _MISSPELLING_SIMILARITY = 0.88
 
 
-def read_params(
-    body: ChatRequest | CompletionRequest, defaults: SamplingParams, tenant: str | None = None
-) -> SamplingParams:
+def read_params(body: Generation, defaults: SamplingParams, tenant: str | None = None) -> SamplingParams:
     """What the body leaves out is as in `defaults`. A tenant shares cached prefixes with nobody else."""
     _refuse_unsupported(body)
     options = {name: getattr(body, name) for name in Sampling.model_fields if name in body.model_fields_set}
@@ -72,18 +70,8 @@ def read_params(
         "cache_salt": salt if tenant is None else json.dumps([tenant, salt]),
         "structured_outputs": _read_structure(body) or defaults.structured_outputs,
     }
-    options |= _read_logprobs(body)
+    options |= body.logprob_options()
     return replace(defaults, **options)
-
-
-def _read_logprobs(body: ChatRequest | CompletionRequest) -> dict[str, int | None]:
-    if isinstance(body, ChatRequest):
-        if body.top_logprobs and not body.logprobs:
-            raise BodyError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
-        return {"logprobs": body.top_logprobs if body.logprobs else None} if "logprobs" in body.model_fields_set else {}
-    if body.logprobs is None:
-        return {}
-    return dict.fromkeys(("logprobs", "prompt_logprobs") if body.echo else ("logprobs",), body.logprobs)
 
 
 def _read_structure(body: Generation) -> StructuredOutputs | None:

@@ -1,4 +1,4 @@
-"""`sooner serve`: the OpenAI-compatible server."""
+"""`sooner serve`: the server."""
 
 import logging
 import os
@@ -57,6 +57,9 @@ def serve(
     max_queue: Annotated[
         int, option("N", "Replies that may wait beyond the batch, for each key.")
     ] = ServerSettings.max_queue,
+    response_store_mb: Annotated[
+        int | None, option("N", "Memory for the responses that previous_response_id names.")
+    ] = ServerSettings.response_store_mb,
     drain_seconds: Annotated[int, option("N", "How long requests may go on after SIGTERM.")] = 30,
     tool_call_parser: Annotated[
         str, option("FORMAT", "Of tool calls, by vLLM's name; auto reads the template.")
@@ -77,7 +80,7 @@ def serve(
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No line for each request.")] = False,
     engine: EngineFlags,
 ) -> None:
-    """Serve a model over OpenAI's API, with a playground at /.
+    """Serve a model over OpenAI's and Anthropic's APIs, with a playground at /.
 
     The common flags of `vllm serve` work too, or name their replacements.
     """
@@ -92,6 +95,7 @@ def serve(
         api_keys=_read_keys(api_key),
         allowed_origins=allowed_origins or (),
         max_queue=check_integer("--max-queue", max_queue, 0),
+        response_store_mb=check_integer("--response-store-mb", response_store_mb, 0),
         tool_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         template_kwargs=parse_json("default_chat_template_kwargs", default_chat_template_kwargs),

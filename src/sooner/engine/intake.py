@@ -104,9 +104,7 @@ class Intake:
             raise RequestError("the prompt is empty; give at least one token")
         if length >= limit:
             remedy = "shorten it" + (", or raise max_model_len or kv_cache_gb" if limit < self._max_positions else "")
-            raise PromptTooLongError(
-                f"the prompt has {length:,} tokens, leaving none of the context's {limit:,}; {remedy}"
-            )
+            raise PromptTooLongError.of(f"{length} tokens > {limit - 1}", limit, remedy)
 
     def _prediction(self, params: SamplingParams) -> Sequence[int]:
         if isinstance(params.prediction, str):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 4096
 MAX_BIAS = 1e30
+_LEAST_TOP_P = 1e-9
+"""It stands for 0, and is below the share of the likeliest token of any vocabulary."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,7 @@ class SamplingParams:
     top_k: int = 0
     """Keep the k likeliest tokens and their ties; 0 or -1 keeps all."""
     top_p: float = 1.0
-    """Keep the likeliest tokens until their probabilities sum to this."""
+    """Keep the likeliest tokens until their probabilities sum to this. 0 keeps just the likeliest."""
     min_p: float = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
     repetition_penalty: float = 1.0
@@ -81,7 +83,7 @@ class SamplingParams:
             "n": check_integer("n", self.n, 1, MAX_SAMPLES),
             "temperature": check_number("temperature", self.temperature, 0),
             "top_k": check_integer("top_k", self.top_k, -1),
-            "top_p": check_number("top_p", self.top_p, 0, 1, above=True),
+            "top_p": check_number("top_p", self.top_p, 0, 1) or _LEAST_TOP_P,
             "min_p": check_number("min_p", self.min_p, 0, 1),
             "repetition_penalty": check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000),
             "presence_penalty": check_number("presence_penalty", self.presence_penalty, -2, 2),

@@ -5,7 +5,7 @@ import hashlib
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import metadata, resources
 from typing import Any
@@ -17,29 +17,31 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from sooner.chat.protocol import (
-    ChatRequest,
-    CompletionRequest,
-    Conversation,
-    DetokenizeRequest,
-    Generation,
-    TokenizeText,
-)
+from sooner.chat.protocol import Conversation, DetokenizeRequest, TokenizeText
 from sooner.engine.engine import Engine
-from sooner.errors import SoonerError
+from sooner.errors import PromptTooLongError, SoonerError
 from sooner.sampling.params import SamplingParams
+from sooner.server.apis.chat import Chat
+from sooner.server.apis.completions import Completions
+from sooner.server.apis.exchange import AnswerExchange, Exchange
+from sooner.server.apis.infill import Infill
+from sooner.server.apis.messages import Messages
+from sooner.server.apis.responses import Responses
+from sooner.server.apis.responses_store import response_store
 from sooner.server.auth import guards
-from sooner.server.choices import Choice
+from sooner.server.dialects import RESPONSES_PATH, dialect_of
 from sooner.server.errors import ApiError, json_response
 from sooner.server.metrics import Metrics
-from sooner.server.preparer import ChoiceMaker
+from sooner.server.preparer import Preparer
 from sooner.server.recorder import Record
-from sooner.server.responses import GenerationResponse
 from sooner.server.room import Room
 from sooner.server.runner import EngineRunner
+from sooner.server.sending import GenerationResponse
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.text import sandbox
 from sooner.text.substitutes import MaskedText
+
+APIS: tuple[type[Exchange[Any]], ...] = (Chat, Completions, Messages, Responses, Infill)
 
 
 class Service:
@@ -54,7 +56,7 @@ class Service:
         self._record = record
         if engine.tokenizer.has_chat_template:
             sandbox.start_helper()
-        self._choices = ChoiceMaker(engine, defaults, settings)
+        self._preparer = Preparer(engine, defaults, settings)
         metrics = Metrics(engine, self._names[0])
         self.registry = metrics.registry
         self._runner = EngineRunner(engine, metrics)
@@ -68,12 +70,6 @@ class Service:
 
     def close(self) -> None:
         self._runner.stop()
-
-    async def chat(self, body: ChatRequest, request: Request) -> Response:
-        return await self._generate(body, request, body.n, partial(self._choices.chat, body))
-
-    async def completion(self, body: CompletionRequest, request: Request) -> Response:
-        return await self._generate(body, request, body.n * len(body.prompts), partial(self._choices.completion, body))
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe(name) for name in self._names]})
@@ -93,8 +89,8 @@ class Service:
                 raise RequestValidationError(
                     [{**one, "loc": ("body", *one["loc"])} for one in error.errors()]
                 ) from None
-            _, text = self._choices.prompter.render(job)
-        tokens = self._choices.prompter.encode(
+            _, text = self._preparer.prompter.render(job)
+        tokens = self._preparer.prompter.encode(
             text, body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         )
         bytes_of = self._engine.tokenizer.token_bytes
@@ -118,18 +114,31 @@ class Service:
     async def metrics(self) -> Response:
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(
-        self, body: Generation, request: Request, count: int, prepare: Callable[[str | None], list[Choice]]
-    ) -> Response:
-        name, tenant = self._resolve(body.model), request.scope["tenant"]
-        visit = self._rooms[tenant].enter(count)
+    async def _generate(self, exchange: Exchange[Any], tenant: str | None) -> Response:
+        visit = self._rooms[tenant].enter(exchange.reply_count)
         try:
-            choices = await run_in_threadpool(prepare, tenant)
-            visit.hold_logprobs([choice.request for choice in choices])
-            return GenerationResponse(body, choices, name, self._runner, self._record, visit)
+            await run_in_threadpool(exchange.prepare, self._preparer, tenant)
+            visit.hold_logprobs([output.request for output in exchange.outputs])
+            return GenerationResponse(exchange, self._runner, self._record, visit)
+        except PromptTooLongError as error:
+            visit.end()
+            return exchange.too_long(ApiError.of(error))
         except BaseException:
             visit.end()
             raise
+
+    async def _count(self, exchange: AnswerExchange[Any], tenant: str | None) -> Response:
+        return json_response(await run_in_threadpool(exchange.count, self._preparer))
+
+    def _endpoint(
+        self, api: type[Exchange[Any]], handle: Callable[[Any, str | None], Awaitable[Response]]
+    ) -> Callable[..., Awaitable[Response]]:
+        async def endpoint(body: Any, request: Request) -> Response:
+            name = self._resolve(None if (body.model or "").startswith(api.aliases) else body.model)
+            return await handle(api(body, name), request.scope["tenant"])
+
+        endpoint.__annotations__["body"] = api.body_type  # FastAPI parses and describes the body by it.
+        return endpoint
 
     def _resolve(self, name: str | None) -> str:
         if name and name not in self._names and ANY_MODEL not in self._settings.model_names:
@@ -152,10 +161,12 @@ class Service:
             version=metadata.version("sooner"),
             docs_url=None,
             redoc_url=None,
-            middleware=guards(self._settings),
+            middleware=[*guards(self._settings), *response_store(self._settings)],
         )
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.completion)
+        for api in APIS:
+            app.post(api.path, name=api.__name__)(self._endpoint(api, self._generate))
+            if issubclass(api, AnswerExchange):
+                app.post(api.count_path, name="Count tokens")(self._endpoint(api, self._count))
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/tokenize")(self.tokenize)
@@ -169,7 +180,10 @@ class Service:
 
 
 async def _report(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response(getattr(error, "headers", None))
+    if isinstance(error, HTTPException) and error.status_code == 404:  # Clients take a bare 404 for a wrong model.
+        paths = sorted([*(route.path_format for route in request.app.routes), f"{RESPONSES_PATH}/{{id}}"])
+        error = ApiError(f"this server has no such route; use one of {', '.join(paths)}", 404, code="unknown_route")
+    return dialect_of(request.scope["path"]).response(ApiError.of(error), getattr(error, "headers", None))
 
 
 async def _playground() -> Response:

@@ -15,12 +15,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sooner.chat.errors import BodyError
 from sooner.chat.limits import check_json_shape
-from sooner.server.errors import ApiError, to_events
+from sooner.server.dialects import dialect_of
+from sooner.server.errors import ApiError
 from sooner.server.settings import MAX_BODY_BYTES, ServerSettings
 
 logger = logging.getLogger("sooner")
 
 OPEN_PATHS = ("/", "/health")
+KEY_HEADERS = (b"authorization", b"x-api-key")
 _LAST_WORD_SECONDS = 0.5
 """A client that has stopped reading must not hold up the end of the server."""
 
@@ -36,7 +38,8 @@ def guards(settings: ServerSettings) -> list[Middleware]:
     gate = Middleware(AuthMiddleware, api_keys=settings.api_keys)
     if not (origins := settings.allowed_origins):
         return [gate]
-    return [Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]), gate]
+    methods = ["GET", "POST", "DELETE"]
+    return [Middleware(CORSMiddleware, allow_origins=origins, allow_methods=methods, allow_headers=["*"]), gate]
 
 
 async def until_disconnect(receive: Receive) -> None:
@@ -85,14 +88,15 @@ class AuthMiddleware:
     def _identify(self, headers: Headers) -> str | None:
         if not self._digests:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        # Digests have one length, and every one is compared, so the time says nothing of any key.
-        digest = _digest(key.strip().encode("latin-1"))
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != "bearer":
-            raise ApiError(
-                "the API key is missing or wrong; send Authorization: Bearer KEY", 401, code="invalid_api_key"
-            )
-        return digest
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            # Digests have one length, and every one is compared, so the time says nothing of any key.
+            digest = _digest(key.strip().encode("latin-1"))
+            if sum(hmac.compare_digest(digest, known) for known in self._digests):
+                return digest
+        raise ApiError(
+            "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key", 401, code="invalid_api_key"
+        )
 
 
 class _Answer:
@@ -101,20 +105,23 @@ class _Answer:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._has_started = self._is_open_stream = False
+        self._events_sent = 0
 
     async def send(self, message: Message) -> None:
         await self._send(message)
         if message["type"] == "http.response.start":
             self._has_started = True
             self._is_open_stream = "text/event-stream" in Headers(raw=message["headers"]).get("content-type", "")
-        elif not message.get("more_body"):
-            self._is_open_stream = False
+        elif self._is_open_stream and message["type"] == "http.response.body":
+            self._events_sent += message.get("body", b"").count(b"\n\n")
+            self._is_open_stream = message.get("more_body", False)
 
     async def fail(self, error: ApiError) -> None:
+        dialect = dialect_of(self._scope["path"])
         if not self._has_started:
-            await error.response()(self._scope, self._receive, self._send)
+            await dialect.response(error)(self._scope, self._receive, self._send)
         elif self._is_open_stream:
-            await self._send({"type": "http.response.body", "body": to_events([error.body()], are_last=True)})
+            await self._send({"type": "http.response.body", "body": dialect.end_stream(error, self._events_sent)})
 
 
 async def _read_body(headers: Headers, receive: Receive) -> Message:

@@ -24,7 +24,10 @@ class Column:
 
 
 def fragments(value: Any) -> Iterator[bytes]:
-    """Its JSON. An iterator is an array, whose items may hold columns and iterators, as a dict's values may."""
+    """Its JSON. An iterator is an array, whose items may hold columns and iterators, as a dict's values may.
+
+    Bytes are JSON already.
+    """
     if isinstance(value, dict):
         yield from object_fragments(value.items())
     elif isinstance(value, Iterator):
@@ -34,11 +37,17 @@ def fragments(value: Any) -> Iterator[bytes]:
         batches = iter(lambda: list(itertools.islice(items, _BATCH)), [])
         yield from _enclosed(b"[", ([to_json(batch)[1:-1]] for batch in batches), b"]")
     else:
-        yield to_json(value)
+        yield value if isinstance(value, bytes) else to_json(value)
 
 
 def object_fragments(members: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
     return _enclosed(b"{", (itertools.chain([to_json(key), b":"], fragments(value)) for key, value in members), b"}")
+
+
+def data_event(event: dict[str, Any]) -> Iterator[bytes]:
+    yield b"data: "
+    yield from fragments(event)
+    yield b"\n\n"
 
 
 def _enclosed(opening: bytes, items: Iterable[Iterable[bytes]], closing: bytes) -> Iterator[bytes]:

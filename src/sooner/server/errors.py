@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""An error as a client is told of it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,20 +11,13 @@ from starlette.exceptions import HTTPException
 from sooner.chat.errors import BodyError, explain
 from sooner.errors import PromptTooLongError, SoonerError
 
-ERROR_EVENT = b'data: {"error":'
-"""How an error begins within a stream."""
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _MAX_MESSAGE = 1000
 
 
 def to_json(value: Any) -> bytes:
     """ASCII, so that even a lone surrogate can be sent."""
     return json.dumps(value, separators=(",", ":")).encode()
-
-
-def to_events(events: Sequence[Any], *, are_last: bool = False) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(event) for event in events) + b"data: [DONE]\n\n" * are_last
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -48,22 +41,20 @@ class ApiError(SoonerError):
             return _explain_http(error)
         return cls(str(error), code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None)
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def kind(self) -> str:
+        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return json_response(self.body(), self.status, headers or _HEADERS.get(self.status))
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
 
 
 def _explain_http(error: HTTPException) -> ApiError:
-    """The framework's own words name no cause. Clients take a bare "Not Found" for a wrong model."""
+    """The framework's own words name no cause."""
     match error.status_code:
         case 400:
             return ApiError("the body cannot be read as JSON in UTF-8; encode it so")
-        case 404:
-            message = "this server has no such route; use /v1/chat/completions, or another that /openapi.json lists"
-            return ApiError(message, 404, code="unknown_route")
         case 405:
             allowed = (error.headers or {}).get("Allow", "another")
             return ApiError(f"this route does not take that method; use {allowed}", 405, code="method_not_allowed")

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sooner.server.dialects import dialect_of
 from sooner.server.errors import ApiError
 
 LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
@@ -29,7 +30,8 @@ class HostCheck:
         for host in filter(None, Headers(scope=scope).getlist("host")):
             if not self._allows(host):
                 message = f"this server does not answer to {host[:255]!r}; call localhost, or add it to --allowed-hosts"
-                return await ApiError(message, 403, code="host_not_allowed").response()(scope, receive, send)
+                error = ApiError(message, 403, code="host_not_allowed")
+                return await dialect_of(scope["path"]).response(error)(scope, receive, send)
         await self._app(scope, receive, send)
 
     def _allows(self, host: str) -> bool:

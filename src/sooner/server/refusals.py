@@ -13,16 +13,18 @@ from http import HTTPStatus
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sooner.server.errors import ERROR_EVENT, ApiError
+from sooner.server.dialects import ERROR_EVENT, dialect_of
+from sooner.server.errors import ApiError
 
 logger = logging.getLogger("sooner.requests")
 
 _PATH_WORDS = frozenset(
     (
         *("", "v1", "chat", "completions", "models", "tokenize", "detokenize", "health", "metrics", "openapi.json"),
+        *("responses", "input_tokens", "messages", "count_tokens", "infill"),
         # Of other servers, so that the log shows what a client was looking for.
-        *("responses", "messages", "count_tokens", "embeddings", "moderations", "audio", "images", "files", "batches"),
-        *("api", "generate", "tags", "show", "version", "completion", "infill", "props", "rerank", "score", "docs"),
+        *("compact", "input_items", "embeddings", "moderations", "audio", "images", "files", "batches"),
+        *("api", "generate", "tags", "show", "version", "completion", "props", "rerank", "score", "docs"),
     )
 )
 _MOST_PATH_WORDS = 6
@@ -62,7 +64,7 @@ async def _refuse(scope: Scope, start: Message, body: bytes, send: Send) -> None
     status, headers = start["status"], Headers(raw=start["headers"])
     if headers.get("content-type") != "application/json":
         kept = {name: value for name, value in headers.items() if not name.startswith("content-")}
-        shaped = ApiError(body.decode(errors="replace"), status).response(kept)
+        shaped = dialect_of(scope["path"]).response(ApiError(body.decode(errors="replace"), status), kept)
         start, body = {**start, "headers": shaped.raw_headers}, bytes(shaped.body)
     log_refusal(_describe(scope), status, _details(body))
     await send(start)

@@ -44,13 +44,11 @@ class ScoreWriter:
             return itertools.starmap(ScoreTable.own, positions())
 
         first = self._tokenizer.decode([first_token], skip_special_tokens=False)
+        first = self._key(first_token) if "\ufffd" in first else first
         return {
-            "tokens": Column(self._name(own[0]) if own else first for own in owns()),
+            "tokens": Column(self._key(own[0]) if own else first for own in owns()),
             "token_logprobs": Column(own and _finite(own[1]) for own in owns()),
-            "top_logprobs": Column(
-                {self._name(token): _finite(logprob) for token, logprob, _ in table.entries(position)} or None
-                for table, position in positions()
-            ),
+            "top_logprobs": Column(self._by_key(table.entries(position)) or None for table, position in positions()),
             "text_offset": Column(offsets),
         }
 
@@ -62,6 +60,22 @@ class ScoreWriter:
         ]
         likeliest = sorted(described, key=lambda pair: pair[0])[:count]
         return {**described[0][1], "top_logprobs": [entry for _, entry in likeliest]}
+
+    def _by_key(self, entries: Sequence[tuple[int, float, int]]) -> dict[str, float]:
+        """The first is the token that stands there. A later one that has the same text goes by its id."""
+        keyed: dict[str, float] = {}
+        for token, logprob, _ in entries:
+            key = self._key(token)
+            keyed[f"token_id:{token}" if key in keyed else key] = _finite(logprob)
+        return keyed
+
+    def _key(self, token: int) -> str:
+        """Part of a character is spelled as OpenAI spells it."""
+        spelling = self._tokenizer.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def _name(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -21,6 +21,8 @@ class ServerSettings:
     allowed_origins: Sequence[str] = ()
     max_queue: int = 1024
     """Replies that may wait beyond those in the batch, for each key."""
+    response_store_mb: int | None = 256
+    """None in a replica, whose front has the store."""
     tool_parser: str = "auto"
     reasoning_parser: str = "auto"
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)

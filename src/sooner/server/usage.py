@@ -1,17 +1,18 @@
 """The counts that close a response."""
 
+import time
 from collections.abc import Sequence
 from itertools import zip_longest
 
 from sooner.replies import tokens_per_step
-from sooner.server.choices import Choice
+from sooner.server.outputs import Output
 from sooner.server.scores import Json
 
 
-def usage(choices: Sequence[Choice], samples: int) -> Json:
-    """Each prompt counts once, though it has `samples` choices."""
-    stats = [choice.request.stats for choice in choices]
-    prompt, written = sum(one.prompt_tokens for one in stats[::samples]), sum(one.tokens_sent for one in choices)
+def usage(outputs: Sequence[Output], samples: int) -> Json:
+    """Each prompt counts once, though it has `samples` replies."""
+    stats = [output.request.stats for output in outputs]
+    prompt, written = sum(one.prompt_tokens for one in stats[::samples]), sum(one.tokens_sent for one in outputs)
     predicted = sum(one.accepted_by.get("prediction", 0) for one in stats)
     return {
         "prompt_tokens": prompt,
@@ -19,16 +20,16 @@ def usage(choices: Sequence[Choice], samples: int) -> Json:
         "total_tokens": prompt + written,
         "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in stats[::samples])},
         "completion_tokens_details": {
-            "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
+            "reasoning_tokens": sum(output.reasoning_tokens for output in outputs),
             "accepted_prediction_tokens": predicted,
             "rejected_prediction_tokens": sum(one.drafted_by.get("prediction", 0) for one in stats) - predicted,
         },
     }
 
 
-def speculation(choices: Sequence[Choice]) -> Json:
-    """vLLM's per-request figures, and Sooner's own. The choices must have ended."""
-    stats = [choice.request.stats for choice in choices]
+def speculation(outputs: Sequence[Output]) -> Json:
+    """vLLM's per-request figures, and Sooner's own. The outputs must have ended."""
+    stats = [output.request.stats for output in outputs]
     histogram = [sum(counts) for counts in zip_longest(*(one.acceptance_histogram for one in stats), fillvalue=0)]
     drafted, accepted = sum(one.drafted_tokens for one in stats), sum(one.accepted_tokens for one in stats)
     seconds = max(one.decode_seconds for one in stats)
@@ -47,4 +48,15 @@ def speculation(choices: Sequence[Choice]) -> Json:
             "tokens_per_step": tokens_per_step(stats),
             "tokens_per_second": decoded / seconds if seconds else 0.0,
         }
+    }
+
+
+def prompt_progress(outputs: Sequence[Output]) -> Json:
+    """llama.cpp's figures, while the engine may still be reading."""
+    requests = [output.request for output in outputs]
+    return {
+        "total": sum(one.prompt_length for one in requests),
+        "cache": sum(one.stats.cached_tokens for one in requests),
+        "processed": sum(one.prompt_length if one.stats.output_tokens else one.computed for one in requests),
+        "time_ms": round(1000 * (time.perf_counter() - requests[0].arrival)),
     }

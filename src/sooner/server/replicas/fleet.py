@@ -55,7 +55,7 @@ class Fleet:
         blueprint = Blueprint(
             model=self.model,
             options=self.options,
-            settings=replace(settings, api_keys=(), allowed_origins=()),  # The front sees to those.
+            settings=replace(settings, api_keys=(), allowed_origins=(), response_store_mb=None),  # The front's.
             count=self.count,
             tenants=len(settings.api_keys) or 1,
             shared_memory=None,

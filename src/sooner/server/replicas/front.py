@@ -15,7 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
-from sooner.server.auth import guards, until_disconnect
+from sooner.server.apis.responses_store import response_store
+from sooner.server.auth import KEY_HEADERS, guards, until_disconnect
 from sooner.server.errors import ApiError
 from sooner.server.recorder import Record
 from sooner.server.replicas.metrics import MergedMetrics
@@ -27,7 +28,7 @@ from sooner.server.settings import ServerSettings
 
 logger = logging.getLogger("sooner")
 
-_GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions")
+_GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/infill")
 _RELAYED = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "server", "tenant")
 
 Mail = asyncio.Queue[Message | Exception]
@@ -41,7 +42,8 @@ class Front:
         self._most_calls = blueprint.count * blueprint.capacity
         self._calls: Counter[str | None] = Counter()
         self._record = record
-        self.app = Router([Route("/metrics", self._metrics)], default=self._relay, middleware=guards(settings))
+        layers = [*guards(settings), *response_store(settings)]
+        self.app = Router([Route("/metrics", self._metrics)], default=self._relay, middleware=layers)
 
     async def _metrics(self, request: Request) -> Response:
         try:
@@ -87,7 +89,7 @@ class Front:
     async def _ask(self, scope: Scope, body: bytes, mail: Mail, progress: asyncio.Queue[Progress]) -> None:
         demand = Demand.of_generation(body, scope["tenant"]) if scope["path"] in _GENERATION_PATHS else Demand()
         relayed = {name: scope[name] for name in _RELAYED}
-        relayed["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+        relayed["headers"] = [pair for pair in scope["headers"] if pair[0] not in KEY_HEADERS]
         with self._admitted(scope["tenant"], demand), self._placement.ticket(demand) as ticket:
             async with aclosing(self._replicas.answer(relayed, body, ticket, progress)) as batches:
                 async for batch in batches:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner.chat.limits import MAX_CHOICES
+from sooner.server.apis.messages_body import without_attribution
 
 BLOCK_CHARACTERS = 64
 """About a page of the KV cache."""
@@ -29,9 +30,14 @@ class Demand:
     def of_generation(cls, body: bytes, tenant: str | None) -> "Demand":
         """A malformed body asks for nothing. The replica says what is wrong with it."""
         try:
-            asked = json.loads(body)
-            if "messages" in asked:
-                prompts, parts = 1, [asked.get("tools"), *asked["messages"][:MAX_BLOCKS]]
+            asked = json.loads(body, object_hook=_plain)
+            if "messages" in asked or "input" in asked:
+                system = [without_attribution(str(text)) for text in _listed(asked.get("system"))[:MAX_BLOCKS]]
+                turns = asked.get("messages") or asked["input"]
+                turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns[:MAX_BLOCKS]
+                prompts, parts = 1, [asked.get("tools"), *system, asked.get("instructions"), *turns]
+            elif "input_prefix" in asked:
+                prompts, parts = 1, [*_listed(asked.get("input_extra"))[:MAX_BLOCKS], asked["input_prefix"]]
             else:
                 is_several = isinstance(asked["prompt"], list) and not isinstance(asked["prompt"][0], int)
                 parts = asked["prompt"] if is_several else [asked["prompt"]]
@@ -40,6 +46,20 @@ class Demand:
             return cls(replies, _hash_prefixes(parts, hash((tenant, asked.get("cache_salt")))))
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             return cls()
+
+
+def _plain(given: dict[str, Any]) -> Any:
+    """Without what clients change from turn to turn: the place of a cache mark, and the blocks that it needs."""
+    given.pop("cache_control", None)
+    if given.keys() == {"type", "text"}:
+        return given["text"]
+    if isinstance(content := given.get("content"), list) and len(content) == 1:
+        given["content"] = content[0]
+    return given
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given] if given else []
 
 
 def _hash_prefixes(parts: Sequence[Any], start: int) -> list[int]:
