@@ -139,11 +139,12 @@ def test_stored_responses_are_private_and_can_be_deleted(agent):
     for attempt in (other.retrieve, other.delete, lambda _: other.create(input=[reference])):
         with pytest.raises(openai.NotFoundError):
             attempt(first.id)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
-        other.create(input="Hi", previous_response_id=second.id)
+    following = {"input": "Hi", "previous_response_id": second.id}
+    assert (
+        agent.fetch(PATH, following, Authorization="Bearer second")[1]["error"]["code"] == "previous_response_not_found"
+    )
     responses.delete(first.id)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
-        responses.create(input="Hi", previous_response_id=second.id)
+    assert agent.fetch(PATH, following)[1]["error"]["code"] == "previous_response_not_found"
 
 
 def test_the_store_grows_as_the_text_does_and_keeps_the_chain_in_use():

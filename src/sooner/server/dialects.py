@@ -41,7 +41,8 @@ class _Responses(Dialect):
 class _Messages(Dialect):
     def body(self, error: ApiError) -> dict[str, Any]:
         own = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-        return {"error": {"type": own.get(error.status, error.kind), "message": str(error)}, "type": "error"}
+        details = {"details": {"error_code": error.code}} if error.code else {}
+        return {"error": {"type": own.get(error.status, error.kind), "message": str(error), **details}, "type": "error"}
 
     def end_stream(self, error: ApiError, events_sent: int) -> bytes:
         return named_event(self.body(error))

@@ -88,6 +88,7 @@ def _describe(scope: Scope) -> str:
 
 def _details(body: bytes) -> str:
     error = json.loads(body).get("error", {})
+    code = error.get("code") or error.get("details", {}).get("error_code", "")
     # Further into a field, the names are the client's.
-    found = {"code": error.get("code") or "", "field": (error.get("param") or "").partition(".")[0]}
+    found = {"code": code, "field": (error.get("param") or "").partition(".")[0]}
     return "".join(f", {label} {word}" for label, word in found.items() if _IDENTIFIER.fullmatch(word))

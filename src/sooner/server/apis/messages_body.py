@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, StrictInt, model_validator
 
 from sooner.chat import limits
+from sooner.chat.errors import BodyError
 from sooner.chat.job import ChatJob, Tool
 from sooner.chat.protocol import HOSTED, ONLY_TEXT, Body, LoneGeneration, ResponseFormat, Stop, Unsupported, of_type
 from sooner.sampling.params import SamplingParams
@@ -127,6 +128,8 @@ class MessagesBody(LoneGeneration):
     stop_sequences: list[Stop] = Field(default=[], max_length=limits.MAX_STOPS)
     chat_template_kwargs: dict[str, Any] = Field(default={})
     speed: str | None = Field(default=None, description="Changes nothing")
+    thread: dict[str, Any] | None = Field(default=None, description="Refused, upon which clients do without")
+    compaction: Unsupported = None
     container: Unsupported = None
     mcp_servers: Unsupported = None
 
@@ -139,6 +142,9 @@ class MessagesBody(LoneGeneration):
         return self
 
     def to_job(self, params: SamplingParams) -> ChatJob:
+        if self.thread:  # Were it ignored, the next request would hold only its newest messages.
+            remedy = "send the whole conversation without it"
+            raise BodyError(f"thread is not supported; {remedy}", param="thread", code="thread_unsupported_request")
         system = "\n".join(filter(None, map(without_attribution, _texts(self.system))))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.to_messages()]

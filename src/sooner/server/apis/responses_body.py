@@ -183,7 +183,8 @@ class AllowedTools(Body):
 
 
 ToolChoice = Annotated[
-    NamedTool | AllowedTools, Discriminator("type"), of_type("function", "custom", "allowed_tools", remedy=HOSTED)
+    Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedTools, Discriminator("type")],
+    of_type("function", "custom", "allowed_tools", remedy=HOSTED),
 ]
 
 
@@ -199,7 +200,7 @@ class ResponsesBody(LoneGeneration):
     input: str | Annotated[list[Item], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)] = Field(default=[])
     instructions: str | None = None
     tools: list[AnyTool] = Field(default=[], max_length=limits.MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
