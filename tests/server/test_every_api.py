@@ -1,10 +1,15 @@
 """What holds whichever protocol is spoken."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from server.test_refusals import assert_refused
 
+from sooner.server.replicas.front import Front
+from sooner.server.replicas.pool import LostReplicaError
+from sooner.server.settings import ServerSettings
 from support.scripted import WEATHER, call, say
 from support.servers import events_of
 
@@ -114,6 +119,37 @@ def test_a_prompt_that_is_too_long(agent, path, length):
 def test_an_unknown_route_lists_the_known_ones(agent):
     listed = agent.fetch("/v1/embeddings", {})[1]["error"]["message"].partition("one of ")[2].split(", ")
     assert {*PATHS, f"{RESPONSES}/{{id}}", *agent.fetch("/openapi.json")[1]["paths"]} <= set(listed)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "place"),
+    [(CHAT, "server_error", None), (MESSAGES, "overloaded_error", None), (RESPONSES, "server_error", 2)],
+)
+def test_the_front_keeps_keys_to_itself_and_reports_a_lost_replica(path, kind, place):
+    relayed, sent, unread = [], [], [{"type": "http.request", "body": b"{}"}]
+
+    async def answer(scope, *_):
+        relayed.extend(scope["headers"])
+        yield [{"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}]
+        yield [{"type": "http.response.body", "body": b"data: {}\n\n" * 2, "more_body": True}]
+        raise LostReplicaError
+
+    async def receive():
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    blueprint, settings = (
+        SimpleNamespace(capacity=1, tenants=1, count=1),
+        ServerSettings(model_names=["a"], api_keys=["key"]),
+    )
+    scope = dict.fromkeys(("http_version", "scheme", "raw_path", "query_string", "server"))
+    headers = [(b"authorization", b"Bearer other"), (b"x-api-key", b"key"), (b"accept", b"*/*")]
+    scope |= {"type": "http", "method": "POST", "path": path, "headers": headers}
+    asyncio.run(Front(SimpleNamespace(answer=answer), blueprint, settings, None).app(scope, receive, send))
+    *_, last = events_of(b"".join(sent).decode())
+    assert (relayed, last["error"]["type"], last.get("sequence_number")) == (headers[2:], kind, place)
 
 
 def test_top_p_0_takes_the_likeliest_token(server):

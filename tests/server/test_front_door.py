@@ -29,7 +29,8 @@ def test_a_foreign_name_is_refused_on_every_route(server):
     assert {CHAT, "/health", "/metrics"} < set(paths)
     for path in paths:
         for body in (None, HI):
-            assert_refused(server.fetch(path, body, Host="other.example:8202"), 403, "--allowed-hosts")
+            status, answer, _ = server.fetch(path, body, Host="other.example:8202")
+            assert (status, "--allowed-hosts" in answer["error"]["message"]) == (403, True)
 
 
 def test_only_names_that_nobody_can_register_are_answered(server):
