@@ -11,10 +11,13 @@ from support.scripted import say
 from support.servers import events_of
 
 
-def sentencepiece(markers):
+def sentencepiece(markers, merges=()):
     """It puts a BOS and a space before a text, as Llama 2's does."""
     pieces = ["<s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = tokenizers.Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [], byte_fallback=True))
+    pieces += dict.fromkeys(piece for first, second in merges for piece in (second, first + second))
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: at for at, piece in enumerate(pieces)}, list(merges), byte_fallback=True)
+    )
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
@@ -44,6 +47,17 @@ def test_each_family_has_its_order_and_code_stays_text(markers, prompt):
     spelled, _ = infiller.prompt(Gap(code, code, [(code, code)]), 1000, 1000)
     control = tokenizer.added_ids.values()
     assert [token for token in spelled if token in control] == [token for token in plain if token in control]
+
+
+def test_markers_may_be_ordinary_pieces_that_merges_reach():
+    markers = ["▁<PRE>", "▁<SUF>", "▁<MID>"]
+    merges = list(dict.fromkeys((one[:end], one[end]) for one in markers for end in range(1, len(one))))
+    tokenizer = sentencepiece([], merges)
+    prefix, suffix, middle = ids = [tokenizer.token_id(marker) for marker in markers]
+    assert middle in tokenizer.encode("a <MID>")
+    tokens, _ = Infiller(tokenizer).prompt(Gap("a <MID>", "b"), 100, 100)
+    assert [token for token in tokens if token in ids] == [prefix, suffix, middle]
+    assert tokenizer.decode(tokens) == " <PRE> a <MID> <SUF>b <MID>"
 
 
 def test_a_suffix_on_completions(agent):

@@ -1,5 +1,6 @@
 """Prompts that ask a code model for what belongs between two texts."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -45,7 +46,10 @@ class Gap:
 
 class Infiller:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, ids = tokenizer, tokenizer.added_ids
+        self._tokenizer, added = tokenizer, tokenizer.added_ids
+        # Code Llama's are ordinary pieces of its vocabulary.
+        names = itertools.chain(*_SPELLINGS, _REPOSITORY, _FILE, _ENDINGS)
+        ids = {name: token for name in names if name and (token := tokenizer.token_id(name)) is not None}
         spelling = next((one for one in _SPELLINGS if all(name in ids for name in one if name)), None)
         if spelling is None:
             raise RequestError(
@@ -56,12 +60,11 @@ class Infiller:
         self._repository, self._file = (
             [ids[name] for name in names if name in ids][:1] for names in (_REPOSITORY, _FILE)
         )
-        own = [name for name in (*spelling, *_REPOSITORY, *_FILE, *_ENDINGS) if name and name in ids]
-        self.ending_ids = [ids[name] for name in own]
+        self.ending_ids = list(ids.values())
         # Qwen's and DeepSeek's control tokens are not all marked special.
-        control = [name for name, token in ids.items() if tokenizer.is_special(token) or name.startswith("<|")]
+        control = [name for name, token in added.items() if tokenizer.is_special(token) or name.startswith("<|")]
         fold = partial(unicodedata.normalize, "NFKC")
-        self._markers = Markers([*own, *control], list(ids), "", tokenizer.format, fold)
+        self._markers = Markers([*ids, *control], list(added), "", tokenizer.format, fold)
         framed, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._start = framed[: framed.index(letter[0])]
         self._adds_space = tokenizer.token_bytes(letter[0]).startswith(b" ")
@@ -89,7 +92,14 @@ class Infiller:
     def _encode(self, text: str) -> list[int]:
         """Where it spells a control token, that stays text."""
         _, masked, substitutes = self._markers.mask_chat([], {"text": _SURROGATE.sub("\ufffd", text)})
-        return self._tokenizer.encode(substitutes.attach(masked["text"]), add_special_tokens=False)
+        tokens: list[int] = []
+        for token in self._tokenizer.encode(substitutes.attach(masked["text"]), add_special_tokens=False):
+            if token in self.ending_ids:  # Merges can reach an ordinary piece.
+                letters = self._tokenizer.token_bytes(token).decode()
+                tokens += itertools.chain.from_iterable(map(self._encode_within, letters))
+            else:
+                tokens.append(token)
+        return tokens
 
     def _encode_within(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""

@@ -212,6 +212,10 @@ class Tokenizer:
         known = [token for token in ids if 0 <= token < self.vocab_size]
         return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
 
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._backend.token_to_id(piece)
+        return token
+
     def is_special(self, token: int) -> bool:
         return token in self._special_ids
 
