@@ -102,7 +102,7 @@ def test_progress_is_told_and_keys_share_no_cache(agent, path):
     [(CHAT, ": keep-alive\n\n"), (MESSAGES, "event: ping\n"), (RESPONSES, "event: response.in_progress\n")],
 )
 def test_a_silent_stream_is_kept_alive(agent, path, pulse):
-    hidden = {"include_reasoning": False, "thinking": {"type": "adaptive", "display": "omitted"}}
+    hidden = {"include_reasoning": False} if path == CHAT else {"thinking": {"type": "adaptive", "display": "omitted"}}
     text = f"<think>\n{'a' * 70}\n</think>"
     if path == RESPONSES:
         hidden, text = {"tools": [{"type": "custom", "name": "run"}]}, call("run", f'{{"input": "{"a" * 30}"}}')
@@ -114,6 +114,26 @@ def test_a_silent_stream_is_kept_alive(agent, path, pulse):
 def test_a_prompt_that_is_too_long(agent, path, length):
     assert_refused(answer := agent.fetch(path, body_for(path, "x" * length)), 400, "maximum context length is 4096")
     assert answer[1]["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+def test_no_field_of_a_chat_completion_is_ignored(agent, path):
+    changes = {"logprobs": True, "top_logprobs": 1, "reasoning_effort": "none", "enable_thinking": False}
+    changes |= {"include_reasoning": False, "add_generation_prompt": False, "continue_final_message": True}
+    changes |= {"add_special_tokens": True, "documents": [{"text": "a"}]}
+    for name, value in changes.items():
+        status, answer, _ = agent.fetch(path, body_for(path, "a") | {name: value})
+        assert (status, answer["error"]["message"].startswith(f"{name}: this option is not supported")) == (400, True)
+    idle = {"logprobs": False, "top_logprobs": 0, "include_reasoning": True, "reasoning_effort": None}
+    assert agent.fetch(path, body_for(path, say("")) | idle)[0] == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES, "/tokenize"])
+def test_odd_template_variables_are_no_failure_of_the_server(server, path):
+    body = body_for(CHAT if path == "/tokenize" else path, "a") | {"max_tokens": 1}
+    for name in ("tools", "documents", "messages", "continue_final_message"):
+        for value in (3, "a", [3], [{"function": 3}], {"a": 1}):
+            assert server.fetch(path, body | {"chat_template_kwargs": {name: value}})[0] in (200, 400), (name, value)
 
 
 def test_an_unknown_route_lists_the_known_ones(agent):

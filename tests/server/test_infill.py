@@ -101,5 +101,15 @@ def test_requests_of_llama_vim(agent):
     assert [event["stop"] for event in events] == [False] * (len(events) - 1) + [True]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_writing_stops_where_the_block_ends(agent, stream):
+    body = {"input_prefix": say(" a\nb" + "c" * 500), "input_suffix": "slowly", "n_indent": 1, "stream": stream}
+    answer = agent.fetch("/infill", body)[1]
+    events = events_of(answer) if stream else [answer]
+    assert ("".join(event["content"] for event in events), events[-1]["stop_type"]) == (" a", "limit")
+    assert events[-1]["tokens_predicted"] < 400
+    assert agent.fetch("/infill", body | {"stream": False})[1]["tokens_cached"] > 1000
+
+
 def test_a_model_without_the_tokens_is_refused(server):
     assert_refused(server.fetch("/infill", {"input_prefix": "a", "input_suffix": "b"}), 400, "no fill-in-the-middle")

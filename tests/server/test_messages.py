@@ -115,6 +115,28 @@ def test_the_reasons_to_stop(client):
     assert both_ways(client, say("One. Two.").ljust(CONTEXT - 22)).stop_reason == "model_context_window_exceeded"
 
 
+@pytest.mark.parametrize("answer", ["Yes.", "", THINKING])
+def test_no_tokens_only_fills_the_cache(client, answer):
+    message = both_ways(client, question := f"{len(answer)} {'warm ' * 20}{say(answer)}", max_tokens=0)
+    assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert both_ways(client, question).usage.cache_read_input_tokens >= 100
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (r'"\ud83c\udf27"', "🌧"),
+        (r'"cut \ud83c"', "cut \ufffd"),
+        ('"a\tb\nc"', "a\tb\nc"),
+        ('[-1.5e3, {"a": [true, null]}]', [-1500, {"a": [True, None]}]),
+    ],
+)
+def test_the_client_can_parse_every_part_of_the_arguments(client, written, value):
+    tools = [{"name": "weather", "input_schema": {"type": "object"}}]
+    message = both_ways(client, "slowly " + say(call(arguments=f'{{"city": {written}}}')), tools=tools)
+    assert message.content[0].input == {"city": value}
+
+
 def test_the_choice_of_tool(client):
     def kinds(answer, **choice):
         return [block.type for block in both_ways(client, say(answer), tools=TOOLS, tool_choice=choice).content]
@@ -167,6 +189,7 @@ def test_a_broken_call_is_never_run(client, answer, max_tokens):
             *(400, "invalid_request_error", "'document' is not"),
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, 400, "invalid_request_error", "'web_search_2025"),
+        ({"messages": [user([{"type": "tool_result"}])]}, 400, "invalid_request_error", "content.0.tool_use_id: "),
         ({"mcp_servers": [{"name": "a"}]}, 400, "invalid_request_error", "mcp_servers: "),
         ({"messages": [user([{"type": "tool_use", "id": "1", "name": "a"}])]}, 400, "invalid_request_error", "belongs"),
         (

@@ -60,7 +60,7 @@ def assert_refused(answer, status, phrase):
         ({"chat_template": "{{ 1 }}"}, "--chat-template"),
         ({"temprature": 0}, "did you mean 'temperature'"),
         ({"tool_choice": "required"}, "not among the tools"),
-        ({"response_format": {"type": "json_schema"}}, "no json_schema"),
+        ({"response_format": {"type": "json_schema"}}, "has no schema"),
         ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "exclude each other"),
         ({"structured_outputs": {"regex": "("}}, "cannot be used"),
         ({"structured_outputs": {"json": nested(200)}}, "nested more than 128"),

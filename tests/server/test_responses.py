@@ -57,6 +57,8 @@ def test_the_events_come_in_order_and_add_up(agent):
     assert texts == [THOUGHT, "Wait.", '{"city": "Bergen"}']
     assert 0 < response["usage"]["output_tokens_details"]["reasoning_tokens"] < response["usage"]["output_tokens"]
     assert agent.fetch(f"{PATH}/{response['id']}")[1] == response
+    with pytest.raises(openai.BadRequestError, match="cannot be streamed"):
+        agent.client.responses.retrieve(response["id"], stream=True)
 
 
 def test_a_turn_of_codex(agent):
@@ -188,6 +190,11 @@ def test_a_stream_fails_as_codex_and_the_client_expect(agent):
         ({"input": []}, "empty"),
         ({"input": [1]}, "input.0"),
         ({"n": 2}, "n: "),
+        ({"system": "Be kind."}, "use instructions"),
+        ({"messages": [{"role": "user", "content": "Hi"}]}, "use input"),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools.0.name: Field required"),
+        ({"tool_choice": {"type": "function", "function": {"name": "a"}}}, "tool_choice.name: Field required"),
+        ({"input": [{"type": "function_call_output", "output": ""}]}, "input.0.call_id: Field required"),
     ],
 )
 def test_refusals(agent, change, phrase):

@@ -3,11 +3,12 @@
 Long lists fail fast: an error for each of their items would hold up the event loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
@@ -15,9 +16,11 @@ from pydantic import (
     Field,
     StrictInt,
     StringConstraints,
+    ValidationError,
+    WrapValidator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from sooner.chat import job, limits
 from sooner.chat.errors import BodyError
@@ -29,6 +32,7 @@ Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 ONLY_TEXT = "this server reads only text, calls and their results, so leave it out"
 HOSTED = "this server runs no tools of its own, so leave it out"
+_USE_CHAT, _USE_VARIABLES = "use /v1/chat/completions", "put it in chat_template_kwargs"
 
 
 def of_type(*kinds: str, remedy: str) -> BeforeValidator:
@@ -45,12 +49,39 @@ def of_type(*kinds: str, remedy: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def _refuse(given: Any) -> None:
-    if given:
-        raise PydanticCustomError("unsupported", "this option is not supported here; leave it out")
+def _without_tags(given: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(given)
+    except ValidationError as error:
+        problems = [
+            InitErrorDetails(type=PydanticCustomError(one["type"], one["msg"]), loc=one["loc"][1:], input=None)
+            for one in error.errors()
+        ]
+        raise ValidationError.from_exception_data(error.title, problems) from None
 
 
-Unsupported = Annotated[None, BeforeValidator(_refuse)]
+UNTAGGED = WrapValidator(_without_tags)
+"""It follows a `Discriminator`, whose errors have the object's type in their path, where it passes for a field."""
+
+
+def refused(remedy: str, *harmless: Any) -> BeforeValidator:
+    """For a field that would change the answer, and so must not be ignored."""
+
+    def check(given: Any) -> None:
+        if given not in harmless:
+            raise PydanticCustomError("unsupported", f"this option is not supported here; {remedy}")
+
+    return BeforeValidator(check)
+
+
+def _check_variables(given: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(given.get("tools"), list | None):
+        raise PydanticCustomError("list_type", "its tools must be a list; better, send them as the body's tools")
+    return given
+
+
+Unsupported = Annotated[None, refused("leave it out", False, "", [], {})]
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(_check_variables)]
 
 
 class Body(BaseModel):
@@ -193,14 +224,29 @@ class LoneGeneration(Generation):
     """For a protocol that has a place for one reply, and none for each token's details."""
 
     n: Literal[1] = 1
+    logprobs: Annotated[None, refused(_USE_CHAT, False)] = None
+    top_logprobs: Annotated[None, refused(_USE_CHAT, 0)] = None
     prompt_logprobs: Unsupported = None
     return_guesses: Literal[False] = False
+
+
+class LoneChat(LoneGeneration):
+    """For one that has its own words for what shapes a prompt, or none."""
+
+    chat_template_kwargs: TemplateVariables = Field(default={})
+    add_generation_prompt: Annotated[None, refused(_USE_VARIABLES, True)] = None
+    continue_final_message: Annotated[None, refused(_USE_VARIABLES, False)] = None
+    documents: Annotated[None, refused(_USE_VARIABLES, [])] = None
+    enable_thinking: Annotated[None, refused(_USE_VARIABLES)] = None
+    reasoning_effort: Annotated[None, refused(_USE_VARIABLES)] = None
+    add_special_tokens: Annotated[None, refused(_USE_CHAT, False)] = None
+    include_reasoning: Annotated[None, refused(_USE_CHAT, True)] = None
 
 
 class Conversation(Body):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     tools: list[_ListedTool] = Field(default=[], max_length=limits.MAX_TOOLS)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False

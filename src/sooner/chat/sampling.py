@@ -82,7 +82,9 @@ def _read_structure(body: Generation) -> StructuredOutputs | None:
     if (form := body.response_format) and form.type != "text":
         schema = form.json_schema.definition if form.json_schema else form.definition
         if schema is None and form.type == "json_schema":
-            raise BodyError("response_format has no json_schema; add one, or use json_object", param="response_format")
+            raise BodyError(
+                "the format json_schema has no schema; add one, or use json_object", param="response_format"
+            )
         given["response_format"] = {"json_object": True} if schema is None else {"json": schema}
     if len(given) > 1:
         raise BodyError(f"{' and '.join(given)} exclude each other; send one of them", param=next(iter(given)))

@@ -39,7 +39,7 @@ class GenerationResponse(Response):
         self._record = record
         self._visit = visit
         requests = [output.request for output in self._outputs]
-        self._job = Job(requests, on_end=visit.leave_queue, streams=exchange.body.stream)
+        self._job = Job(requests, on_end=visit.leave_queue, streams=exchange.is_watched)
         self._last_write = time.monotonic()
         self._reports_progress = exchange.body.return_progress
         self._reported = -1
@@ -47,7 +47,7 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         hang_up = asyncio.ensure_future(until_disconnect(receive))
         answer = asyncio.ensure_future(
-            self._stream(send) if self._job.streams else self._send_whole(scope, receive, send)
+            self._stream(send) if self._exchange.body.stream else self._send_whole(scope, receive, send)
         )
         try:
             self._runner.submit(self._job)
@@ -126,6 +126,8 @@ class GenerationResponse(Response):
         has_news = news.is_set()
         news.clear()
         self._check()
+        if has_news and self._exchange.has_enough():
+            self._runner.cancel(self._job)
         return has_news
 
     def _check(self) -> None:

@@ -53,6 +53,15 @@ class Exchange(ABC, Generic[Body]):
     def has_ended(self) -> bool:
         return all(output.reply for output in self.outputs)
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether it must see tokens as they come."""
+        return self.body.stream
+
+    def has_enough(self) -> bool:
+        """Whether any more tokens would be thrown away."""
+        return False
+
     @abstractmethod
     def prepare(self, preparer: Preparer, tenant: str | None) -> None:
         """Sets `outputs`, off the event loop."""

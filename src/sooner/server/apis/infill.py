@@ -43,6 +43,15 @@ class Infill(Exchange[InfillBody]):
         self._lacks_files = False
         self._has_left_block = False
         self._held = ""
+        self._unsent: list[str] = []
+
+    @property
+    def is_watched(self) -> bool:
+        return self.body.stream or bool(self.body.n_indent)
+
+    def has_enough(self) -> bool:
+        self._unsent.append(self._read())
+        return self._has_left_block
 
     def prepare(self, preparer: Preparer, tenant: str | None) -> None:
         body = self.body
@@ -69,6 +78,10 @@ class Infill(Exchange[InfillBody]):
         return b"".join(data_event({"content": "", "stop": False, **progress})) if progress else KEEP_ALIVE
 
     def _take(self) -> str:
+        text, self._unsent = "".join([*self._unsent, self._read()]), []
+        return text
+
+    def _read(self) -> str:
         [output] = self.outputs
         text, self._held = self._held + "".join(output.take()), ""
         if self.body.n_predict == 0:
@@ -103,7 +116,7 @@ class Infill(Exchange[InfillBody]):
             "stop": True,
             "model": self.model_name,
             "stop_type": "limit" if is_limited else "word" if word else "eos",
-            "stopping_word": word,
+            "stopping_word": "" if is_limited else word,
             "truncated": self._lacks_files,
             "tokens_evaluated": stats.prompt_tokens,
             "tokens_predicted": output.tokens_sent,

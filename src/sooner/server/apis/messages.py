@@ -18,7 +18,9 @@ class Messages(AnswerExchange[MessagesBody]):
     aliases = ("claude-",)  # Claude Code names several, for its different tasks.
 
     def __init__(self, body: MessagesBody, model_name: str) -> None:
-        super().__init__(body, model_name)
+        self._only_reads = body.max_tokens == 0
+        """The engine writes a token even so, which is not shown."""
+        super().__init__(body.model_copy(update={"max_tokens": 1}) if self._only_reads else body, model_name)
         self._shows_thinking = not (body.thinking and body.thinking.display == "omitted")
         self._blocks: list[Json] = []
         self._open: str | None = None
@@ -40,6 +42,10 @@ class Messages(AnswerExchange[MessagesBody]):
         return self._frame({"type": "message_stop"})
 
     def _write(self, event: Event) -> Iterator[Json]:
+        if self._only_reads:
+            self.outputs[0].tokens_sent = 0
+            if not isinstance(event, Finish):
+                return
         match event:
             case Text(text):
                 yield from self._enter({"type": "text", "text": ""})
@@ -91,7 +97,9 @@ class Messages(AnswerExchange[MessagesBody]):
     def _stop_of(self, finish: Finish) -> Json:
         """Clients make an object of any part of a call's JSON. Only `max_tokens` tells them not to run it."""
         reply, sequence = finish.reply, None
-        if finish.reason == "length":
+        if self._only_reads:
+            reason = "max_tokens"
+        elif finish.reason == "length":
             is_at_limit = len(reply.token_ids) == self.outputs[0].request.params.max_tokens
             reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif self._has_broken_call:
@@ -112,7 +120,7 @@ class Messages(AnswerExchange[MessagesBody]):
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": output.tokens_sent,
-            "output_tokens_details": {"thinking_tokens": output.reasoning_tokens},
+            "output_tokens_details": {"thinking_tokens": 0 if self._only_reads else output.reasoning_tokens},
         }
 
     def _message(self) -> Json:

@@ -9,11 +9,12 @@ from pydantic import Discriminator, Field, StrictInt, model_validator
 from sooner.chat import limits
 from sooner.chat.errors import BodyError
 from sooner.chat.job import ChatJob, Tool
-from sooner.chat.protocol import HOSTED, ONLY_TEXT, Body, LoneGeneration, ResponseFormat, Stop, Unsupported, of_type
+from sooner.chat.protocol import ONLY_TEXT, UNTAGGED, Body, LoneChat, ResponseFormat, Stop, Unsupported, of_type
 from sooner.sampling.params import SamplingParams
 from sooner.server.apis import history
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_NOT_BUILT_IN = "this server has no tools of its own, so give only a name and an input_schema, or leave it out"
 
 
 def without_attribution(text: str) -> str:
@@ -56,6 +57,7 @@ class ToolResult(Body):
 Block = Annotated[
     TextBlock | ThinkingBlock | ToolUse | ToolResult,
     Discriminator("type"),
+    UNTAGGED,
     of_type("text", "thinking", "redacted_thinking", "tool_use", "tool_result", remedy=ONLY_TEXT),
 ]
 
@@ -115,10 +117,10 @@ class OutputConfig(Body):
     format: ResponseFormat | None = None
 
 
-class MessagesBody(LoneGeneration):
+class MessagesBody(LoneChat):
     messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     system: Texts = ""
-    tools: list[Annotated[ClientTool, of_type("custom", remedy=HOSTED)]] = Field(
+    tools: list[Annotated[ClientTool, of_type("custom", remedy=_NOT_BUILT_IN)]] = Field(
         default=[], max_length=limits.MAX_TOOLS
     )
     tool_choice: ToolChoice = ToolChoice()
@@ -126,7 +128,6 @@ class MessagesBody(LoneGeneration):
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = Field(default=None, description="The earlier place of output_config.format")
     stop_sequences: list[Stop] = Field(default=[], max_length=limits.MAX_STOPS)
-    chat_template_kwargs: dict[str, Any] = Field(default={})
     speed: str | None = Field(default=None, description="Changes nothing")
     thread: dict[str, Any] | None = Field(default=None, description="Refused, upon which clients do without")
     compaction: Unsupported = None

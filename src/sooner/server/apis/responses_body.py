@@ -13,13 +13,15 @@ from sooner.chat.job import ChatJob, Tool
 from sooner.chat.protocol import (
     HOSTED,
     ONLY_TEXT,
+    UNTAGGED,
     Body,
     Content,
     Function,
-    LoneGeneration,
+    LoneChat,
     ResponseFormat,
     Unsupported,
     of_type,
+    refused,
     text_of,
 )
 from sooner.sampling.params import SamplingParams
@@ -78,6 +80,7 @@ class OutputItem(Body):
 Item = Annotated[
     MessageItem | ReasoningItem | CallItem | OutputItem,
     Discriminator("type"),
+    UNTAGGED,
     of_type(
         *("message", "reasoning", "function_call", "custom_tool_call"),
         *("function_call_output", "custom_tool_call_output"),
@@ -145,7 +148,7 @@ class Namespace(Body):
 
 
 AnyTool = Annotated[
-    OwnTool | Namespace, Discriminator("type"), of_type("function", "custom", "namespace", remedy=_NOT_HOSTED)
+    OwnTool | Namespace, Discriminator("type"), UNTAGGED, of_type("function", "custom", "namespace", remedy=_NOT_HOSTED)
 ]
 
 
@@ -183,7 +186,7 @@ class AllowedTools(Body):
 
 
 ToolChoice = Annotated[
-    Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedTools, Discriminator("type")],
+    Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedTools, Discriminator("type"), UNTAGGED],
     of_type("function", "custom", "allowed_tools", remedy=HOSTED),
 ]
 
@@ -196,7 +199,7 @@ class TextOptions(Body):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
-class ResponsesBody(LoneGeneration):
+class ResponsesBody(LoneChat):
     input: str | Annotated[list[Item], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)] = Field(default=[])
     instructions: str | None = None
     tools: list[AnyTool] = Field(default=[], max_length=limits.MAX_TOOLS, fail_fast=True)
@@ -209,11 +212,11 @@ class ResponsesBody(LoneGeneration):
     store: bool = True
     previous_response_id: str | None = None
     metadata: dict[str, Annotated[str, Field(max_length=512)]] = Field(default={}, max_length=16)
-    chat_template_kwargs: dict[str, Any] = Field(default={})
     background: Unsupported = None
     conversation: Unsupported = None
     prompt: Unsupported = None
-    top_logprobs: Unsupported = None
+    messages: Annotated[None, refused("use input", [])] = None
+    system: Annotated[None, refused("use instructions", "")] = None
 
     @model_validator(mode="after")
     def _set_common_fields(self) -> Self:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import Response
+from starlette.datastructures import QueryParams
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -119,6 +120,8 @@ class _Store:
         elif method in ("GET", "DELETE") and parent == RESPONSES_PATH and name != "input_tokens":
             shelf = self._shelves[scope["tenant"]]
             if method == "GET":
+                if QueryParams(scope["query_string"]).get("stream") == "true":  # Clients would find no events.
+                    raise ApiError("a stored response cannot be streamed; ask for it whole", param="stream")
                 answer = Response(shelf.get(name).response, media_type="application/json")
             else:
                 shelf.delete(name)
