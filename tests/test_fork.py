@@ -167,3 +167,26 @@ feeder.join()
 in_child(lambda: globals().pop("index"))
 """)
     assert not err
+
+
+def test_a_child_shares_the_kv_store_with_its_parent(run):
+    lines, err = run("""
+from sooner import LLM, SamplingParams
+
+def start():
+    return LLM(model, threads=1, draft="none", kv_cache_gb=0.01, kv_store=folder)
+
+def ask(llm, first):
+    [reply] = llm.generate(range(first, first + 100), SamplingParams(seed=1, max_tokens=5))
+    print(reply.stats.cached_tokens, reply.token_ids)
+
+llm = start()
+ask(llm, 0)  # Its pages may still be on their way.
+in_child(lambda: (llm.close(), ask(start(), 200)))
+ask(llm, 200)
+llm.close()
+in_child(lambda: ask(start(), 0))
+""")
+    cached, texts = zip(*(line.split(" ", 1) for line in lines), strict=True)
+    assert (cached, texts[:2]) == (("0", "0", "96", "96"), texts[:1:-1])
+    assert "KV store" not in err

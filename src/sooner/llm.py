@@ -99,7 +99,7 @@ class LLM:
         items = _as_list(messages)
         is_lone = len(items) > 0 and isinstance(items[0], Mapping)
         variables = dict(chat_template_kwargs or {})
-        encode = self._as_it_is(lambda tokenizer, item: tokenizer.encode_chat(item, **variables))
+        encode = self._as_it_is(lambda tokenizer, item: tokenizer.outlined_chat(item, variables))
         if tools or tool_choice != "auto":
             from sooner.chat.entries import prepare_chat  # It brings in pydantic, which would delay every start.
 

@@ -98,7 +98,8 @@ class Reply:
         fields = asdict(replace(self, logprobs=None, prompt_logprobs=None))
         fields["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         has_parts = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
-        for name, value in (has_parts | {"content": any(has_parts.values())}).items():
+        has_content = any(has_parts.values()) or self.content not in ("", self.text)
+        for name, value in (has_parts | {"content": has_content}).items():
             if not value:
                 del fields[name]
         for name, positions in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):

@@ -1,7 +1,8 @@
 """Grammars and budgets in each format, on a random model that would write anything it may."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, make_dataclass, replace
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -10,9 +11,12 @@ from sooner import LLM, SamplingParams
 from sooner.chat.job import ChatJob, Tool
 from sooner.chat.prompter import Prompter
 from sooner.drafters.fixed_text import FixedText, with_fixed_text
+from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from sooner.errors import RequestError
+from sooner.replies import Reply
 from sooner.text.formats.calls import WrittenCall
 from sooner.tree import DraftTree
+from support.engines import Adversary
 from support.formats import EDIT, HI, NOW, TEMPLATES, tokenizer_of
 from support.tiny import save_tiny_model
 
@@ -206,3 +210,92 @@ def test_the_library_keeps_the_reasoning_apart_and_the_text_whole(rig_for):
     for reply in (last.reply, *llm.chat(HI, params)):
         assert (reply.reasoning, reply.content) == ("aa", '"yes"')
         assert reply.text.startswith("<|channel|>analysis<|message|>aa<|end|>")
+
+
+def test_a_reply_has_its_content_in_json_even_if_it_only_lacks_markers():
+    assert Reply("<think></think>Hi", content="Hi").to_dict()["content"] == "Hi"
+    assert "content" not in Reply("Hi", content="Hi").to_dict()
+
+
+def test_the_ids_of_a_chat_are_a_plain_list_that_may_be_added_to(rig_for):
+    llm = rig_for("harmony").llm
+    ids = llm.tokenizer.encode_chat(HI)
+    ids += llm.tokenizer.encode("<|channel|>final<|message|>", add_special_tokens=False)
+    assert asdict(make_dataclass("Sample", ["ids"])(ids)) == {"ids": ids}
+    [reply] = llm.generate([ids], SamplingParams(structured_outputs=YES_OR_NO, max_tokens=9))
+    assert json.loads(reply.text) in ("yes", "no")
+
+
+@pytest.mark.parametrize("markers", ["special", "text"])
+def test_an_answer_is_free_to_end_before_starts_after(rig_for, markers):
+    rig = rig_for("qwen_xml", markers)
+    reply = rig.ask(structured_outputs={"regex": "a", "starts_after": "!"}, logit_bias={rig.tokenizer.eos_token_id: 90})
+    assert (reply.text, reply.finish_reason) == ("", "stop")
+
+
+def test_a_stop_string_in_leading_whitespace_counts_as_any_other(rig_for):
+    rig, options = rig_for("hermes"), {"stop": "\n", "logit_bias": {10: 50, ord("a"): 49}, "temperature": 0}
+    assert rig.ask(max_tokens=1, **options).finish_reason == "stop"
+    reply = rig.ask(structured_outputs={"choice": ["\n\nab\nc"]}, min_tokens=2, **options)
+    assert (reply.text, reply.stop_reason) == ("\n\nab", "\n")
+
+
+def test_a_budget_leaves_an_answer_alone_that_spells_the_marker(rig_for):
+    rig = rig_for("hermes")
+    reply = rig.ask(
+        structured_outputs={"regex": "[<(][tu][hx][iy][no][kl][>)]a{9}"},
+        logit_bias=dict.fromkeys(b"<think>", 40) | {rig.ids["<think>"]: -90},
+    )
+    assert reply.content == "<think>" + "a" * 9
+
+
+def test_guesses_across_the_reasonings_end_meet_the_same_grammar(rig_for):
+    rig = rig_for("hermes")
+    params = SamplingParams(structured_outputs={"choice": ["\n\nabc"]})
+    request = rig.llm._engine.prepare(rig.tokenizer.outlined_chat(HI, {}), params)
+    request.tokens += [rig.ids["<think>"], rig.ids["</think>"]]
+    assert bytes(request.policy.grammar.at(b"\n\n").allowed.forced) == b"\nabc"  # The first is a gap.
+    request.policy.grammar.release()
+
+
+def test_samples_are_not_left_to_the_device_where_a_budget_ends(rig_for):
+    rig = rig_for("hermes")
+    request = rig.llm._engine.prepare(rig.tokenizer.outlined_chat(HI, {}), SamplingParams(thinking_token_budget=3))
+
+    def is_left(depth):
+        context = SimpleNamespace(max_nodes=depth)
+        builder = SimpleNamespace(policy=request.policy, context=context, max_depth=depth, branches=False)
+        return NeuralDrafter._needs_no_tokens(SimpleNamespace(samples=True), builder)
+
+    assert (is_left(3), is_left(4)) == (True, False)
+
+
+@pytest.mark.parametrize("family", ["hermes", "harmony"])
+def test_steering_holds_with_wrong_drafters_and_under_each_verifier(tmp_path, family):
+    rig = Rig(tmp_path, family, "special")
+    bias = {rig.ids[rig.form.thinking.markers[0]]: 9, rig.ids[rig.form.thinking.closing]: 2, 10: 3}
+    structures = [{"regex": r'\n{0,3}"[ab]{4}"'}] * 8 + [None] * 4
+    params = [
+        SamplingParams(seed=seed, thinking_token_budget=seed, structured_outputs=one, logit_bias=bias, max_tokens=70)
+        for seed, one in enumerate(structures)
+    ]
+    expected = rig.llm.chat([HI] * 12, [replace(one, speculate=False) for one in params])
+    rig.llm.close()
+    options = {"threads": 1, "kv_cache_gb": 0.02, "draft_tokens": 12}
+    with LLM(tmp_path, draft=[Adversary(expected), tmp_path], **options) as llm:
+        replies = llm.chat([HI] * 12, params)
+    assert [one.token_ids for one in replies] == [one.token_ids for one in expected]
+    assert sum(one.stats.accepted_tokens for one in replies) > 50
+    opening = len(rig.tokenizer.encode(rig.form.thinking.opening, add_special_tokens=False))
+    for verifier in ("rejection", "block"):
+        with LLM(tmp_path, draft=tmp_path, verifier=verifier, **options | {"draft_tokens": 4}) as llm:
+            replies = llm.chat([HI] * 8, params[:8])
+        assert any(one.reasoning for one in replies)
+        for budget, reply in enumerate(replies):
+            assert len(json.loads(reply.content)) == 4
+            if reply.reasoning:
+                assert rig.ids[rig.form.thinking.closing] in reply.token_ids[: opening + budget + 1]
+
+
+def test_only_the_start_of_a_very_long_fixed_text_is_guessed():
+    assert len(FixedText([[], [1, *[2] * 50_000]], [1]).after([1])) < 128

@@ -17,6 +17,7 @@ from sooner.models.registry import families
 from sooner.weights.stores import Stored
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
+from support.kv_store import assert_guesses_alike_after_a_hit
 from support.learned import load, record_drafts, record_logits
 from support.tiny import VOCAB_SIZE, save_tiny_model, tiny_settings
 from support.toy_language import fit, speed
@@ -187,3 +188,7 @@ def test_a_misfit_is_named(pair, tmp_path, outer, inner, cause):
 def test_it_is_listed_as_a_drafter_of_its_target(pair, target):
     entries = [describe(Stored(path.name, "Hub", path, 1)) for path in (pair.target, target, pair.folder)]
     assert list(find_drafters(entries, entries[2:]).values()) == [["assistant"], []]
+
+
+def test_it_guesses_alike_after_a_hit_in_the_kv_store(pair, tmp_path):
+    assert_guesses_alike_after_a_hit(pair.target, tmp_path, draft=["none", pair.folder])

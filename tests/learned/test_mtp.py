@@ -18,6 +18,7 @@ from sooner.models.registry import families
 from sooner.weights.opening import open_checkpoint
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
+from support.kv_store import assert_guesses_alike_after_a_hit
 from support.learned import load, record_logits
 from support.lora import save_adapter
 from support.quantised import gptq, quantise
@@ -229,3 +230,9 @@ def test_a_quantised_head_guesses_as_its_weights_do_beside_an_adapter(tmp_path):
         llm.generate(PROMPT, PARAMS)
         guesses.append(seen[0][-1])
     assert 0 < relative_error(*guesses) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen4_moe_text"])
+def test_it_guesses_alike_after_a_hit_in_the_kv_store(tmp_path, kind):
+    model = with_head(tmp_path / "model", kind, max_position_embeddings=512).save()
+    assert_guesses_alike_after_a_hit(model, tmp_path, draft="auto", kv_cache_gb=0.05)

@@ -4,6 +4,7 @@ import random
 
 from sooner import LLM, SamplingParams
 from sooner.cache.disk.folder import SUBFOLDER
+from support.learned import record_drafts
 
 PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=20, ignore_eos=True, logprobs=3)
 
@@ -38,3 +39,15 @@ def entries(store):
 
 def place_of(path):
     return int(path.stem.partition("-")[2])
+
+
+def assert_guesses_alike_after_a_hit(model, store, **options):
+    runs = []
+    for one in (None, store, store):
+        with start(model, one, draft_tokens=24, **options) as llm:
+            trees = record_drafts(llm)
+            [reply] = llm.generate(PROMPT, PARAMS)
+        runs.append((bits(reply), trees))
+    assert runs[0] == runs[1] == runs[2]
+    assert reply.stats.cached_tokens == STORED
+    assert any(trees.values())

@@ -54,8 +54,8 @@ def test_sentencepiece_replies_continue_their_prompt(sentencepiece, prompt, repl
 def test_only_a_chats_answer_loses_its_first_space(sentencepiece):
     reply, messages = sentencepiece.encode("ab a", add_special_tokens=False), [{"role": "assistant", "content": "b"}]
     prompts = [
-        sentencepiece.encode_chat(messages),
-        sentencepiece.encode_chat(messages, continue_final_message=True),
+        sentencepiece.outlined_chat(messages, {}),
+        sentencepiece.outlined_chat(messages, {"continue_final_message": True}),
         sentencepiece.encode("<s>b</s>"),
     ]
     assert ["".join(stream(Detokenizer(sentencepiece, ids), reply)) for ids in prompts] == ["ab a", " ab a", " ab a"]

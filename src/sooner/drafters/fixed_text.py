@@ -9,13 +9,15 @@ from sooner.tree import ROOT, DraftTree
 SOURCE = "format"
 _CHANCE = 0.9
 """That a stretch goes on as it began. It might be prose that only looks like one."""
+_LONGEST = 128
+"""Matching a stretch that repeats itself takes the square of its length, in every step."""
 
 
 class FixedText:
     def __init__(self, stretches: Iterable[Sequence[int]], markers: Collection[int]) -> None:
         """A stretch is recognised by its first two tokens, or by one that is a marker."""
         self._places: defaultdict[int, list[tuple[list[int], int]]] = defaultdict(list)
-        for stretch in map(list, stretches):
+        for stretch in (list(one[:_LONGEST]) for one in stretches if one):
             for place in range(0 if stretch[0] in markers else 1, len(stretch) - 1):
                 self._places[stretch[place]].append((stretch, place + 1))
 

@@ -62,7 +62,7 @@ class Intake:
         ending_ids = eos_token_ids.union(params.stop_token_ids or ())
         grammar = budget = fixed_text = None
         if structure:
-            prelude = outline.prelude(self.tokenizer) if outline else None
+            prelude = outline.prelude(self.tokenizer) if outline and not structure.starts_after else None
             grammar = Grammar(self._grammars.compile(structure, params.cache_salt), tokens, prelude, eos_token_ids)
         if outline and params.thinking_token_budget is not None:
             budget = outline.budget(params.thinking_token_budget, self.tokenizer)

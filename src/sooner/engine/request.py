@@ -114,6 +114,8 @@ class Request(PagedText):
 
     def finish(self, reason: FinishReason, *, error: str | None = None, last: Piece = Piece("")) -> None:  # noqa: B008
         held_back = self._text.finish()
+        if reason == "length" and self._text.stopped is not None:  # It was held back in case reasoning followed.
+            reason = "stop"
         if self.stats.steps:
             self.stats.decode_seconds = time.perf_counter() - self.arrival - self.stats.first_token_seconds
         text = self._text.text

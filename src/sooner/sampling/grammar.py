@@ -53,7 +53,7 @@ class Grammar:
     def __init__(
         self, host: Host, tokens: Sequence[int], prelude: Prelude | None = None, endings: Iterable[int] = ()
     ) -> None:
-        """The grammar's own `starts_after` takes the place of `prelude`. `endings` may not come within either."""
+        """The grammar's own `starts_after` takes the place of `prelude`. `endings` may not come within `prelude`."""
         self.host = host
         self.waits = True
         """Whether `at` waits for a slow mask. If not, such a mask fails."""
@@ -61,7 +61,7 @@ class Grammar:
         self._tokens = tokens
         self._length = len(tokens)
         self._prelude = prelude if host.awaited is None else Prelude(closing=host.awaited)
-        self._stage, self._endings = 0, tuple(endings)
+        self._stage, self._endings = 0, tuple(endings) if host.awaited is None else ()
         self._start = None if self._prelude else len(tokens)
         """Where the grammar's text starts, once that is known."""
         self._known: dict[tuple[int, ...], Allowed] = {} if self._prelude else {(): host.start}
@@ -118,10 +118,10 @@ class Grammar:
     def _catch_up(self) -> None:
         if new := tuple(self._tokens[self._length :]):
             allowed = self._recall(new)
-            self._known = {} if allowed is None else {(): allowed}
             if self._start is None and self._prelude:
                 self._stage, start = self._prelude.follow(self._stage, new)
                 self._start = None if start is None else self._length + start
+            self._known = {} if allowed is None or self._start is None else {(): allowed}
             self._length += len(new)
 
     def _recall(self, path: tuple[int, ...]) -> Allowed | None:

@@ -37,6 +37,8 @@ class Detokenizer:
         self._released: list[str] = []
         self._held = ""
         self._may_stop = True
+        self._stoppable = 0
+        """How many of the latest characters came while stop strings had force. The preamble may have kept others."""
         outline = prompt_ids.outline if isinstance(prompt_ids, ChatPrompt) else None
         self._markers = frozenset(outline.marks.ids.values() if outline else ())
         self._preamble = outline and outline.preamble(self._stops)
@@ -93,6 +95,7 @@ class Detokenizer:
 
     def _release(self, text: str, *, final: bool) -> str:
         if self._stops:
+            self._stoppable = self._stoppable + len(text) if self._may_stop else 0
             before, text = self._preamble.split(text) if self._preamble else ("", text)
             text += self._preamble.finish() if self._preamble and final else ""
             text = before + self._cut_at_stop(self._held + text, final)
@@ -102,8 +105,9 @@ class Detokenizer:
 
     def _cut_at_stop(self, text: str, final: bool) -> str:
         # A stop string that was complete while it had no force stays without it.
-        found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops]
-        if self._may_stop and (hits := [hit for hit in found if hit[0] >= 0]):
+        spared = max(len(self._held), len(text) - self._stoppable)
+        found = [(text.find(stop, max(spared - len(stop) + 1, 0)), stop) for stop in self._stops]
+        if hits := [hit for hit in found if hit[0] >= 0]:
             start, stop = min(hits)  # The earliest, then the shortest.
             self.stopped = stop
             return text[: start + len(stop)] if self._include_stop else text[:start]

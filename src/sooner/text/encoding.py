@@ -11,7 +11,7 @@ from sooner.text.tokenizer import ChatPrompt, Tokenizer
 def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) -> list[int]:
     """Text as it is, token ids, or messages through the chat template."""
     if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return tokenizer.encode_chat(prompt, **template_kwargs)
+        return tokenizer.outlined_chat(prompt, template_kwargs)
     return encode_plain(tokenizer, prompt)
 
 

@@ -154,8 +154,15 @@ class Tokenizer:
         return ChatPrompt(ids, Outline.after(masked.text, self.format, self.marks, opens_answer=masked.opens_answer))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
-        """Control tokens come only from the template: where a message spells one, that stays text."""
-        return self.encode(self.chat_prompt(messages, template_kwargs), add_special_tokens=False)
+        """Control tokens come only from the template: where a message spells one, that stays text.
+
+        The list is a plain one, which the caller may add to.
+        """
+        return list(self.outlined_chat(messages, template_kwargs))
+
+    def outlined_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+        """The same as a `ChatPrompt`, whose reply is steered and read as a chat's."""
+        return self.encode(self.chat_prompt(messages, variables), add_special_tokens=False)
 
     def encode_answer(self, text: str) -> list[int]:
         """What a model wrote. As in its history, special tokens stay text and its own tags do not."""

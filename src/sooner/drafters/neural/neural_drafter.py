@@ -84,10 +84,12 @@ class NeuralDrafter(Drafter):
         """A network that can run a row together with its parent may tell the tree which rows are likely to come."""
 
     def _needs_no_tokens(self, builder: TreeBuilder) -> bool:
+        if builder.policy.adjusts_within(builder.max_depth):  # The device would also judge samples unadjusted.
+            return False
         if not self.samples:
-            return not builder.policy.adjusts
+            return True
         shape = fixed_shape(builder.context.max_nodes, builder.max_depth, builder.branches)
-        return not builder.policy.adjusts and builder.policy.temperature > 0 and set(shape.values()) == {1}
+        return builder.policy.temperature > 0 and set(shape.values()) == {1}
 
     def _grow_ahead(self, builders: Sequence[TreeBuilder], lookahead: DeviceDrafting) -> None:
         lookahead.begin()

@@ -82,11 +82,12 @@ class Outline:
             return None
         opening = "" if self.reasoning == "open" else thinking.opening
         closing = self._encode(thinking.closing, tokenizer)
+        opener = self.marks.ids.get(thinking.markers[0]) if opening else None
 
         def is_reasoning(reply: Sequence[int]) -> bool:
             text = b"".join(map(tokenizer.token_bytes, reply)).decode(errors="replace")
             is_closed = closing[0] in reply if thinking.closing in self.marks.ids else thinking.closing in text
-            return text.lstrip().startswith(opening) and not is_closed
+            return text.lstrip().startswith(opening) and opener in (None, *reply) and not is_closed
 
         ending = closing + self._encode(self._bridge, tokenizer)
         return Budget(len(self._encode(opening, tokenizer)) + tokens, ending, is_reasoning)
