@@ -11,7 +11,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
-from sooner.chat.answers import tell_apart
+from sooner.chat.answers import hidden_prelude, tell_apart
 from sooner.chat.prompter import Prepared, Prompter
 from sooner.engine.call import Call
 from sooner.engine.engine import Engine
@@ -168,6 +168,9 @@ class LLM:
         self._inherited, self._assembly = self._inherited or self._assembly, None
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:
+        prelude, stage = None, 0
+        if isinstance(request.tokens, ChatPrompt):
+            prelude = hidden_prelude(self.tokenizer, request.tokens.outline, request.params)
         try:
             self._add(request, Call())
             while True:
@@ -177,6 +180,10 @@ class LLM:
                     raise RequestError(piece.reply.error)
                 if piece.reply:
                     self._told_apart(request, piece.reply)
+                if prelude and piece.token_id is not None:
+                    stage, start = prelude.follow(stage, [piece.token_id])
+                    piece = piece if start == 0 else Piece("", **vars(piece))
+                    prelude = prelude if start is None else None
                 yield piece
                 if piece.reply:
                     return

@@ -204,12 +204,29 @@ def test_the_library_completes_a_tool_loop(rig_for):
 
 
 def test_the_library_keeps_the_reasoning_apart_and_the_text_whole(rig_for):
-    llm, params = rig_for("harmony").llm, SamplingParams(structured_outputs=YES_OR_NO, thinking_token_budget=2, seed=1)
-    params = replace(params, logit_bias={ord("a"): 50, ord("y"): 40})
-    *_, last = llm.stream(HI, params)
-    for reply in (last.reply, *llm.chat(HI, params)):
-        assert (reply.reasoning, reply.content) == ("aa", '"yes"')
-        assert reply.text.startswith("<|channel|>analysis<|message|>aa<|end|>")
+    llm, params = (
+        rig_for("qwen_xml").llm,
+        SamplingParams(thinking_token_budget=2, logit_bias={ord("a"): 50}, max_tokens=5),
+    )
+    history = [*HI, {"role": "assistant", "content": "<think>"}]
+    options = {"chat_template_kwargs": {"continue_final_message": True}}
+    *_, last = llm.stream(history, params, **options)
+    for reply in (last.reply, *llm.chat(history, params, **options)):
+        assert (reply.reasoning, reply.content, reply.text) == ("aa", "aa", "aa</think>aa")
+
+
+@pytest.mark.parametrize(("family", "opens"), [("harmony", 9), ("hermes", 90), ("hermes", -90)])
+@pytest.mark.parametrize("stop", [(), "\n!"])
+def test_the_librarys_text_is_just_what_the_callers_grammar_describes(rig_for, family, opens, stop):
+    rig = rig_for(family)
+    bias = {rig.ids[rig.form.thinking.markers[0]]: opens, ord("a"): 120, ord("\n"): 100 * (opens > 0)}
+    params = SamplingParams(structured_outputs={"choice": [" é"]}, thinking_token_budget=2, logit_bias=bias, stop=stop)
+    pieces = list(rig.llm.stream(HI, params))
+    for reply in (pieces[-1].reply, *rig.llm.chat(HI, params)):
+        assert (reply.reasoning, reply.text, "".join(pieces)) == ("aa" * (opens > 0), " é", " é")
+    [piece] = rig.llm.stream(HI, replace(params, max_tokens=1, logprobs=0))
+    assert piece == piece.reply.text == " " * (opens < 0)
+    assert piece.token_id in piece.logprobs
 
 
 def test_a_reply_has_its_content_in_json_even_if_it_only_lacks_markers():
@@ -243,6 +260,7 @@ def test_a_stop_string_in_leading_whitespace_counts_as_any_other(rig_for):
 def test_a_budget_leaves_an_answer_alone_that_spells_the_marker(rig_for):
     rig = rig_for("hermes")
     reply = rig.ask(
+        thinking_token_budget=8,
         structured_outputs={"regex": "[<(][tu][hx][iy][no][kl][>)]a{9}"},
         logit_bias=dict.fromkeys(b"<think>", 40) | {rig.ids["<think>"]: -90},
     )
