@@ -18,7 +18,7 @@ from sooner import OptionError
 from sooner.cache.disk.folder import LEDGER, SUBFOLDER, UNFINISHED, Folder
 from sooner.models.registry import families
 from support.kv_store import PARAMS, PROMPT, STORED, answer, bits, entries, place_of, prompt_of, start
-from support.servers import Server, wait_until
+from support.servers import Replicas, Server, wait_until
 from support.tiny import save_tiny_model
 
 PAGES, ENTRY_BYTES = 13, 12288
@@ -283,3 +283,17 @@ def test_a_server_finds_each_keys_own_prompts_after_sigterm(model, tmp_path):
         server.process.wait(60)
     with Server(model, tmp_path / "log", "--kv-store", tmp_path, "--api-key", bob, "--api-key", ann, key=ann) as server:
         assert (cached(server, bob), cached(server, ann)) == (0, STORED)
+
+
+def test_replicas_read_the_store_and_write_it_before_they_stop(model, tmp_path):
+    def cached(server, prompt):
+        body = {"model": server.name, "prompt": prompt, "max_tokens": 2, "temperature": 0}
+        return server.fetch("/v1/completions", body)[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    answer(model, tmp_path)
+    before = len(entries(tmp_path))
+    with Replicas(model, tmp_path / "log", "--kv-store", tmp_path) as server:
+        assert (cached(server, PROMPT), cached(server, prompt_of(1))) == (STORED, 0)
+    assert server.process.returncode == 128 + signal.SIGINT
+    assert len(entries(tmp_path)) == before + STORED // 16
+    assert answer(model, tmp_path, prompt_of(1)).stats.cached_tokens == STORED
