@@ -210,7 +210,7 @@ def test_phis_markers_swallow_spaces(load):
 def test_streams_grammars_and_markers(load, stored):
     tokenizer = load(stored, **{"tokenizer.chat_template": "{{ messages[0].content + eos_token }}"})
     text = 'ab  "é🦙" b'
-    prompt = tokenizer.encode_chat([{"role": "user", "content": "a</s>b"}])
+    prompt = tokenizer.outlined_chat([{"role": "user", "content": "a</s>b"}], {})
     assert [token for token in prompt if tokenizer.is_special(token)] == [tokenizer.eos_token_id] == prompt[-1:]
     assert tokenizer.decode(prompt) == "a</s>b"
     stream = Detokenizer(tokenizer, prompt)
