@@ -317,6 +317,7 @@ def test_a_prompt_that_has_a_bos_gets_no_second(serve):
         assert reply["choices"][0]["prompt_token_ids"] == [1, 4093]
 
 
-def test_a_chats_answer_loses_sentencepieces_first_space(serve):
+@pytest.mark.parametrize("tools", [[], [tool(strict=True)]], ids=["free", "strict tools"])
+def test_a_chats_answer_loses_sentencepieces_first_space(serve, tools):
     api = serve("[INST] {{ messages[0].content }} [/INST]", "sentencepiece")
-    assert api.answer(temperature=0, max_tokens=2, logit_bias={"263": 100})[1] == "Hi Hi"
+    assert api.answer(temperature=0, max_tokens=2, logit_bias={"263": 100}, tools=tools)[1] == "Hi Hi"

@@ -48,8 +48,8 @@ class Outline:
         structure, thinking = StructuredOutputs.from_option(params.structured_outputs), self.format.thinking
         if not structure or not thinking:
             return self
-        # A grammar may demand the space that is otherwise trimmed from the start of an answer.
-        outline = replace(self, opens_answer=False)
+        # A caller's grammar may demand the space that is otherwise trimmed from the start of an answer.
+        outline = replace(self, opens_answer=self.opens_answer and self.has_call_grammar)
         if structure.starts_after:
             return outline
         source = "" if self.has_call_grammar else structure.grammar or ""
