@@ -123,10 +123,6 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     @property
-    def added_tokens(self) -> list[str]:
-        return list(self.added_ids)
-
-    @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
@@ -204,7 +200,7 @@ class Tokenizer:
         normalizer = self._backend.normalizer
         folds = normalizer is not None and not normalizer.normalize_str(_FOLDABLE).endswith(_FOLDABLE)
         source = self._template.source if self._template else ""
-        return Markers(special, self.added_tokens, source, self.format, normalizer.normalize_str if folds else None)
+        return Markers(special, self.added_ids, source, self.format, normalizer.normalize_str if folds else None)
 
     @cached_property
     def _fitter(self) -> Fitter:
