@@ -10,7 +10,8 @@ from sooner.backends.base import Segment
 from sooner.backends.gpu.attention import block_queries
 from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
 from sooner.backends.gpu.launch import Call, Launch, running_on
-from sooner.backends.gpu.program import Activations, Extent, Program
+from sooner.backends.gpu.program import Program
+from sooner.backends.gpu.recording import Activations, Extent
 from sooner.backends.memory import upload
 from sooner.options import GPU_CHUNK_SIZE
 
