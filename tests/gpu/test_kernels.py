@@ -74,7 +74,7 @@ class Attention:
             fill([chain(PAGES, [0] * cached)], self.rows[:cached, -kv_width:])
         else:  # The interpreter is quicker to copy most of them.
             filled = Attention(ReferenceBackend(), spec, reach, cached).store.layers[0]
-            self.store.layers[0] = filled.flatten(1).nan_to_num().to(self.store.layers)
+            self.store.layers[0].copy_(filled.flatten(1).nan_to_num())
             fill([chain(PAGES, [0] * 3, cached - 3)], self.rows[cached - 3 : cached, -kv_width:])
 
     def __call__(self, *segments):
@@ -150,7 +150,7 @@ def test_static_buffers_survive_padding_growth_and_a_new_pool(backend, shallow, 
     text = random_tokens(random.Random(0), 21)
     expected = load_decoder(shallow, backend=backend).forward([chain(PAGES, text)]).clone()
     monkeypatch.setattr(playback, "BUCKETS", (2, 8))
-    monkeypatch.setattr(playback, "_FIRST_ROOM", {"table": 40, "rows": 8, "outputs": 2, "partials": 2})
+    monkeypatch.setattr(playback, "_FIRST_ROOM", dict.fromkeys(playback._FIRST_ROOM, 2) | {"table": 40, "rows": 8})
     model = load_decoder(shallow, backend=backend)
     for chunks in ([1, 2, 5, 3, 9, 1], [3, 1]):  # Into a bucket, past each buffer, beyond the buckets, and back.
         start = 0

@@ -45,7 +45,9 @@ def write_cache(
     weights = (norms[0].weight, norms[1].weight, norms[1].epsilon) if norms else (None, None, 0.0)
     sizes = (qkv.stride(0), rotations.stride(0), heads, spec.kv_heads, spec.head_dim, _dimensions(spec) // 2)
     grid = (rows, triton.cdiv(heads + spec.kv_heads, _HEADS.value))
-    return Launch(_write_cache, grid, table, qkv, rotations, cache, *weights, *sizes)
+    return Launch(
+        _write_cache, grid, table, qkv, rotations, cache, *weights, *sizes[:2], int(spec.window > 0), *sizes[2:]
+    )
 
 
 def attend(
@@ -62,7 +64,7 @@ def attend(
     dimensions, scale = _dimensions(spec), math.log2(math.e) * scale
     keys = 64 if dimensions * spec.dtype.itemsize <= 256 else 32
     sizes = (qkv.stride(0), spec.heads // spec.kv_heads, spec.head_dim, scale)
-    limits = (min(reach.window, 2**30) or 2**30, reach.first_position, int(reach.looks_ahead))
+    limits = (min(reach.window, 2**30) or 2**30, reach.first_position, int(reach.looks_ahead), int(spec.window > 0))
     grid, tile = (triton.cdiv(programs, spec.kv_heads), spec.kv_heads), (block_queries(spec), keys, dimensions)
     return Launch(_attend, grid, table, qkv, cache, partials, *sizes, *limits, *tile, num_stages=2)
 
@@ -76,7 +78,7 @@ def _dimensions(spec: KvSpec) -> int:
     return max(16, int(triton.next_power_of_2(spec.head_dim)))
 
 
-@triton.jit(do_not_specialize=["heads", "kv_heads"])
+@triton.jit(do_not_specialize=["windowed", "heads", "kv_heads"])
 def _write_cache(
     table: tl.tensor,
     qkv: tl.tensor,
@@ -87,6 +89,7 @@ def _write_cache(
     epsilon: tl.tensor,
     stride: tl.tensor,
     rotation_stride: tl.tensor,
+    windowed: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     head_dim: tl.tensor,
@@ -117,7 +120,7 @@ def _write_cache(
         low = tl.load(vectors + kv_heads * head_dim, mask=is_key, other=0.0).to(kind).to(tl.float32)
         high = tl.load(vectors + kv_heads * head_dim + half, mask=is_key, other=0.0).to(kind).to(tl.float32)
         is_sound = tl.sum(low * 0.0 + high * 0.0, 1)[:, None] == 0.0
-        slot = tl.load(table + batch.HEADER + row * batch.ROW_FIELDS + batch.SLOT).to(tl.int64)
+        slot = tl.load(table + batch.HEADER + row * batch.ROW_FIELDS + batch.SLOT + windowed).to(tl.int64)
         keys = cache + (slot * 2 * kv_heads + head - heads) * head_dim + d
         tl.store(keys, tl.where(is_sound, first, float("nan")).to(kind), mask=is_key)
         tl.store(keys + half, second.to(kind), mask=is_key)
@@ -156,7 +159,7 @@ def _partial_of(partials: tl.tensor, index: tl.tensor, head: tl.tensor, heads: t
     return partials + (index.to(tl.int64) * heads + head) * (D + 2)
 
 
-@triton.jit(do_not_specialize=["group", "window", "lowest", "looks_ahead"])
+@triton.jit(do_not_specialize=["group", "window", "lowest", "looks_ahead", "windowed"])
 def _attend(
     table: tl.tensor,
     qkv: tl.tensor,
@@ -169,6 +172,7 @@ def _attend(
     window: tl.tensor,
     lowest: tl.tensor,
     looks_ahead: tl.tensor,
+    windowed: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     D: tl.constexpr,
@@ -188,7 +192,7 @@ def _attend(
 
         leader = table + batch.HEADER + first_row * batch.ROW_FIELDS
         in_order = tl.load(leader + batch.IN_ORDER)
-        path, pages = table + tl.load(leader + batch.PATH_AT), table + tl.load(leader + batch.PAGES_AT)
+        path, pages = table + tl.load(leader + batch.PATH_AT), table + tl.load(leader + batch.PAGES_AT + windowed)
         queries = tl.load(qkv + (row * stride + head * head_dim)[:, None] + d, mask=d < head_dim, other=0.0)
         queries = queries.to(cache.dtype.element_ty)
 

@@ -13,15 +13,21 @@ from sooner.cache.pages import PAGE_TOKENS, pages_for
 
 SPLIT = 256
 """Attention sums each run of this many positions apart, and folds the runs from first to last."""
-SPARE_PARTIALS = 2048
+SPARE_PARTIALS = 8192
 """Runs go to programs of their own while there is this much room for their results. Otherwise one folds them."""
+_MOST_FANNED_ROWS = 128
+"""A longer segment has enough jobs without that."""
 
-# The header: three counts, then where the outputs' rows and the jobs are listed. The rows follow it.
-ROWS, OUTPUTS, JOBS, OUTPUTS_AT, JOBS_AT, HEADER = map(tl.constexpr, range(6))
+# The header: three counts, the most rows of a job, then where the outputs' rows and the jobs are listed.
+ROWS, OUTPUTS, JOBS, TALLEST, OUTPUTS_AT, JOBS_AT = map(tl.constexpr, range(6))
+HEADER = tl.constexpr(6)
+# The rows follow it. LAST is the position at which the segment would end if it were a chain.
+TOKEN, POSITION, LAST, IS_LONG, IS_OUTPUT = map(tl.constexpr, range(5))
 # A row sees positions below IN_ORDER in the slots of those numbers, and later ones in the slots listed at PATH_AT.
-TOKEN, POSITION, SLOT, LAST, IN_ORDER, PATH_AT, PAGES_AT, FIRST_PARTIAL, PARTIALS, ROW_FIELDS = map(
-    tl.constexpr, range(10)
-)
+IN_ORDER, PATH_AT, SLOT, WINDOW_SLOT, PAGES_AT, WINDOW_PAGES_AT = map(tl.constexpr, range(5, 11))
+# A row has a partial sum for each run, except that its first may stand for several. Runs are numbered across rows.
+FIRST_PARTIAL, PARTIALS, FIRST_RUN = map(tl.constexpr, range(11, 14))
+ROW_FIELDS = tl.constexpr(14)
 # A job attends from consecutive rows to a range of positions, which they all see in the same slots.
 FIRST_ROW, HEIGHT, BEGIN, END, ORDINAL, JOB_FIELDS = map(tl.constexpr, range(6))
 
@@ -33,30 +39,34 @@ class Batch(NamedTuple):
     rows: int
     outputs: int
     partials: int
+    runs: int
 
 
-def describe_batch(segments: Sequence[Segment], block_rows: int, vocab_size: int, page_count: int) -> Batch:
-    """A job has at most `block_rows` rows. A negative token is one that `DeviceSampler` has yet to reveal."""
+def describe_batch(segments: Sequence[Segment], block_rows: int, vocab_size: int, page_counts: Sequence[int]) -> Batch:
+    """A job has at most `block_rows` rows. A negative token is one that `DeviceSampler` has yet to reveal.
+
+    `page_counts` are of the pool, and of the one that layers with a window use, if there are any.
+    """
     for segment in segments:
-        _check(segment, vocab_size, page_count)
+        _check(segment, vocab_size, page_counts)
     row_count = sum(len(segment.tokens) for segment in segments)
-    runs = sum(len(one.tokens) * -(-(one.start + len(one.parents)) // SPLIT) for one in segments)
-    writer = _Writer(HEADER.value + row_count * ROW_FIELDS.value, block_rows, runs <= row_count + SPARE_PARTIALS)
+    writer = _Writer(HEADER.value + row_count * ROW_FIELDS.value, block_rows)
     for segment in segments:
         writer.add(segment)
     outputs_at = writer.lists_at + len(writer.lists)
-    counts = [row_count, len(writer.outputs), len(writer.jobs) // JOB_FIELDS.value]
+    counts = [row_count, len(writer.outputs), len(writer.jobs) // JOB_FIELDS.value, writer.tallest]
     table = [*counts, outputs_at, outputs_at + len(writer.outputs), *writer.rows, *writer.lists]
-    return Batch(table + writer.outputs + writer.jobs, row_count, len(writer.outputs), writer.partials)
+    return Batch(table + writer.outputs + writer.jobs, row_count, len(writer.outputs), writer.partials, writer.runs)
 
 
-def _check(segment: Segment, vocab_size: int, page_count: int) -> None:
+def _check(segment: Segment, vocab_size: int, page_counts: Sequence[int]) -> None:
     """A GPU that reads out of bounds takes the process down with it."""
     pages, start, tokens, parents, outputs = segment[:5]
     if not (0 < len(tokens) <= len(parents) and 0 <= outputs <= len(tokens) and start >= 0):
         raise ValueError("a segment needs tokens, a parent for each, and no more outputs")
-    if len(pages) < pages_for(start + len(parents)) or min(pages) < 0 or max(pages) >= page_count:
-        raise ValueError("a segment has too few pages, or one outside the cache")
+    for own, count in zip((pages, segment.window_pages or pages), page_counts, strict=False):
+        if len(own) < pages_for(start + len(parents)) or min(own) < 0 or max(own) >= count:
+            raise ValueError("a segment has too few pages, or one outside the cache")
     if max(tokens) >= vocab_size:
         raise ValueError("a token id is outside the vocabulary")
     if not all(-1 <= parent < node for node, parent in enumerate(parents)):
@@ -64,16 +74,16 @@ def _check(segment: Segment, vocab_size: int, page_count: int) -> None:
 
 
 class _Writer:
-    def __init__(self, lists_at: int, block_rows: int, fans_out: bool) -> None:
+    def __init__(self, lists_at: int, block_rows: int) -> None:
         self.lists_at = lists_at
         self.rows: list[int] = []
         self.lists: list[int] = []
         self.outputs: list[int] = []
         self.jobs: list[int] = []
-        self.partials = 0
+        self.partials = self.runs = self.tallest = 0
         self._row_count = 0
         self._block_rows = block_rows
-        self._fans_out = fans_out
+        self._spare_partials = SPARE_PARTIALS
 
     def add(self, segment: Segment) -> None:
         pages, start, tokens, parents, outputs = segment[:5]
@@ -81,21 +91,25 @@ class _Writer:
         chained = next((node for node, parent in enumerate(parents) if parent != node - 1), nodes)
         # Siblings hold different keys at one position, so from this run on each takes a job of its own.
         shared_end = start + nodes if chained == nodes else start - start % SPLIT
-        shared = _runs(0, shared_end) if self._fans_out else [(0, shared_end)]
-        own = _runs(shared_end, start + nodes)
-        partials = len(shared) + len(own)
+        shared, own = self._share(shared_end, len(tokens)), _runs(shared_end, start + nodes)
+        partials, runs = len(shared) + len(own), -(-(start + nodes) // SPLIT)
 
-        pages_at = self._list(pages[: pages_for(start + nodes)])
+        window_pages, used = segment.window_pages or pages, pages_for(start + nodes)
+        pages_at = self._list(pages[:used])
+        window_pages_at = self._list(window_pages[:used]) if segment.window_pages else pages_at
+        last, is_long, first_output = start + nodes - 1, int(segment.is_long), nodes - outputs
         for node, token in enumerate(tokens, first):
             path, ancestor = [], node
             while ancestor >= chained:
                 path.append(start + ancestor)
                 ancestor = parents[ancestor]
             page, place = divmod(start + node, PAGE_TOKENS)
-            self.rows += (token, start + ancestor + len(path), pages[page] * PAGE_TOKENS + place, start + nodes - 1)
+            self.rows += (token, start + ancestor + len(path), last, is_long, int(node >= first_output))
             self.rows += (start + ancestor + 1, self._list(path[::-1])) if path else (_ALL_IN_ORDER, 0)
-            self.rows += (pages_at, self.partials, partials)
+            self.rows += (pages[page] * PAGE_TOKENS + place, window_pages[page] * PAGE_TOKENS + place)
+            self.rows += (pages_at, window_pages_at, self.partials, partials, self.runs)
             self.partials += partials
+            self.runs += runs
 
         begin, end = self._row_count, self._row_count + len(tokens)
         branching = begin + max(chained - first, 0)
@@ -103,7 +117,15 @@ class _Writer:
         self._add_jobs(begin, branching, self._block_rows, own, len(shared))
         self._add_jobs(branching, end, 1, own, len(shared))
         self.outputs += range(end - outputs, end)
-        self._row_count = end
+        self._row_count, self.tallest = end, max(self.tallest, min(len(tokens), self._block_rows))
+
+    def _share(self, end: int, rows: int) -> list[tuple[int, int]]:
+        """The positions before `end` as runs, of which the first are joined as far as room is short."""
+        runs = _runs(0, end)
+        apart = min(len(runs) - 1, self._spare_partials // rows) if runs and rows <= _MOST_FANNED_ROWS else 0
+        self._spare_partials -= apart * rows
+        joined = len(runs) - apart
+        return [(0, runs[joined - 1][1]), *runs[joined:]] if runs else []
 
     def _list(self, values: Sequence[int]) -> int:
         self.lists += values

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sooner.backends.base import Segment
-from sooner.backends.gpu.attention import block_queries
 from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
 from sooner.backends.gpu.launch import Call, Launch, running_on
 from sooner.backends.gpu.program import Program
@@ -20,7 +19,8 @@ _FIRST_ROOM: dict[Extent, int] = {
     "table": 1 << 18,
     "rows": GPU_CHUNK_SIZE + BUCKETS[-1],
     "outputs": BUCKETS[-1],
-    "partials": 2 * (GPU_CHUNK_SIZE + BUCKETS[-1]) + SPARE_PARTIALS,
+    "partials": 2 * (GPU_CHUNK_SIZE + BUCKETS[-1]) + SPARE_PARTIALS // 4,
+    "runs": 32 * (GPU_CHUNK_SIZE + BUCKETS[-1]),
 }
 _CAPTURING = threading.Lock()
 
@@ -28,8 +28,7 @@ _CAPTURING = threading.Lock()
 class Replay:
     def __init__(self, program: Program, results: Sequence[Activations]) -> None:
         self._program, self._results = program, results
-        self._device, spec = program.store.device, program.store.spec
-        self._block_rows = block_queries(spec) // (spec.heads // spec.kv_heads)
+        self._device = program.store.device
         self._graphs: dict[int, Callable[[], None]] = {}
         self._make_room(_FIRST_ROOM, spare=0)
         program.store.on_allocation(self._warm_up)
@@ -37,10 +36,10 @@ class Replay:
     def __call__(self, segments: Sequence[Segment], /, *inputs: torch.Tensor) -> list[torch.Tensor]:
         """Returns as soon as the work is queued."""
         program = self._program
-        batch = describe_batch(segments, self._block_rows, program.vocab_size, program.store.pages)
+        batch = describe_batch(segments, program.block_rows, program.vocab_size, program.store.page_counts)
         counts: dict[Extent, int] = {"rows": batch.rows, "outputs": batch.outputs, "partials": batch.partials}
         with running_on(self._device):
-            self._make_room(counts | {"table": len(batch.table)}, spare=0.5)
+            self._make_room(counts | {"table": len(batch.table), "runs": batch.runs}, spare=0.5)
             program.table.tensor[: len(batch.table), 0].copy_(upload(batch.table, self._device))
             for value, rows in zip(program.inputs, inputs, strict=True):
                 value.buffer.tensor[: batch.rows, : value.width].copy_(rows)

@@ -14,7 +14,7 @@ from sooner.backends.gpu import batch, product
 from sooner.backends.gpu.launch import Call, Launch
 from sooner.backends.gpu.store import GpuKvStore
 
-Extent = Literal["table", "rows", "outputs", "partials"]
+Extent = Literal["table", "rows", "outputs", "partials", "runs"]
 """What a buffer has a row for."""
 
 

@@ -1,7 +1,8 @@
 """KV pages on the device."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakMethod
 
 import torch
@@ -13,18 +14,29 @@ from sooner.backends.memory import upload
 from sooner.cache.pages import PAGE_TOKENS
 
 
+class _Kind(NamedTuple):
+    """Caches of one kind lie in one tensor, so that one launch moves them all."""
+
+    is_windowed: bool
+    width: int
+
+
 class GpuKvStore(KvStore):
-    layers: torch.Tensor
-    """(layers, slots, each head's key and then each head's value)"""
+    layers: list[torch.Tensor]
+    """For each cache: (slots, each head's key and then each head's value)"""
+    page_counts: Sequence[int] = (0,)
+    """Of the caches without a window, and of those with one, if there are any."""
 
     def __init__(self, caches: Sequence[KvSpec], device: torch.device) -> None:
-        """All caches have one shape, and those with a window keep every page."""
         self.caches = caches
-        self.spec = spec = caches[0]
+        self.spec = caches[0]
+        """All caches have its type."""
         self.device = device
-        self.pages = 0
-        self._width = 2 * spec.kv_heads * spec.head_dim
-        self.page_bytes = PAGE_TOKENS * len(caches) * self._width * spec.dtype.itemsize
+        self._kinds = [_Kind(cache.window > 0, 2 * cache.kv_heads * cache.head_dim) for cache in caches]
+        self._stacks: dict[_Kind, torch.Tensor] = {}
+        column_bytes = PAGE_TOKENS * self.spec.dtype.itemsize
+        self.page_bytes = column_bytes * sum(kind.width for kind in self._kinds)
+        self.window_page_bytes = column_bytes * sum(kind.width for kind in self._kinds if kind.is_windowed)
         self._listeners: list[WeakMethod[Any]] = []
 
     def on_allocation(self, method: Callable[[], None]) -> None:
@@ -32,20 +44,27 @@ class GpuKvStore(KvStore):
 
     def allocate(self, pages: int, window_pages: int = 0) -> None:
         with running_on(self.device):
-            shape = (len(self.caches), pages * PAGE_TOKENS, self._width)
-            self.layers, self.pages = torch.zeros(shape, dtype=self.spec.dtype, device=self.device), pages
-            self.move([0], [0])  # Compiles the kernel.
+            self.page_counts = (pages, window_pages or pages) if self.window_page_bytes else (pages,)
+            for kind, layers in Counter(self._kinds).items():
+                shape = (layers, self.page_counts[kind.is_windowed] * PAGE_TOKENS, kind.width)
+                self._stacks[kind] = torch.zeros(shape, dtype=self.spec.dtype, device=self.device)
+            unclaimed = {kind: iter(stack) for kind, stack in self._stacks.items()}
+            self.layers = [next(unclaimed[kind]) for kind in self._kinds]
+            for windowed in (False, True):
+                self.move([0], [0], windowed=windowed)  # Compiles the kernel.
             for listener in self._listeners:
                 if method := listener():
                     method()
 
     def move(self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool = False) -> None:
-        """In two launches, since one pair's target may be another's source."""
+        """In two launches for each kind, since one pair's target may be another's source."""
         with running_on(self.device):
             slots = upload([sources, targets], self.device)
-            moving = self.layers.new_empty((len(self.caches), len(sources), self._width))
-            copy_slots(self.layers, moving, slots[0], gathers=True).run()
-            copy_slots(moving, self.layers, slots[1], gathers=False).run()
+            for kind, stack in self._stacks.items():
+                if kind.is_windowed == windowed:
+                    moving = stack.new_empty((len(stack), len(sources), kind.width))
+                    copy_slots(stack, moving, slots[0], gathers=True).run()
+                    copy_slots(moving, stack, slots[1], gathers=False).run()
 
     def wait(self) -> None:
         if self.device.type == "cuda":
