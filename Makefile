@@ -23,10 +23,10 @@ test: install
 test-replicas: .venv/.ray
 	CUDA_VISIBLE_DEVICES= unshare -rn sh -c 'ip link set lo up && exec $(BIN)/pytest -q tests/replicas'
 
-# The GPU back end without a GPU: run in Triton's interpreter, and compiled for two architectures.
-test-triton: install
+# The GPU back end without a GPU: run in Triton's interpreter, and compiled for four architectures.
+test-triton: install build/older/.built
 	$(BIN)/pip install -q '$(TRITON)'
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/gpu
+	CUDA_VISIBLE_DEVICES= SOONER_OLDER_PACKAGES=build/older $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu
 
 # Needs PyTorch's CUDA build, and no network. In an environment of your own: make test-gpu BIN=its/bin
 test-gpu:
@@ -72,6 +72,11 @@ lint: install
 build/oracles/.built: build/oracles/.torch $(wildcard $(ORACLES)/*.txt)
 	$(@D)/bin/pip install -q '$(TORCH)' -r $(ORACLES)/requirements.txt
 	$(@D)/bin/pip install -q --no-deps -r $(ORACLES)/packages.txt
+	touch $@
+
+build/older/.built: tests/gpu/older.txt | install
+	rm -rf $(@D)
+	$(BIN)/pip install -q --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 # Where the oldest PyTorch has no CPU build within reach, the usual one stands in. "+cpu" rules out a CUDA build.

@@ -22,6 +22,7 @@ from sooner.options import Options
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
 from sooner.system import forks
+from sooner.system.imports import require
 from sooner.text.encoding import encode_plain, encode_prompt
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
@@ -101,7 +102,8 @@ class LLM:
         variables = dict(chat_template_kwargs or {})
         encode = self._as_it_is(lambda tokenizer, item: tokenizer.outlined_chat(item, variables))
         if tools or tool_choice != "auto":
-            from sooner.chat.entries import prepare_chat  # It brings in pydantic, which would delay every start.
+            require("pydantic", "a chat with tools", RequestError)
+            from sooner.chat.entries import prepare_chat
 
             shaping = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": variables}
             encode = partial(prepare_chat, Prompter(self.tokenizer, self.max_model_len), shaping)

@@ -388,3 +388,6 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         """`forward` must make the same calls every time: a back end may record it once."""
+
+    def drop_graphs(self) -> None:  # noqa: B027
+        """Frees whatever it has recorded of calls to other ranks. Any thread may ask, even during a pass."""

@@ -23,6 +23,8 @@ from sooner.errors import OptionError, SoonerError
 from sooner.parallel import torchrun
 
 FAILED, MISUSED = 1, 2
+_UsageError: Any = typer.BadParameter.__base__
+"""A machine without pydantic has an older Typer, which exports no base of its errors."""
 
 
 def _on_first_rank(command: Callable[..., None]) -> Callable[..., None]:
@@ -89,13 +91,19 @@ def execute(arguments: Sequence[str]) -> int:
                 group.invoke(context)
     except typer.Exit as end:
         return end.exit_code
-    except typer.TyperException as error:
+    except _UsageError as error:
         path = usage.command_path if (usage := getattr(error, "ctx", None)) else "sooner"
         terminal.report_error(f"{error.format_message().rstrip('.')}; see `{path} --help`")
         return MISUSED
     except SoonerError as error:
         terminal.report_error(error)
         return MISUSED if isinstance(error, OptionError) else FAILED
+    except ModuleNotFoundError as error:
+        package = (error.name or "sooner").partition(".")[0]
+        if package == "sooner":
+            raise
+        terminal.report_error(f"this command needs {package}; install it with: pip install {package}")
+        return FAILED
     except MemoryError:
         terminal.report_error("memory ran out; free some, lower --kv-cache-gb or --max-batch, or use --weights int8")
         return FAILED

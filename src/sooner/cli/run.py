@@ -17,8 +17,9 @@ from sooner.data import read_records
 from sooner.data.framing import Framing
 from sooner.data.lines import STANDARD_INPUT, read_text
 from sooner.data.template import Template
-from sooner.errors import OptionError
+from sooner.errors import OptionError, SoonerError
 from sooner.sampling.params import SamplingParams
+from sooner.system.imports import require
 
 
 def run(
@@ -57,6 +58,8 @@ def run(
         raise OptionError("--output holds the results of a batch; give --input FILE, or redirect the answer with >")
     if template is not None and input_file is None:
         raise OptionError("--template is filled from a file's columns; give --input FILE")
+    if input_file is not None:
+        require("pydantic", "--input", SoonerError)
     overrides = read_sampling_flags(sampling)
     if prediction_file is not None:
         overrides["prediction"] = read_text(prediction_file)

@@ -16,7 +16,7 @@ from sooner.cli import interrupts, terminal
 from sooner.cli.flags import EngineFlags, option, parse_json
 from sooner.cli.model import open_engine
 from sooner.cli.speculative_config import apply_speculative_config
-from sooner.errors import OptionError
+from sooner.errors import OptionError, SoonerError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
 from sooner.server.listening import Listener
@@ -24,7 +24,7 @@ from sooner.server.recorder import Record, Recorder
 from sooner.server.replicas.fleet import Fleet
 from sooner.server.settings import ANY_MODEL, SERVING_CHUNK_SIZE, ServerSettings
 from sooner.server.stopping import closes_in_time
-from sooner.system.imports import without_collecting
+from sooner.system.imports import require, without_collecting
 from sooner.system.signals import postponed
 from sooner.text.formats.chat_format import REASONING_PARSERS, TOOL_PARSERS
 
@@ -84,6 +84,7 @@ def serve(
 
     The common flags of `vllm serve` work too, or name their replacements.
     """
+    require("fastapi httptools prometheus_client pydantic uvicorn", "the server", SoonerError)
     check_choice("--tool-call-parser", tool_call_parser, TOOL_PARSERS)
     check_choice("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
     check_choice("--generation-config", generation_config, ("auto", "none", "vllm"))

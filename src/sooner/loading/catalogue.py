@@ -94,10 +94,10 @@ def brief(message: str, stored: Stored) -> str:
 
 
 def _identify_file(entry: Entry) -> Entry:
-    from gguf.constants import LlamaFileType
-
     path = entry.stored.path
     metadata = read_header(path).metadata
+    from gguf.constants import LlamaFileType  # `read_header` explains if the package is missing.
+
     named = next(
         (kind.name.partition("_")[2] for kind in LlamaFileType if kind == metadata.get("general.file_type")), ""
     )

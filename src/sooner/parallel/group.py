@@ -3,8 +3,9 @@
 import json
 import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,7 @@ _FOREVER = timedelta(days=3650)
 _FIRST_BYTES = 2048
 """Most messages fit, with their length, into one broadcast of this size."""
 _POLL_SECONDS = 0.01
+_SECONDS_TO_ABORT = 10.0
 
 
 class LostRankError(Exception):
@@ -32,6 +34,9 @@ class Group:
 
     def __init__(self, store: distributed.Store, rank: int, size: int, device: torch.device, *, is_local: bool) -> None:
         self.rank, self.size = rank, size
+        self.drop_graphs: Callable[[], None] = lambda: None
+        """Frees those that have captured `sum`."""
+        self._is_aborting, self._aborter = threading.Event(), None
         with _noticing_loss():
             self._host = _gloo(distributed.PrefixStore("host", store), rank, size, is_local)
             self._device = self._host
@@ -39,6 +44,9 @@ class Group:
                 options = c10d.ProcessGroupNCCL.Options()
                 options._timeout = STEP_PATIENCE
                 self._device = c10d.ProcessGroupNCCL(distributed.PrefixStore("device", store), rank, size, options)
+                # Started now, since Python may refuse new threads at exit.
+                self._aborter = threading.Thread(target=self._abort_when_asked, name="sooner-abort", daemon=True)
+                self._aborter.start()
 
     def sum(self, rows: torch.Tensor) -> None:
         """In place, and in the order of the ranks. That of `all_reduce` depends on the size of the batch."""
@@ -87,9 +95,15 @@ class Group:
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def abort(self) -> None:
-        """A GPU would wait for a lost rank for ever."""
-        if self._device is not self._host:
-            self._device.abort()
+        """A GPU would wait for a lost rank for ever. NCCL ends only once no graph holds one of its calls."""
+        if self._aborter:
+            self.drop_graphs()
+            self._is_aborting.set()
+            self._aborter.join(_SECONDS_TO_ABORT)
+
+    def _abort_when_asked(self) -> None:
+        self._is_aborting.wait()
+        self._device.abort()
 
     def _broadcast(self, data: bytes, patience: timedelta) -> bytes:
         tensor, options = _as_tensor(data), c10d.BroadcastOptions()

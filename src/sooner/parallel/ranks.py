@@ -145,6 +145,13 @@ def follow(store: distributed.Store, rank: int, local_rank: int, *, is_local: bo
     device = torch.device("cuda", first.index + local_rank) if first.type == "cuda" else first
     group = Group(store, rank, job.size, device, is_local=is_local)
     try:
+        _serve(job, device, group)
+    finally:
+        group.abort()
+
+
+def _serve(job: _Job, device: torch.device, group: Group) -> None:
+    try:
         decoder, backend = _load_shard(job, device, group)
     except (SoonerError, MemoryError, torch.OutOfMemoryError) as error:
         group.collect({"error": one_line(error)[:_LONGEST_ERROR]})

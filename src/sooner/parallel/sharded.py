@@ -30,6 +30,7 @@ class DecoderShard(Decoder):
         group: Group,
         on_loaded: Callable[[int], object] = lambda size: None,
     ) -> None:
+        group.drop_graphs = backend.drop_graphs
         super().__init__(layout, backend, on_loaded, sum_ranks=group.sum)
         self._shard, self._group, self._architecture = layout.shard, group, layout.architecture
         self._assistants: list[ForwardPass] = []

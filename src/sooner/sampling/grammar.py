@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sooner.errors import RequestError, SoonerError
 from sooner.sampling.constrain import SOURCE
 from sooner.sampling.grammar_hosts import FAIR_SECONDS, Host, Question
-from sooner.sampling.grammar_worker import TOO_COSTLY
+from sooner.sampling.grammar_limits import TOO_COSTLY
 from sooner.sampling.places import Allowed
 from sooner.sampling.prelude import Prelude
 from sooner.system.helper import HelperEndedError

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner.errors import RequestError, SoonerError
-from sooner.sampling.grammar_worker import TOO_COSTLY, GrammarWorker
+from sooner.sampling.grammar_limits import TOO_COSTLY
 from sooner.sampling.places import Allowed
 from sooner.sampling.structure import StructuredOutputs
 from sooner.system.helper import Helper, HelperEndedError
+from sooner.system.imports import require
 
 MOST_COMPILING = 2
 MOST_REMEMBERED = 64
@@ -181,6 +182,9 @@ class GrammarHosts:
                 raise RequestError("the engine has stopped; send the request again later")
             try:
                 if not (self._trunk and self._trunk.is_idle):
+                    require("llguidance", "a structured answer", RequestError)
+                    from sooner.sampling.grammar_worker import GrammarWorker
+
                     trunk = Helper.spawn(GrammarWorker)
                     trunk.may_give_way = False  # Its branches would inherit the lower priority.
                     trunk.call("index", self._tokenizer_json(), self._vocab_size, self._eos_token_ids)

@@ -15,20 +15,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sooner.errors import RequestError, one_line
 from sooner.sampling.constrain import constrain
+from sooner.sampling.grammar_limits import ANSWER_BYTES, MEMORY_BYTES, SECONDS
 from sooner.sampling.places import Allowed, Place, failure
 from sooner.sampling.structure import JSON_LAYOUT, StructuredOutputs
 from sooner.system import limits
 from sooner.tree import DraftTree
 
-SECONDS = 5
-"""To compile, and for each token."""
-MEMORY_BYTES = 160 * 2**20
-ANSWER_BYTES = 2**20
-"""More for each answer under way."""
-TOO_COSTLY = (
-    f"the schema or grammar is too deep or too costly (the limits are {SECONDS} s to compile or for a token, "
-    f"{MEMORY_BYTES >> 20} MiB, and a stack of {limits.STACK_BYTES >> 20} MiB); simplify it"
-)
 # Copies of a matcher share its lexer, with its cache, its fuel and its errors. Under the lexer's limits, guesses and
 # other answers would decide where an answer fails, so time and memory bound it instead. Each copy has its own parser.
 _PARSER_LIMITS = LLParserLimits(initial_lexer_fuel=2**60, step_lexer_fuel=2**60, max_lexer_states=2**30)

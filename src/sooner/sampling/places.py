@@ -1,8 +1,11 @@
 """Places in a grammar, through llguidance."""
 
-from typing import NamedTuple, Self
+from __future__ import annotations
 
-from llguidance import LLMatcher, LLTokenizer
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 MOST_FORCED = 256
 """llguidance tokenises all the forced text anew for every mask. A run of this many tokens is worked out once."""
@@ -41,10 +44,10 @@ class Place:
             self.allowed = Allowed(bits=bits, fault=fault)
         return self
 
-    def after(self, token: int) -> "Place":
+    def after(self, token: int) -> Place:
         return self.glance(token).with_mask()
 
-    def glance(self, token: int) -> "Place":
+    def glance(self, token: int) -> Place:
         """The next place without its mask: cheap, and good only for judging guesses."""
         if len(self.forced) > 1 and token == self.forced[0]:
             return Place(self._matcher, self._vocabulary, self._run, self._taken + 1)

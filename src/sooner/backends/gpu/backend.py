@@ -1,5 +1,6 @@
 """The Triton back end."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         """On the CPU it needs Triton's interpreter."""
         self.device = device
+        self._replays: list[weakref.ref[Replay]] = []
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self.description = f"{device} ({properties.name})"
@@ -54,4 +56,10 @@ class TritonBackend(Backend):
                 value if value.buffer.tensor.dtype == torch.float32 else program.join([(value, None)])
                 for value in forward(cast("Ops[Any]", program))  # coverage.py tells what it lacks.
             ]
-            return Replay(program, results)
+            self._replays.append(weakref.ref(replay := Replay(program, results)))
+            return replay
+
+    def drop_graphs(self) -> None:
+        for reference in self._replays:
+            if replay := reference():
+                replay.drop_graphs()

@@ -15,6 +15,23 @@ IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 _INTERPRETED = tl.constexpr(IS_INTERPRETED)
 
 
+def mend_interpreter() -> None:
+    """Before Triton 3.7 it reads a loop's bounds with `int(array)`, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_rightly(tensor: Any, *scope: Any) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_rightly
+
+
+if IS_INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7):
+    mend_interpreter()
+
+
 class Launch:
     """A kernel with its arguments, which stay alive as long as it does."""
 

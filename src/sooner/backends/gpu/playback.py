@@ -52,6 +52,9 @@ class Replay:
                 self._run_and_capture(bucket)
         return [value.buffer.tensor[: counts[value.buffer.extent], : value.width] for value in self._results]
 
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
     def _make_room(self, counts: dict[Extent, int], spare: float) -> None:
         for buffer in self._program.buffers:
             if counts[buffer.extent] > len(buffer.tensor):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sooner.errors import ModelError
+from sooner.system.imports import require
 from sooner.weights.gguf.values import Cursor, DamageError, Metadata
 
 MAGIC = b"GGUF"
@@ -45,6 +46,7 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Of a whole model, whose other files are found if it is split. Checks that every tensor lies within its file."""
+    require("gguf", f"reading {path}", ModelError)
     first = _read_file(path, remembers=True)
     count, number = first.metadata.get("split.count", 0), first.metadata.get("split.no", 0)
     if type(count) is not int or type(number) is not int or not 0 <= number < max(count, 1) <= _MOST_SPLITS:
