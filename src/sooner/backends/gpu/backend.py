@@ -12,6 +12,7 @@ from sooner.backends.gpu import product
 from sooner.backends.gpu.launch import running_on
 from sooner.backends.gpu.playback import BUCKETS, Replay
 from sooner.backends.gpu.program import Program
+from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.gpu.store import GpuKvStore
 from sooner.errors import OptionError
 
@@ -45,8 +46,7 @@ class TritonBackend(Backend):
             return product.pack(spec, map(dequantised, parts), bias, self.device)
 
     def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
-        assert not states  # coverage.py tells what it lacks.
-        return GpuKvStore(caches, self.device)
+        return GpuKvStore(caches, self.device, GpuStateStore(states, self.device) if states else None)
 
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, GpuKvStore)

@@ -20,7 +20,7 @@ _MOST_FANNED_ROWS = 128
 
 # The header: three counts, the most rows of a job, then where the outputs' rows and the jobs are listed.
 ROWS, OUTPUTS, JOBS, TALLEST, OUTPUTS_AT, JOBS_AT = map(tl.constexpr, range(6))
-HEADER = tl.constexpr(6)
+STATES_AT, HEADER = map(tl.constexpr, range(6, 8))  # Where the part that walks.py writes begins.
 # The rows follow it. LAST is the position at which the segment would end if it were a chain.
 TOKEN, POSITION, LAST, IS_LONG, IS_OUTPUT = map(tl.constexpr, range(5))
 # A row sees positions below IN_ORDER in the slots of those numbers, and later ones in the slots listed at PATH_AT.
@@ -55,7 +55,8 @@ def describe_batch(segments: Sequence[Segment], block_rows: int, vocab_size: int
         writer.add(segment)
     outputs_at = writer.lists_at + len(writer.lists)
     counts = [row_count, len(writer.outputs), len(writer.jobs) // JOB_FIELDS.value, writer.tallest]
-    table = [*counts, outputs_at, outputs_at + len(writer.outputs), *writer.rows, *writer.lists]
+    jobs_at = outputs_at + len(writer.outputs)
+    table = [*counts, outputs_at, jobs_at, jobs_at + len(writer.jobs), *writer.rows, *writer.lists]
     return Batch(table + writer.outputs + writer.jobs, row_count, len(writer.outputs), writer.partials, writer.runs)
 
 

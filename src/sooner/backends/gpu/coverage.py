@@ -13,10 +13,8 @@ _LACKING = {
     "columns": "inputs for each layer",
     "experts": "experts",
     "weigh": "gated shared experts",
-    "convolve": "convolutions",
     "repeat": "residual streams",
     "sparse_attention": "sparse attention",
-    "delta_rule": "the delta rule",
 }
 
 

@@ -37,6 +37,8 @@ class Replay:
         """Returns as soon as the work is queued."""
         program = self._program
         batch = describe_batch(segments, program.block_rows, program.vocab_size, program.store.page_counts)
+        if states := program.store.states:
+            batch.table.extend(states.describe(segments))
         counts: dict[Extent, int] = {"rows": batch.rows, "outputs": batch.outputs, "partials": batch.partials}
         with running_on(self._device):
             self._make_room(counts | {"table": len(batch.table), "runs": batch.runs}, spare=0.5)

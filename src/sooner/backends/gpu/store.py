@@ -10,6 +10,7 @@ import torch
 from sooner.backends.base import KvSpec, KvStore
 from sooner.backends.gpu.launch import running_on
 from sooner.backends.gpu.rows import copy_slots
+from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.memory import upload
 from sooner.cache.pages import PAGE_TOKENS
 
@@ -22,13 +23,14 @@ class _Kind(NamedTuple):
 
 
 class GpuKvStore(KvStore):
+    states: GpuStateStore | None
     layers: list[torch.Tensor]
     """For each cache: (slots, each head's key and then each head's value)"""
     page_counts: Sequence[int] = (0,)
     """Of the caches without a window, and of those with one, if there are any."""
 
-    def __init__(self, caches: Sequence[KvSpec], device: torch.device) -> None:
-        self.caches = caches
+    def __init__(self, caches: Sequence[KvSpec], device: torch.device, states: GpuStateStore | None = None) -> None:
+        self.caches, self.states = caches, states
         self.spec = caches[0]
         """All caches have its type."""
         self.device = device
