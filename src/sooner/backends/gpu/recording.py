@@ -67,7 +67,7 @@ class Recording:
         return x
 
     def _on_device(self, norm: Norm) -> Norm:
-        return Norm(norm.weight.to(self.store.device, torch.float32), float(norm.epsilon))
+        return Norm(norm.weight.to(self.store.device, torch.float32).contiguous(), float(norm.epsilon))
 
     def _value(self, extent: Extent, width: int, dtype: torch.dtype = torch.float32) -> tuple[Activations, Buffer]:
         """Steps hold the buffer alone, so that it serves again once the model drops the value."""

@@ -9,7 +9,7 @@ import torch
 
 from sooner.backends.base import KvSpec, KvStore
 from sooner.backends.gpu.launch import running_on
-from sooner.backends.gpu.rows import copy_slots
+from sooner.backends.gpu.slots import copy_slots
 from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.memory import upload
 from sooner.cache.pages import PAGE_TOKENS
