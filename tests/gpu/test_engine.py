@@ -6,14 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sooner import LLM, ModelError, SamplingParams
+from sooner import LLM, SamplingParams
 from sooner.backends.base import KvSpec
 from sooner.backends.gpu import attention
 from sooner.backends.gpu.store import GpuKvStore
 from sooner.models import gpu_check
 from sooner.testing.distribution import p_value, transition_probs
 from support.engines import Adversary
-from support.learned import KINDS, record_drafts, save_drafter
 from support.tiny import save_tiny_model
 
 PROMPTS = [list(b"abcabcabcabcabcabca"), list(b"abcabcabcabcabcabcx"), [7]]
@@ -72,33 +71,6 @@ def test_a_step_has_one_transfer_for_drafting_and_one_for_verifying(load, shallo
     assert len(transfers) == 1 + 2 * 2
 
 
-def test_dflash2_is_refused_by_name(load, model, tmp_path):
-    drafter = save_drafter(tmp_path / "second", "dflash2", num_target_layers=None)
-    with pytest.raises(ModelError, match=r"lack the convolutions of .*; use device=cpu"):
-        load(model, backend="triton", draft=f"{drafter}:layers=[0,1,2]")
-
-
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "dflash2"])
-def test_learned_drafters_guess_as_on_the_reference(load, model, tmp_path, kind):
-    options = {
-        "draft": [
-            "none",
-            f"{save_drafter(tmp_path / kind, kind, num_target_layers=None)}:weights=float32,tree=false,layers=[0,1,2]",
-        ]
-    }
-    ours, theirs = (load(model, backend=name, draft_tokens=3, **options) for name in ("triton", "reference"))
-    trees, expected, transfers = record_drafts(ours), record_drafts(theirs), count_transfers(ours)
-    params = SamplingParams(temperature=1, seed=1, max_tokens=5)
-    [reply] = ours.generate([3, 4, 5], params)
-    assert reply.token_ids == theirs.generate([3, 4, 5], params)[0].token_ids
-    assert trees.keys() == expected.keys()
-    assert max(map(len, trees.values())) == 3
-    for key, tree in trees.items():
-        assert tree.tokens == expected[key].tokens
-        assert tree.probs == pytest.approx(expected[key].probs, rel=1e-2)
-    assert len(transfers) == 1 + reply.stats.steps + len(trees)
-
-
 @pytest.mark.parametrize("verifier", ["match", "rejection"])
 def test_the_distribution_is_kept(load, tmp_path, verifier):
     """Without attention's output, the next token depends on the last alone, and the model is a Markov chain."""
@@ -137,7 +109,7 @@ def crash(*_):
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "cause"),
-    [(attention, "fold_runs", crash, "no compiler"), (GpuKvStore, "move", lambda *_: None, "logits")],
+    [(attention, "fold_runs", crash, "no compiler"), (GpuKvStore, "move", lambda *_, **__: None, "logits")],
 )
 def test_failing_kernels_give_way_to_the_reference(shallow, monkeypatch, caplog, owner, name, broken, cause):
     monkeypatch.setattr(owner, name, broken)

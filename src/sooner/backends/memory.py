@@ -24,9 +24,14 @@ def map_zeros(size: int) -> NDArray[np.uint8]:
 
 
 def upload(integers: ArrayLike, device: torch.device) -> torch.Tensor:
-    """As int32. From pinned memory, the copy need not wait for the work that a GPU has queued."""
+    """As int32, without waiting for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(integers, np.int32))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor if device.type == "cpu" else send(tensor, torch.empty_like(tensor, device=device))
+
+
+def send(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Copies to a device. From pinned memory, that need not wait for the work that a GPU has queued."""
+    return target.copy_(source.pin_memory() if source.is_cpu and target.is_cuda else source, non_blocking=True)
 
 
 class Arena:

@@ -51,7 +51,9 @@ class Decoder(Model):
         self.page_bytes += self._recent.page_bytes if self._recent else 0
         self.window = max(cache.window for cache in layout.caches) if self.window_page_bytes else 0
         self.short_length, self.expert_share = layout.short_length, layout.expert_share
-        self.row_buckets, self.reads_placeholders = backend.row_buckets, backend.guesses is not None
+        self.device, self.row_buckets = backend.device, backend.row_buckets
+        # The host needs the tokens themselves to look up n-grams, and to tell them to other ranks.
+        self.reads_placeholders = backend.guesses is not None and not tables and layout.shard.size == 1
         self._features = FeatureStore(network.feature_width, layout.float_type, backend.device)
         self._backend, self._network, self._gives_final = backend, network, False
         self._begin = partial(Forward[Any], rank=layout.shard.rank, sum_ranks=sum_ranks)

@@ -2,8 +2,10 @@
 
 import gc
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from sooner.backends.base import Segment
@@ -11,7 +13,7 @@ from sooner.backends.gpu.batch import SPARE_PARTIALS, describe_batch
 from sooner.backends.gpu.launch import Call, Launch, running_on
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.recording import Activations, Extent
-from sooner.backends.memory import upload
+from sooner.backends.memory import send
 from sooner.options import GPU_CHUNK_SIZE
 
 BUCKETS = (8, 16, 32, *range(64, 513, 64))
@@ -37,14 +39,15 @@ class Replay:
         """Returns as soon as the work is queued."""
         program = self._program
         batch = describe_batch(segments, program.block_rows, program.vocab_size, program.store.page_counts)
+        table = batch.table
         if states := program.store.states:
-            batch.table.extend(states.describe(segments))
+            table = np.concatenate((table, array("i", states.describe(segments))))
         counts: dict[Extent, int] = {"rows": batch.rows, "outputs": batch.outputs, "partials": batch.partials}
         with running_on(self._device):
-            self._make_room(counts | {"table": len(batch.table), "runs": batch.runs}, spare=0.5)
-            program.table.tensor[: len(batch.table), 0].copy_(upload(batch.table, self._device))
+            self._make_room(counts | {"table": len(table), "runs": batch.runs}, spare=0.5)
+            send(torch.from_numpy(table), program.table.tensor[: len(table), 0])
             for value, rows in zip(program.inputs, inputs, strict=True):
-                value.buffer.tensor[: batch.rows, : value.width].copy_(rows)
+                send(rows, value.buffer.tensor[: batch.rows, : value.width])
             bucket = next((size for size in BUCKETS if size >= batch.rows), None)
             if bucket is None:
                 _run(program.launches(batch.rows))

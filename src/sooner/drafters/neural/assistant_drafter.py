@@ -7,7 +7,7 @@ import torch
 from sooner.backends.base import Segment
 from sooner.drafters.base import DraftContext, Outcome
 from sooner.drafters.neural.neural_drafter import NeuralDrafter
-from sooner.drafters.neural.row_states import State, copy_state, keep_states, stack_states
+from sooner.drafters.neural.row_states import State, copy_states, keep_states, stack_states
 from sooner.drafters.neural.tree_builder import TreeBuilder
 from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.tree import ROOT
@@ -21,15 +21,15 @@ class AssistantDrafter(NeuralDrafter):
 
     def __init__(self, network: AssistantNetwork, name: str, *, branches: bool, samples: bool) -> None:
         super().__init__(name, branches=branches, samples=samples)
-        self._network = network
+        self._network, self.reads_placeholders = network, network.target.reads_placeholders
         self._states: dict[DraftContext, State] = {}
         """The target's last hidden state before each request's newest token."""
 
     def observe(self, outcomes: Sequence[Outcome], logits: torch.Tensor | None) -> None:
         self._builders = {}
-        for outcome in outcomes:
-            last = [ROOT, *outcome.tree.follow(outcome.new_tokens[:-1])][-1]
-            self._states[outcome.context] = copy_state(self._network.target.final_states, outcome.first_row + 1 + last)
+        if rows := [one.first_row + 1 + [ROOT, *one.tree.follow(one.new_tokens[:-1])][-1] for one in outcomes]:
+            states = copy_states(self._network.target.final_states, rows)
+            self._states.update(zip((outcome.context for outcome in outcomes), states, strict=True))
 
     def release(self, context: DraftContext) -> None:
         self._states.pop(context, None)

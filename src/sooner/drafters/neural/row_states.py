@@ -7,15 +7,16 @@ import numpy as np
 import torch
 
 from sooner.backends.host_views import as_tensor, host_view
+from sooner.backends.memory import upload
 from sooner.drafters.neural.tree_builder import TreeBuilder
 
 State = Any
 """A row of an array on the CPU, where PyTorch would take longer than a small network, and of a tensor elsewhere."""
 
 
-def copy_state(states: torch.Tensor, row: int) -> State:
+def copy_states(states: torch.Tensor, rows: Sequence[int]) -> list[State]:
     view = host_view(states)
-    return states[row].clone() if view is None else view[row].copy()
+    return list(states[upload(rows, states.device)]) if view is None else [view[row].copy() for row in rows]
 
 
 def keep_states(builders: Sequence[TreeBuilder], states: torch.Tensor) -> None:

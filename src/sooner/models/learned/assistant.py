@@ -129,4 +129,8 @@ class AssistantPass:
         x = ops.linear(ops.join([(embedded, None), (forward.total(ops.input(self._width)), None)]), self._into)
         for step in self._steps:
             x = step(forward, x)
-        return [ops.linear(x, matrix, self._norm) for matrix in (self._back, *self._heads)] if self._heads else []
+        if not self._heads:
+            return []
+        # Every row is an output, but a GPU keeps far less room for those than for a prompt's rows.
+        x = ops.select_outputs(x)
+        return [ops.linear(x, matrix, self._norm) for matrix in (self._back, *self._heads)]

@@ -15,7 +15,8 @@ class AssistantNetwork:
 
     def __init__(self, layout: AssistantLayout, target: Decoder) -> None:
         self.target, self._run = target, target.add_assistant(layout)
-        self._chosen, self._clusters = layout.chosen_clusters, layout.read_clusters() if layout.clusters else None
+        self._chosen = layout.chosen_clusters
+        self._clusters = layout.read_clusters().to(target.device) if layout.clusters else None
 
     def __call__(self, segments: Sequence[Segment], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits, and the states to go on from."""
@@ -23,5 +24,5 @@ class AssistantNetwork:
         if self._clusters is None:
             return logits, states
         # The whole head in int8 serves a level of the tree sooner than each row's own clusters can be gathered.
-        tokens = self._clusters.to(logits.device)[clusters[0].topk(self._chosen).indices].flatten(1)
+        tokens = self._clusters[clusters[0].topk(self._chosen).indices].flatten(1)
         return spread(logits.gather(1, tokens), tokens, logits.shape[1]), states

@@ -31,8 +31,6 @@ class BlockNetwork(Network):
         self._mask: Any = settings.get("mask_token_id")
         if type(self._mask) is not int or not 0 <= self._mask < self.vocab_size:
             raise ModelError(f"drafter {layout.name} has the mask_token_id {self._mask!r}; set one of the model's ids")
-        if config.refinements and not backend.has_all_operations:
-            raise ModelError(f"the GPU kernels lack the convolutions of {layout.name}; use device=cpu, or plain DFlash")
         self.depth = config.block_depth
         if (scale := settings.get("input_embedding_scale", 1)) != 1:
             spec = MatrixSpec(config.hidden_size, config.hidden_size, torch.float32)
@@ -104,12 +102,13 @@ class BlockNetwork(Network):
         return torch.where(tokens < 0, self._guesses[(-1 - tokens).clamp(min=0)], tokens)
 
     def _product(self, layout: LearnedLayout, backend: Backend, name: str) -> ForwardPass:
-        width = layout.outline.matrices[name].inputs
-        return backend.compile(lambda ops: [ops.linear(ops.input(width), self._matrices[name])], self.kv)
+        """Every row is an output, but a GPU keeps far less room for those than for a prompt's rows."""
+        width, matrix = layout.outline.matrices[name].inputs, self._matrices[name]
+        return backend.compile(lambda ops: [ops.linear(ops.select_outputs(ops.input(width)), matrix)], self.kv)
 
     def _multiply(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         # The segment only counts the rows: nothing is cached.
-        segment = Segment([0] * pages_for(len(rows)), 0, [0] * len(rows), [-1] * len(rows), 0)
+        segment = Segment.chain([0] * pages_for(len(rows)), 0, [0] * len(rows), len(rows))
         return self._products[name]([segment], rows)[0]
 
 
