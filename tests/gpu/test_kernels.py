@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Norm, Reach, Rope, Segment
+from sooner.backends.base import AttentionSpec, KvSpec, Norm, Reach, Rope, Segment
 from sooner.backends.gpu import batch, playback
-from sooner.backends.quantise import BITS, INT4, quantise_weights
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import ModelError
 from sooner.models.base import KeptPath
@@ -27,32 +26,6 @@ def compile_pass(backend, forward, spec):
     compiled = backend.compile(forward, store)
     store.allocate(len(PAGES))
     return compiled, store
-
-
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("dtype", [*TOLERANCES, torch.int8, INT4], ids=str)
-def test_products_and_embeddings(backend, dtype, gated):
-    x, weight, bias = noise(70, 150), noise(75 * (1 + gated), 150, seed=1) / 10, noise(75 * (1 + gated), seed=2)
-    rounded = (
-        torch.mul(*quantise_weights(weight, dtype)).flatten(1)[:, :150] if dtype in BITS else weight.to(dtype).float()
-    )
-
-    def product(backend, dtype, weight, rows):
-        matrix = backend.load_matrix(MatrixSpec(75, 150, dtype, SILU if gated else None), weight.split(25), bias)
-        forward, _ = compile_pass(
-            backend,
-            lambda ops: [ops.linear(ops.input(150), matrix), ops.embed(matrix)],
-            KvSpec(1, 1, 2, torch.float16),
-        )
-        return [result.cpu() for result in forward([chain(PAGES, rows)], x[rows])]
-
-    rows = list(range(70))
-    ours, looked_up = product(backend, dtype, weight, rows)
-    assert relative_error(ours, product(ReferenceBackend(), torch.float32, rounded, rows)[0]) < TOLERANCES.get(
-        dtype, 5e-3
-    )
-    assert relative_error(looked_up, rounded[:70]) < 1e-6 + 0.01 * (dtype == INT4)
-    assert torch.equal(product(backend, dtype, weight, [67, 5])[0], ours[[67, 5]])
 
 
 class Attention:

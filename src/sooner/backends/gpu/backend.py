@@ -7,14 +7,14 @@ from typing import Any, cast
 import torch
 
 from sooner.backends.base import Backend, ForwardPass, KvSpec, KvStore, MatrixSpec, Ops, StateShape
-from sooner.backends.blocks import Rows, dequantised
-from sooner.backends.gpu import product
+from sooner.backends.blocks import Rows
+from sooner.backends.gpu.chips import Chip
 from sooner.backends.gpu.launch import running_on
+from sooner.backends.gpu.packing import GpuMatrix, pack
 from sooner.backends.gpu.playback import BUCKETS, Replay
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.gpu.store import GpuKvStore
-from sooner.errors import OptionError
 
 MAX_GUESSES = 1 << 21
 _PROGRAMS_PER_PROCESSOR = 4
@@ -28,7 +28,7 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         """On the CPU it needs Triton's interpreter."""
-        self.device = device
+        self.device, self.chip = device, Chip.of(device)
         self._replays: list[weakref.ref[Replay]] = []
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
@@ -39,11 +39,9 @@ class TritonBackend(Backend):
         with running_on(device):
             self.guesses = torch.zeros(MAX_GUESSES, dtype=torch.int32, device=device)
 
-    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> product.GpuMatrix:
-        if not isinstance(spec.dtype, torch.dtype):
-            raise OptionError(f"the GPU kernels cannot multiply {spec.dtype} weights; use device=cpu")
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> GpuMatrix:
         with running_on(self.device):
-            return product.pack(spec, map(dequantised, parts), bias, self.device)
+            return pack(spec, parts, bias, self.device, self.chip)
 
     def kv_store(self, caches: Sequence[KvSpec], states: Sequence[StateShape] = ()) -> KvStore:
         return GpuKvStore(caches, self.device, GpuStateStore(states, self.device) if states else None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Ops, Rope
+from sooner.backends.base import AttentionSpec, KvSpec, Ops, Rope
 
 _LACKING = {
     "add": "scaled or normed sums",
@@ -11,7 +11,6 @@ _LACKING = {
     "cap": "capped logits",
     "multiply": "separate gates",
     "columns": "inputs for each layer",
-    "experts": "experts",
     "weigh": "gated shared experts",
     "repeat": "residual streams",
     "sparse_attention": "sparse attention",
@@ -38,11 +37,6 @@ class _Probe:
         if name in _LACKING:
             self.missing.add(_LACKING[name])
         return lambda *arguments, **named: arguments[0]
-
-    def linear(self, x: object, matrix: MatrixSpec, norm: object = None) -> object:
-        if matrix.gate and matrix.gate != SILU:
-            self.missing.add(matrix.gate.activation)
-        return x
 
     def attention(self, qkv: object, rope: Rope | None, spec: AttentionSpec) -> object:
         turned = 2 * len(rope.inverse_frequencies) if rope else 0

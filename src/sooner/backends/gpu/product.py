@@ -1,164 +1,230 @@
-"""The matrix product, with its bias, gate and residual, and the lookup of a matrix's rows."""
+"""The matrix product, with its bias, gate and residual.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+The weights are the tall operand and the rows the narrow one, so a few rows waste little of the tensor cores. A sum is
+cut into runs by the matrix's shape alone, and the runs are added from first to last. One program may do that as it
+goes; or each run has a program, and the last of those to finish adds them up. The bits are the same.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch.nn import functional
 
-from sooner.backends import quantise
-from sooner.backends.base import MatrixSpec
-from sooner.backends.gpu.batch import HEADER, ROW_FIELDS, ROWS, TOKEN
+from sooner.backends.base import PRODUCT, Gate
+from sooner.backends.gpu.gates import apply_gate, gate_arguments
 from sooner.backends.gpu.launch import Launch, dot
-from sooner.errors import OptionError
+from sooner.backends.gpu.layouts import CODE_DEPTH, FLOAT_DEPTH, PANEL, weight_tile
+from sooner.backends.gpu.packing import Packed
+from sooner.backends.gpu.tiles import MOST_PARTIALS, Schedule
 
-TILE = 64
-"""Rows, columns and inputs of a tile. Another height could compile to another instruction, which rounds otherwise."""
-_TILE, _GROUP = tl.constexpr(TILE), tl.constexpr(quantise.GROUP)
-_PIPELINE_BYTES = 96 << 10
-"""Of shared memory, which every GPU from sm_80 on has."""
+_PANEL, _FLOAT_DEPTH, _CODE_DEPTH = map(tl.constexpr, (PANEL, FLOAT_DEPTH, CODE_DEPTH))
+_STORES, _ADDS, _GATES = map(tl.constexpr, range(3))
+_NEIGHBOURS = 8
+"""So many tiles of rows take the same weights at about the same time, and meet in the L2 cache."""
+_LONGEST_AXIS = 65535
 
 
 def padded(width: int) -> int:
-    return width + -width % TILE
+    return width + -width % FLOAT_DEPTH
 
 
-@dataclass(frozen=True)
-class GpuMatrix:
-    """Each tensor is (1, or 2 if gated; outputs; ...), padded with zeros to whole tiles."""
-
-    spec: MatrixSpec
-    weights: torch.Tensor
-    """For int4, a byte holds two neighbours plus 8, the first in its low bits."""
-    scales: torch.Tensor
-    bias: torch.Tensor
-
-    @property
-    def dtype(self) -> torch.dtype:
-        assert isinstance(self.spec.dtype, torch.dtype)
-        return self.spec.dtype
-
-    @property
-    def bits(self) -> int:
-        return quantise.BITS.get(self.dtype, 0)
+class Operands(NamedTuple):
+    x: torch.Tensor
+    """Padded with zeros."""
+    out: torch.Tensor
+    meets: Gate | bool = False
+    """What is in `out` already is the partner of this gate, or is added if True."""
 
 
-def pack(spec: MatrixSpec, parts: Iterable[torch.Tensor], bias: torch.Tensor | None, device: torch.device) -> GpuMatrix:
-    assert isinstance(spec.dtype, torch.dtype)
-    if spec.dtype == torch.int16:
-        raise OptionError("weights=int16 is for CPUs without bfloat16 instructions; on a GPU, drop it")
-    shape, inputs, bits = (1 + spec.gated, padded(spec.outputs)), padded(spec.inputs), quantise.BITS.get(spec.dtype, 0)
-    dtype = {0: spec.dtype, 8: torch.int8, 4: torch.uint8}[bits]
-    weights = torch.zeros((*shape, inputs // 2 if bits == 4 else inputs), dtype=dtype, device=device)
-    scales = torch.zeros((*shape, inputs // quantise.GROUP if bits else 1), dtype=torch.bfloat16, device=device)
-    biases = torch.zeros(shape, device=device)
-    if bias is not None:
-        biases[:, : spec.outputs] = bias.view(-1, spec.outputs)
-    done = 0
-    for part in parts:
-        half, first = divmod(done, spec.outputs)
-        rows, place = functional.pad(part.to(device), (0, inputs - spec.inputs)), slice(first, first + len(part))
-        if bits:
-            levels, group_scales = quantise.quantise_weights(rows, spec.dtype)
-            scales[half, place], rows = group_scales.flatten(1), levels.flatten(1).nan_to_num()
-        weights[half, place] = rows[:, ::2] + 16 * rows[:, 1::2] + 17 * 8 if bits == 4 else rows
-        done += len(part)
-    return GpuMatrix(spec, weights, scales, biases)
+class Counted(NamedTuple):
+    """The first `table[count_at]` rows."""
+
+    table: torch.Tensor
+    count_at: int
+    most: int
 
 
-def multiply(
-    table: torch.Tensor, count_at: int, rows: int, x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor, adds: bool
-) -> Launch:
-    """`table[count_at]` of at most `rows` rows. Tiles of the same weights are neighbours, and meet in the L2 cache."""
-    spec = matrix.spec
-    stages = _PIPELINE_BYTES // (TILE * TILE * x.element_size() * (2 + spec.gated)) - bool(matrix.bits)
-    grid = (triton.cdiv(rows, TILE), padded(spec.outputs) // TILE)
-    tensors = (x, matrix.weights, matrix.scales, matrix.bias, out)
-    sizes = (padded(spec.inputs), spec.outputs, int(adds))
+class Grouped(NamedTuple):
+    """Each expert's own rows."""
+
+    counts: torch.Tensor
+    members: torch.Tensor
+    """(places, experts): rows of `out`."""
+    sharers: int
+    """So many neighbouring rows of `out` have one row of `x`."""
+    most: int
+
+
+class Workspace(NamedTuple):
+    """Where the programs of a sum's runs meet."""
+
+    partials: torch.Tensor
+    arrivals: torch.Tensor
+    """For each tile. They are zero between launches."""
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Workspace":
+        arrivals = torch.zeros(MOST_PARTIALS // (16 * PANEL), dtype=torch.int32, device=device)
+        return cls(torch.empty(MOST_PARTIALS, device=device), arrivals)
+
+
+def multiply(band: Packed, operands: Operands, rows: Counted | Grouped, how: Schedule, shared: Workspace) -> Launch:
+    (x, out, meets), spec, tile = operands, band.spec, how.tile
+    which: tuple[object, ...]
+    if isinstance(rows, Counted):
+        which, experts = (rows.table, rows.count_at, None, 0, 0), 0
+        row_tiles, neighbours = triton.cdiv(rows.most, tile.rows), _NEIGHBOURS
+    else:
+        which = (rows.counts, spec.experts, rows.members, rows.members.stride(0), rows.sharers)
+        experts = max(triton.next_power_of_2(spec.experts), 128)
+        row_tiles = min(rows.most, (rows.most + spec.experts * (tile.rows - 1)) // tile.rows)
+        # Low tiles seldom share an expert, and those that turn out to have no rows had better come last.
+        neighbours = 1 if tile.rows < PANEL else _NEIGHBOURS
+    neighbours = max(min(neighbours, row_tiles), triton.cdiv(row_tiles, _LONGEST_AXIS))
+    grid = (neighbours, triton.cdiv(band.columns, tile.columns), triton.cdiv(row_tiles, neighbours) * how.spread)
+    gate, ending = (meets, _GATES.value) if isinstance(meets, Gate) else (spec.gate or PRODUCT, int(meets))
+    folds = how.spread == 1 and how.run_steps < band.steps
     return Launch(
-        _multiply, grid, table, count_at, *tensors, *sizes, matrix.bits, spec.gated, num_stages=max(stages, 1)
+        _multiply,
+        grid,
+        *(*which, x, x.stride(0), padded(spec.inputs), out, out.stride(0), spec.outputs),
+        *(band.weights, band.weights.shape[1], band.weights.shape[3], band.bias),
+        *(band.steps, how.run_steps, how.spread, *shared, ending, *gate_arguments(gate)),
+        *(*band.layout.constants, spec.gated, experts, tile.rows, tile.columns),
+        *(folds, tile.folds and not folds and not experts),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
 
-def embed(table: torch.Tensor, rows: int, guesses: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor) -> Launch:
-    sizes = (matrix.spec.outputs, padded(matrix.spec.inputs))
-    grid = (triton.cdiv(rows, TILE), sizes[1] // TILE)
-    return Launch(_embed, grid, table, guesses, matrix.weights, matrix.scales, out, *sizes, matrix.bits)
+@triton.jit(
+    do_not_specialize=["count_at", "member_stride", "sharers", "panel_count", "steps", "run_steps", "spread", "ending"]
+)
+def _multiply(
+    counts: tl.tensor,
+    count_at: tl.tensor,
+    members: tl.tensor,
+    member_stride: tl.tensor,
+    sharers: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    x_width: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    panel_count: tl.tensor,
+    step_size: tl.tensor,
+    bias: tl.tensor,
+    steps: tl.tensor,
+    run_steps: tl.tensor,
+    spread: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    ending: tl.tensor,
+    gate: tl.tensor,
+    sharpness: tl.tensor,
+    limit: tl.tensor,
+    BITS: tl.constexpr,
+    DEALT: tl.constexpr,
+    KIND: tl.constexpr,
+    LEVELS: tl.constexpr,
+    PLANES: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FOLDS: tl.constexpr,
+    MAY_SPREAD: tl.constexpr,
+) -> None:
+    """With EXPERTS, `count_at` is their number."""
+    DEPTH: tl.constexpr = _CODE_DEPTH if BITS else _FLOAT_DEPTH
+    row_tile, run = tl.program_id(2) // spread * tl.num_programs(0) + tl.program_id(0), tl.program_id(2) % spread
+    if EXPERTS:
+        expert, first, count = _find_expert(counts, count_at, row_tile, EXPERTS, ROWS)
+    else:
+        expert, first, count = 0, row_tile * ROWS, tl.load(counts + count_at)
+    if first < count:
+        rows = first + tl.arange(0, ROWS)
+        is_live, sources = rows < count, rows
+        if EXPERTS:
+            rows = tl.load(members + rows.to(tl.int64) * member_stride + expert, mask=is_live, other=0)
+            sources = rows // sharers
+        own = tl.arange(0, COLUMNS)
+        columns = expert * panel_count * _PANEL + tl.program_id(1) * COLUMNS + own
+        panels, biases = weights + (columns // _PANEL).to(tl.int64) * steps * step_size, tl.load(bias + columns)
+        values = (x + sources.to(tl.int64) * x_stride)[:, None] + tl.arange(0, DEPTH)[None, :]
+
+        total, sums = tl.zeros((COLUMNS, ROWS), tl.float32), tl.zeros((COLUMNS, ROWS), tl.float32)
+        run_end = (run + 1) * run_steps
+        for step in range(run * run_steps, steps if FOLDS else tl.minimum(run_end, steps)):
+            tile = weight_tile(panels + step * step_size, own % _PANEL, BITS, DEALT, KIND, LEVELS, PLANES)
+            is_read = is_live[:, None] & (tl.arange(0, DEPTH) + step * DEPTH < x_width)[None, :]
+            inputs = tl.load(values + step * DEPTH, mask=is_read, other=0.0)
+            sums = dot(tile.to(inputs.dtype), tl.trans(inputs), sums)
+            if FOLDS:  # noqa: SIM102
+                if step + 1 == run_end:
+                    total, sums, run_end = total + sums, tl.zeros_like(sums), run_end + run_steps
+        total += sums
+
+        if MAY_SPREAD:  # noqa: SIM102
+            if spread > 1:
+                number = row_tile * tl.num_programs(1) + tl.program_id(1)
+                total, is_last = _meet(total, is_live, partials, arrivals + number, number * spread, run, spread)
+                is_live &= is_last
+        total += biases[:, None]
+        if GATED:
+            gates, partners = tl.split(tl.permute(tl.reshape(total, (COLUMNS // 2, 2, ROWS)), (0, 2, 1)))
+            results = apply_gate(gates, partners, gate, sharpness, limit)
+        else:
+            results = total
+        places = tl.program_id(1) * results.shape[0] + tl.arange(0, results.shape[0])
+        targets = (out + rows.to(tl.int64) * out_stride)[None, :] + places[:, None]
+        is_written = is_live[None, :] & (places < outputs)[:, None]
+        if not GATED:  # noqa: SIM102
+            if ending != _STORES:
+                met = tl.load(targets, mask=is_written, other=0.0).to(tl.float32)
+                results = results + met if ending == _ADDS else apply_gate(results, met, gate, sharpness, limit)
+        tl.store(targets, results.to(out.dtype.element_ty), mask=is_written)
 
 
 @triton.jit
-def _weight_tile(
-    weights: tl.tensor, scales: tl.tensor, outputs: tl.tensor, first: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    """(outputs, a tile of inputs from `first`)"""
-    rows = outputs.to(tl.int64)[:, None]
-    if BITS == 4:
-        pairs = tl.load(weights + rows * (inputs // 2) + first // 2 + tl.arange(0, _TILE // 2)[None, :])
-        tile = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8.0
-    else:
-        tile = tl.load(weights + rows * inputs + first + tl.arange(0, _TILE)[None, :])
-    if BITS != 0:
-        steps = tl.load(scales + rows * (inputs // _GROUP) + first // _GROUP + tl.arange(0, _TILE // _GROUP)[None, :])
-        groups = tl.reshape(tile.to(tl.float32), (_TILE, _TILE // _GROUP, _GROUP))
-        tile = tl.reshape(groups * steps.to(tl.float32)[:, :, None], (_TILE, _TILE))
-    return tile
+def _find_expert(
+    counts: tl.tensor, experts: tl.tensor, row_tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The experts take the tiles in turn. Gives this one's, its first place, and that expert's count, or else 0."""
+    numbers = tl.arange(0, EXPERTS)
+    tiles = tl.cdiv(tl.load(counts + numbers, mask=numbers < experts, other=0), ROWS)
+    is_before = tl.cumsum(tiles, 0) <= row_tile
+    expert = tl.sum(is_before.to(tl.int32))
+    first = (row_tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS
+    return expert, first, tl.load(counts + expert, mask=expert < experts, other=0)
 
 
-@triton.jit(do_not_specialize=["count_at", "adds"])
-def _multiply(
-    table: tl.tensor,
-    count_at: tl.tensor,
-    x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    inputs: tl.tensor,
-    outputs: tl.tensor,
-    adds: tl.tensor,
-    BITS: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    count = tl.load(table + count_at)
-    if tl.program_id(0) * _TILE < count:
-        rows = (tl.program_id(0) * _TILE + tl.arange(0, _TILE)).to(tl.int64)[:, None]
-        columns = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
-        width = tl.num_programs(1) * _TILE
-        sums, ups = tl.zeros((_TILE, _TILE), tl.float32), tl.zeros((_TILE, _TILE), tl.float32)
-        for step in range(inputs // _TILE):
-            first = step * _TILE
-            values = tl.load(x + rows * inputs + first + tl.arange(0, _TILE)[None, :], mask=rows < count, other=0.0)
-            tile = _weight_tile(weights, scales, columns, first, inputs, BITS)
-            sums = dot(values, tl.trans(tile.to(values.dtype)), sums)
-            if GATED:
-                tile = _weight_tile(weights, scales, width + columns, first, inputs, BITS)
-                ups = dot(values, tl.trans(tile.to(values.dtype)), ups)
-        sums += tl.load(bias + columns)[None, :]
-        targets, is_live = out + rows * width + columns[None, :], (rows < count) & (columns < outputs)[None, :]
-        if GATED:
-            sums = sums * tl.sigmoid(sums) * (ups + tl.load(bias + width + columns)[None, :])
-        elif adds != 0:
-            sums += tl.load(targets, mask=is_live, other=0.0)
-        tl.store(targets, sums.to(out.dtype.element_ty), mask=is_live)
-
-
-@triton.jit(do_not_specialize=["vocab_size"])
-def _embed(
-    table: tl.tensor,
-    guesses: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    vocab_size: tl.tensor,
-    width: tl.tensor,
-    BITS: tl.constexpr,
-) -> None:
-    rows, first = tl.program_id(0) * _TILE + tl.arange(0, _TILE), tl.program_id(1) * _TILE
-    is_live = rows < tl.load(table + ROWS)
-    tokens = tl.load(table + HEADER + rows * ROW_FIELDS + TOKEN, mask=is_live, other=0)
-    guessed = tl.load(guesses + (-1 - tokens), mask=tokens < 0, other=0)
-    tokens = tl.minimum(tl.where(tokens < 0, guessed, tokens), vocab_size - 1)
-    tile = _weight_tile(weights, scales, tokens, first, width, BITS).to(tl.float32)
-    tl.store(out + rows[:, None] * width + first + tl.arange(0, _TILE)[None, :], tile, mask=is_live[:, None])
+@triton.jit
+def _meet(
+    total: tl.tensor,
+    is_live: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    first_slot: tl.tensor,
+    run: tl.tensor,
+    runs: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Leaves one run's sums, and tells whether it was the last to. If so, gives the sums of all."""
+    SIZE: tl.constexpr = total.shape[0] * total.shape[1]
+    AT_ONCE: tl.constexpr = 8 if SIZE <= 2048 else 2 if SIZE <= 8192 else 1
+    within = tl.arange(0, total.shape[0])[:, None] + total.shape[0] * tl.arange(0, total.shape[1])[None, :]
+    slots = partials + first_slot * SIZE + within
+    tl.store(slots + run * SIZE, total, mask=is_live[None, :])
+    tl.debug_barrier()  # One thread announces the stores of all.
+    is_last = tl.atomic_add(arrivals, 1, sem="acq_rel") == runs - 1
+    if is_last:
+        tl.store(arrivals, 0)
+        total = tl.zeros_like(total)
+        for first in range(0, runs, AT_ONCE):
+            for later in tl.static_range(AT_ONCE):
+                is_read = is_live[None, :] & (first + later < runs)
+                total += tl.load(slots + (first + later) * SIZE, mask=is_read, other=0.0, cache_modifier=".cg")
+    return total, is_last

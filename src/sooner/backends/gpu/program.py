@@ -1,9 +1,9 @@
 """All operations of a forward pass."""
 
 from sooner.backends.gpu.attention_ops import AttentionOps
-from sooner.backends.gpu.product_ops import ProductOps
+from sooner.backends.gpu.expert_ops import ExpertOps
 from sooner.backends.gpu.state_ops import StateOps
 
 
-class Program(ProductOps, AttentionOps, StateOps):
+class Program(ExpertOps, AttentionOps, StateOps):
     """`Ops` that note what to launch."""
