@@ -163,19 +163,19 @@ inline float weigh(const Query& query) {
   for (int position = larger(row.in_order, query.first_position); position <= row.position; ++position) {
     scores[position] = scores[row.scattered[position - row.in_order]];
   }
-  const int begin = query.first_position - query.first_position % kLanes, end = row.position + 1;
+  const int begin = query.first_position - query.first_position % kSumLanes, end = row.position + 1;
   for (int position = begin; position < query.first_position; ++position) scores[position] = -kInfinity;
   store(scores + end, splat(-kInfinity));
 
-  Floats largest = splat(sink ? *sink : -kInfinity), total{};
+  Floats largest = splat(sink ? *sink : -kInfinity);
   for (int i = begin; i < end; i += kLanes) largest = larger(largest, load(scores + i));
   const float top = largest_of(largest);
-  for (int i = begin; i < end; i += kLanes) {
+  const float total = sum_over(begin, end, [&](Floats& sum, int i) SOONER_INLINE_LAMBDA {
     const Floats weights = exp(load(scores + i) - top);
     store(scores + i, weights);
-    total += weights;
-  }
-  return sink ? sum_of(total) + exp(splat(*sink - top))[0] : sum_of(total);
+    sum += weights;
+  });
+  return sink ? total + exp(splat(*sink - top))[0] : total;
 }
 
 // The sums of a few queries over Vectors * kLanes dimensions, while they are in registers.

@@ -121,7 +121,7 @@ void bind_matrix(nb::module_& module) {
         require_readable(matrix, part);
         const nb::gil_scoped_release release;
         Work work(threads);
-        repack(matrix, self.kernels->panel_width, part, work);
+        repack(matrix, self.kernels->panel, part, work);
         work.run();
       });
 }

@@ -43,6 +43,9 @@ SOONER_INLINE float largest_quartet(const Group& group) {
 // Rounded, a quartet sums to at most 128, so its products fit 16 bits. That halves the widening, and costs next to
 // nothing in the groups that matter, where one input towers over the rest.
 struct QuartetInputs : ByteValues {
+#if defined(__ARM_FEATURE_DOTPROD)
+  std::int32_t share;  // what unsigned weights would add to the sum, so that it rounds as theirs does
+#endif
   float scale;
   float correction;  // for the offset that makes the weights unsigned
 
@@ -56,8 +59,15 @@ struct QuartetInputs : ByteValues {
     }
     scale = step;
     correction = sum_of(total) * -128.0f * step;
+#if defined(__ARM_FEATURE_DOTPROD)
+    share = nearest_ints(splat(sum_of(total) * 128.0f))[0];
+#endif
   }
+#if defined(__ARM_FEATURE_DOTPROD)
+  SOONER_INLINE Ints start(int) const { return broadcast_word(&share); }
+#else
   SOONER_INLINE Ints start(int) const { return Ints{}; }
+#endif
   SOONER_INLINE Floats scaled(Ints dot, int) const {
     return multiply_add(to_floats(dot), splat(scale), splat(correction));
   }
@@ -69,8 +79,14 @@ struct CodeFormat {
   static constexpr int kBits = bits_of(Kind), kParts = parts_of(Kind);
   static constexpr bool kIsFull = Kind == Codes::bits8 || Kind == Codes::table4;
   static constexpr int kOffset = kIsFull ? 128 : is_small(Kind) ? kSmallLevel : 1 << (kBits - 1);
+  static constexpr bool kIsPaired = kPairsLines && can_pair_lines(Kind);
   // Each height is a kernel to compile, so rare codes and portable vectors get fewer.
-  static constexpr int kTileRows = kLanes == 4 ? 2 : is_small(Kind) ? 4 : kLanes == 16 ? 8 : kIsFull ? 4 : 5;
+  static constexpr int kTileRows = kIsPaired                          ? kPairedTileRows
+                                   : kLanes == 4 && !ByteDot::kIsWide ? 2
+                                   : is_small(Kind)                   ? 4
+                                   : kLanes == 16                     ? 8
+                                   : kIsFull && !ByteDot::kIsWide     ? 4
+                                                                      : 5;
 
   using Inputs = std::conditional_t<kIsFull, QuartetInputs, PowerInputs<kOffset, is_small(Kind) ? 95 : 127, kParts>>;
 
@@ -83,14 +99,21 @@ struct CodeFormat {
         const Fragment own = kFragments<kBits>.of[step][word];
         codes |= read<Bits>(words[word] + v * kLanes) >> own.shift & own.mask;
       }
+      if constexpr (kBits == 4) codes = nibbles(read<Bits>(words[step % 4] + v * kLanes), step / 4);  // the same, sooner
       return has_table(Kind) ? look_up(table, Ints(codes)) : Ints(codes);
+    }
+    // As the multiplier takes them.
+    SOONER_INLINE Ints factors(int step, int v, Ints table) const {
+      constexpr std::int32_t kSigns = kIsFull && ByteDot::kIsSigned ? 0x80808080 : 0;
+      return has_table(Kind) ? bytes(step, v, table ^ kSigns) : bytes(step, v, table) ^ kSigns;
     }
     void levels(const BlockLayout& layout, int column, float* out) const {
       const int offset = has_table(Kind) || !layout.planes[kMinimums].exists() ? kOffset : 0;
       const Ints table = table_of(layout);
       std::uint8_t own[kGroup];
       SOONER_UNROLL for (int step = 0; step < kSteps; ++step) {
-        write(own + step * kDepth, bytes(step, column / kLanes, table)[column % kLanes]);
+        const int place = word_place(kIsPaired, step % 2, column), line = step / 2 * 2 + place / kPanel;
+        write(own + step * kDepth, bytes(kIsPaired ? line : step, place % kPanel / kLanes, table)[place % kLanes]);
       }
       for (int k = 0; k < kGroup; ++k) out[k] = float(own[k] - offset);
     }
@@ -106,9 +129,20 @@ struct CodeFormat {
   SOONER_INLINE static void unpack(Ints (&columns)[kPanelVectors], const Weights* weights, int step, Ints table,
                                    Prefetcher& prefetcher) {
     if (step < kBits) prefetcher.advance<sizeof weights->words[0]>();
-    // Loading again is cheaper than the registers that would keep the words.
-    if constexpr (8 % kBits) asm volatile("" : "+r"(weights));
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->bytes(step, v, table);
+    if constexpr (8 % kBits) weights = reloaded(weights);
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->factors(step, v, table);
+  }
+
+  template <int Rows>
+    requires kIsPaired
+  SOONER_INLINE static void accumulate(Floats (&sums)[Rows][kPanelVectors], const Weights& weights, Ints table,
+                                       const PanelFloats* scales, const Inputs* inputs, Prefetcher& prefetcher) {
+    prefetcher.advance<sizeof weights>();
+    const Weights* halves[] = {&weights, reloaded(&weights)};
+    const auto columns = [&](int step, int v) SOONER_INLINE_LAMBDA { return halves[step / 4]->factors(step, v, table); };
+    SOONER_UNROLL for (int part = 0; part < kParts; ++part) {
+      add_paired_part<kSteps / kParts>(sums, part, columns, scales[part], inputs);
+    }
   }
 
   template <int Rows>
@@ -128,8 +162,8 @@ struct CodeFormat {
         unpack(columns, &weights, step, table, prefetcher);
         if constexpr (kWidensPairs) unpack(partners, &weights, step + 4, table, prefetcher);
         SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints input = inputs[row * kChunkGroups].broadcast(step * kDepth);
-          const Ints partner = kWidensPairs ? inputs[row * kChunkGroups].broadcast(step * kDepth + kHalf) : input;
+          const Ints input = inputs[row * kChunkGroups].word(step * kDepth);
+          const Ints partner = kWidensPairs ? inputs[row * kChunkGroups].word(step * kDepth + kHalf) : input;
           SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             Ints& dot = dots[row][v];
             if constexpr (!kWidensPairs) dot = ByteDot::add(dot, columns[v], input);
@@ -165,7 +199,7 @@ struct CodeFormat {
 // E4M3 is no small whole number, so it is multiplied as floats, with the bits that float32 weights would give.
 template <>
 struct CodeFormat<Codes::fp8> {
-  static constexpr int kParts = 1, kOffset = 1, kTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : 2;
+  static constexpr int kParts = 1, kOffset = 1, kTileRows = kLanes == 16 ? 8 : kHasFusedMultiplyAdd ? 5 : 2;
   using Inputs = FloatInputs;
 
   struct Weights {
@@ -177,6 +211,9 @@ struct CodeFormat<Codes::fp8> {
       const Halves wide = Halves(_mm256_cvtepi8_epi16(read<__m128i>(codes[k] + v * kLanes)));
 #elif defined(__AVX2__)
       const Halves wide = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<long long>(codes[k] + v * kLanes))));
+#elif defined(__aarch64__)
+      const auto four = int8x8_t(vdup_n_u32(read<std::uint32_t>(codes[k] + v * kLanes)));
+      const Halves wide = Halves(vget_low_s16(vmovl_s8(four)));
 #else
       const Halves wide = __builtin_convertvector(widen_bytes(codes[k] + v * kLanes), Halves);
 #endif

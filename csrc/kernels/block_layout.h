@@ -20,6 +20,8 @@ constexpr int bits_of(Codes codes) {
 }
 constexpr bool is_small(Codes codes) { return codes >= Codes::small2 && codes <= Codes::small4; }
 constexpr bool has_table(Codes codes) { return codes == Codes::table4 || is_small(codes); }
+// Whether each two neighbouring steps are cut from their words alike, as paired_dots.h needs.
+constexpr bool can_pair_lines(Codes codes) { return bits_of(codes) % 4 == 0 && codes != Codes::fp8; }
 // Into how many parts, each with its own scale, a group is cut.
 constexpr int parts_of(Codes codes) { return codes == Codes::bits6 || is_small(codes) ? 2 : 1; }
 

@@ -17,6 +17,9 @@ SOONER_INLINE Ints widen_bytes(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(read<__m128i>(from)));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<long long>(from))));
+#elif defined(__aarch64__)
+  const Bits spread{0x00ffffff, 0x01ffffff, 0x02ffffff, 0x03ffffff};
+  return Ints(vqtbl1q_u8(uint8x16_t(broadcast_word(from)), uint8x16_t(spread))) >> 24;
 #else
   return Ints((Bits{} + read<std::uint32_t>(from)) * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
 #endif

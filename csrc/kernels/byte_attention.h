@@ -1,7 +1,7 @@
 // Attention to a cache in int8, with integer products.
 //
 // A query takes its text in blocks of 64 positions. Where a tree has scattered a block's slots, they are first copied
-// to their positions, so every sum is that of plain decoding. The one float sum across lanes has 16 on every variant.
+// to their positions, so every sum is that of plain decoding.
 #pragma once
 
 #include "byte_block.h"

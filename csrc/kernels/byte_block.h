@@ -1,5 +1,5 @@
 // What a few queries do with one block of a cache in int8. They score its keys, round their weights to bytes with one
-// scale, and add the values' exact integer sum to their floats. Nothing is fused, so all variants agree.
+// scale, and add the values' exact integer sum to their floats.
 #pragma once
 
 #include "attention.h"
@@ -72,11 +72,12 @@ struct alignas(64) Reader {
   float* sums;
   float top;   // the highest score so far, which has a chance of 1
   float step;  // of `weights`
+  std::int32_t correction;  // for the values' offset
   Seen seen;
 };
 
 // Adds 16 products to each lane: `column(word, v)` has four factors for each lane, and `row(word, q)` four for all.
-template <bool ColumnsAreUnsigned, int Queries, int Vectors, class ColumnAt, class RowAt>
+template <bool RowsAreSigned, int Queries, int Vectors, class ColumnAt, class RowAt>
 SOONER_INLINE void add_products(Ints (&dots)[Queries][Vectors], ColumnAt column, RowAt row) {
   constexpr int kTogether = ByteDot::kIsWide ? 1 : 2;  // words, which then lie two apart
   SOONER_UNROLL for (int word = 0; word < 4 / kTogether; ++word) {
@@ -86,12 +87,11 @@ SOONER_INLINE void add_products(Ints (&dots)[Queries][Vectors], ColumnAt column,
     }
     SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
       Ints rows[kTogether];
-      SOONER_UNROLL for (int i = 0; i < kTogether; ++i) rows[i] = broadcast_word(row(word + 2 * i, q));
+      SOONER_UNROLL for (int i = 0; i < kTogether; ++i) rows[i] = ByteDot::word(row(word + 2 * i, q));
       SOONER_UNROLL for (int v = 0; v < Vectors; ++v) {
         Ints sum = ByteDot::kIsWide ? dots[q][v] : Ints{};
         SOONER_UNROLL for (int i = 0; i < kTogether; ++i) {
-          sum = ColumnsAreUnsigned ? ByteDot::add(sum, columns[i][v], rows[i])
-                                   : ByteDot::add(sum, rows[i], columns[i][v]);
+          sum = (RowsAreSigned ? ByteDot::add : ByteDot::add_unsigned)(sum, columns[i][v], rows[i]);
         }
         dots[q][v] = ByteDot::kIsWide ? sum : dots[q][v] + ByteDot::widen(sum);
         pin(dots[q][v]);
@@ -185,7 +185,10 @@ template <int Queries>
 [[gnu::noinline]] void add_block(const PageBlock& block, const Reader* readers, BlockFetcher& fetcher) {
   const auto add_span = [&]<int Vectors>(int d) {
     fetcher.advance(Queries * kBlockPages * Vectors / kPageVectors);
-    Ints dots[Queries][Vectors] = {};
+    Ints dots[Queries][Vectors];
+    SOONER_UNROLL for (int q = 0; q < Queries; ++q) {
+      SOONER_UNROLL for (Ints& dot : dots[q]) dot = Ints{} + (kValueOffset ? readers[q].correction : 0);
+    }
     int page = 0;
     do {
       add_products<false>(
@@ -218,9 +221,13 @@ inline void read_block(const PageBlock& block, Reader* readers, int count, Block
   for (int q = 0; q < count; ++q) readers[q].step = largest_lane(readers[q].quartets) * (1.0f / 255);
   for (Reader* reader = readers; reader < readers + count; ++reader) {
     const Floats inverse = splat(reciprocal_or_zero(reader->step));
+    Bits total{};
     for (int i = 0, end = block.count * kPageTokens; i < end; i += kLanes) {
-      store_rounded(reader->weights + i, load(reader->scores + i) * inverse);
+      const Floats weights = load(reader->scores + i) * inverse;
+      store_rounded(reader->weights + i, weights);
+      total += Bits(nearest_ints(weights));
     }
+    if (kValueOffset) reader->correction = sum_of(total) * -kValueOffset;
   }
   for_each_tile<kByteTileQueries>(readers, count,
                                   [&](auto size, Reader* tile) { add_block<size>(block, tile, fetcher); });

@@ -8,10 +8,8 @@
 namespace sooner {
 
 // Four bytes that a product sums lie in one word: keys as [dimension / 4][slot][4], and values as
-// [slot / 4][dimension][4]. Keys have 128 added. Between the two lie a scale for each key and one for each value.
+// [slot / 4][dimension][4]. Between the two lie a scale for each key and one for each value.
 struct BytePage {
-  static constexpr int kKeyOffset = 128;
-
   std::byte* data;
   int width;
 

@@ -8,6 +8,8 @@
 namespace sooner::SOONER_VARIANT {
 
 constexpr int kPageVectors = kPageTokens / kLanes;
+// Keys meet signed queries, and values meet unsigned weights. Adding 128 to either gives the multiplier its pair.
+constexpr int kKeyOffset = ByteDot::kIsSigned ? 0 : 128, kValueOffset = 128 - kKeyOffset;
 
 // The largest power of two that divides a head's padded width.
 constexpr int mixing_span(int width) { return width & -width; }
@@ -53,9 +55,9 @@ inline float round_head(float* room, const float* head, int head_dim, int width,
 
 // Other threads may be writing the page's other slots.
 inline void write_slot(BytePage page, int slot, const float* key, const float* value, int head_dim, float* room) {
-  page.key_scales()[slot] = round_head(room, key, head_dim, page.width, BytePage::kKeyOffset);
+  page.key_scales()[slot] = round_head(room, key, head_dim, page.width, kKeyOffset);
   for (int word = 0; word < page.width / 4; ++word) std::memcpy(page.key_word(word, slot), room + word, 4);
-  page.value_scales()[slot] = round_head(room, value, head_dim, page.width, 0);
+  page.value_scales()[slot] = round_head(room, value, head_dim, page.width, kValueOffset);
   for (int d = 0; d < page.width; ++d) page.value_word(slot / 4, d)[slot % 4] = reinterpret_cast<std::byte*>(room)[d];
 }
 
@@ -81,7 +83,7 @@ inline ByteQuery round_query(float* room, const float* query, int head_dim, int 
   const auto* bytes = reinterpret_cast<const std::int8_t*>(room);
   std::int32_t total = 0;
   for (int d = 0; d < width; ++d) total += bytes[d];
-  return {bytes, scale / float(mixing_span(width)), total * -BytePage::kKeyOffset};
+  return {bytes, scale / float(mixing_span(width)), total * -kKeyOffset};
 }
 
 }  // namespace sooner::SOONER_VARIANT

@@ -57,7 +57,7 @@ struct Routing {
 
 inline std::size_t experts_scratch(const Experts& op) { return Routing(op).bytes; }
 
-// The softmax's sum takes its terms one at a time, so that it is the same for any width of vector.
+// It takes the terms one at a time.
 inline float sum_of_exponentials(const float* scores, int count, float top, float* terms) {
   float total = 0.0f;
   for (int first = 0; first < count; first += kLanes) {

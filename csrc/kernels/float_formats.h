@@ -33,12 +33,14 @@ struct FloatInputs {
   void assign(const Group& group) { std::memcpy(values, group, sizeof values); }
 };
 
-template <int Rows>
+template <bool Fuses = true, int Rows>
 SOONER_INLINE void add_products(Floats (&sums)[Rows][kPanelVectors], const Floats (&weights)[kPanelVectors],
                                 const FloatInputs* inputs, int k) {
   SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
     const Floats input = splat(inputs[row * kChunkGroups].values[k]);
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = multiply_add(input, weights[v], sums[row][v]);
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      sums[row][v] = Fuses ? multiply_add(input, weights[v], sums[row][v]) : input * weights[v] + sums[row][v];
+    }
   }
 }
 
@@ -80,6 +82,7 @@ struct PlainFormat {
 
 // Neighbouring inputs share a 32-bit lane: the dot instruction wants that, and without it a shift and a mask
 // widen both.
+template <bool Fuses>
 struct Bfloat16Format {
   static constexpr int kTileRows = kAccumulators / kPanelVectors;
 
@@ -99,7 +102,28 @@ struct Bfloat16Format {
     }
   };
 
+  using Inputs = FloatInputs;
+
+  template <int Rows>
+  SOONER_INLINE static void accumulate(Floats (&sums)[Rows][kPanelVectors], const Weights& weights,
+                                       const Inputs* inputs, Prefetcher& prefetcher) {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < kGroup / 2; ++pair) {
+      prefetcher.advance<sizeof weights.pairs[0]>();
+      const std::uint32_t* packed = weights.pairs[pair];
+      Floats columns[kPanelVectors];
+      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = Floats(read<Bits>(packed + v * kLanes) << 16);
+      add_products<Fuses>(sums, columns, inputs, 2 * pair);
+      asm("" : "+r"(packed));  // loading again is cheaper than the registers that would keep the pairs
+      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] =
+          Floats(read<Bits>(packed + v * kLanes) >> 16 << 16);
+      add_products<Fuses>(sums, columns, inputs, 2 * pair + 1);
+    }
+  }
+};
+
 #if defined(__AVX512BF16__)
+// The dot instruction takes the inputs rounded to bfloat16 too.
+struct FastBfloat16Format : Bfloat16Format<true> {
   struct Inputs {
     std::uint32_t pairs[kGroup / 2];
 
@@ -121,25 +145,9 @@ struct Bfloat16Format {
       }
     }
   }
-#else
-  using Inputs = FloatInputs;
-
-  template <int Rows>
-  SOONER_INLINE static void accumulate(Floats (&sums)[Rows][kPanelVectors], const Weights& weights,
-                                       const Inputs* inputs, Prefetcher& prefetcher) {
-    _Pragma("GCC unroll 1") for (int pair = 0; pair < kGroup / 2; ++pair) {
-      prefetcher.advance<sizeof weights.pairs[0]>();
-      const std::uint32_t* packed = weights.pairs[pair];
-      Floats columns[kPanelVectors];
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = Floats(read<Bits>(packed + v * kLanes) << 16);
-      add_products(sums, columns, inputs, 2 * pair);
-      asm("" : "+r"(packed));  // loading again is cheaper than the registers that would keep the pairs
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] =
-          Floats(read<Bits>(packed + v * kLanes) >> 16 << 16);
-      add_products(sums, columns, inputs, 2 * pair + 1);
-    }
-  }
-#endif
 };
+#else
+using FastBfloat16Format = Bfloat16Format<kHasFusedMultiplyAdd>;
+#endif
 
 }  // namespace sooner::SOONER_VARIANT

@@ -1,4 +1,4 @@
-// Elementwise functions, accurate to a few units in the last place.
+// Elementwise functions, accurate to a few units in the last place. The platform's own would differ between machines.
 #pragma once
 
 #include <initializer_list>
@@ -61,16 +61,14 @@ SOONER_INLINE Floats apply_gate(Gate gate, Floats x, Floats up) {
 
 template <class Element>
 SOONER_INLINE float dot(const float* x, const Element* y, int width) {
-  Floats sum{};
-  for (int i = 0; i < width; i += kLanes) {
+  return sum_over(0, width, [&](Floats& sum, int i) SOONER_INLINE_LAMBDA {
     // Rows of the cache are padded with zeros.
     if constexpr (std::is_same_v<Element, float>) {
       sum = multiply_add(load_some(x + i, width - i, 0.0f), load_some(y + i, width - i, 0.0f), sum);
     } else {
       sum = multiply_add(load_some(x + i, width - i, 0.0f), load(y + i), sum);
     }
-  }
-  return sum_of(sum);
+  });
 }
 
 // What RMSNorm multiplies `x` by, before its weights.

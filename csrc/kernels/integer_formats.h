@@ -2,57 +2,11 @@
 // exact, so only the order of the groups matters. backends/quantise.py holds the same rounding in PyTorch.
 #pragma once
 
-#include "float_formats.h"
+#include "paired_dots.h"
 
 namespace sooner::SOONER_VARIANT {
 
-constexpr int kDepth = 4;  // neighbouring inputs that share a 32-bit lane
 constexpr int kHalf = kGroup / 2;
-
-using Shorts = std::int16_t __attribute__((vector_size(kLanes * 4)));
-using Words = std::uint16_t __attribute__((vector_size(kLanes * 4)));
-
-// Sums of byte products. Without VNNI, each half of a lane sums its own two, and must stay within 16 bits.
-struct ByteDot {
-#if defined(__AVX512VNNI__)
-  static constexpr bool kIsWide = true;
-  SOONER_INLINE static Ints add(Ints sum, Ints weights, Ints inputs) {
-    // Given the intrinsic, GCC 12 copies the accumulator to another register and back at each use.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-    return sum;
-  }
-  SOONER_INLINE static Ints widen(Ints sum) { return sum; }
-#else
-  static constexpr bool kIsWide = false;
-  SOONER_INLINE static Ints add(Ints sum, Ints weights, Ints inputs) {
-#if defined(__AVX512F__)
-    const Words products = Words(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
-#elif defined(__AVX2__)
-    const Words products = Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
-#else
-    const Words products = (Words(weights) & 0xff) * Words(Shorts(Words(inputs) << 8) >> 8) +
-                           (Words(weights) >> 8) * Words(Shorts(inputs) >> 8);
-#endif
-    return Ints(Words(sum) + products);
-  }
-  SOONER_INLINE static Ints widen(Ints sum) {
-#if defined(__AVX512F__)
-    return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
-#elif defined(__AVX2__)
-    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
-#else
-    return (Ints(Bits(sum) << 16) >> 16) + (sum >> 16);
-#endif
-  }
-#endif
-};
-
-// Keeps the compiler from regrouping a chain of integer sums, which takes more registers than there are.
-SOONER_INLINE void pin([[maybe_unused]] Ints& sum) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(sum));
-#endif
-}
 
 // Magnitudes are compared as integers, so that a NaN prevails and reaches the logits.
 SOONER_INLINE Ints magnitude(Floats value) { return Ints(value) & 0x7fffffff; }
@@ -100,21 +54,10 @@ SOONER_INLINE float to_float(Bfloat16 value) {
   return read<float>(&bits);
 }
 
-SOONER_INLINE Ints broadcast_word(const void* from) {
-#if defined(__AVX2__)
-  // On AMD processors the integer broadcast takes an arithmetic port as well as the load, and this one does not.
-  Ints lanes;
-  asm("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*static_cast<const std::int8_t (*)[kDepth]>(from)));
-  return lanes;
-#else
-  return Ints{} + read<std::int32_t>(from);
-#endif
-}
-
 struct ByteValues {
   std::int8_t values[kGroup];
 
-  SOONER_INLINE Ints broadcast(int k) const { return broadcast_word(values + k); }
+  SOONER_INLINE Ints word(int k) const { return ByteDot::word(values + k); }
 };
 
 // Inputs whose scale is a power of two, which costs half a bit and spares the multipliers: an integer sum that starts
@@ -166,10 +109,10 @@ struct PowerInputs : ByteValues {
 // Weights from -8 to 7. A half lane's 16 products of a group are at most 16 * 15 * 127, which fits 16 bits.
 struct Int4Format {
   static constexpr int kOffset = 8;
-  static constexpr int kTileRows = kLanes == 16 ? 6 : 5;  // With six, integer and float sums all stay in registers.
+  static constexpr int kTileRows = kPairsLines ? kPairedTileRows : kLanes == 16 ? 6 : 5;
 
   struct Weights {
-    std::uint8_t values[kHalf / kDepth][kPanel][kDepth];  // input k in the low four bits, k + 16 in the high ones
+    std::uint32_t words[kHalf / kDepth * kPanel];  // input k in the low four bits of a byte, k + 16 in the high ones
     Bfloat16 scales[kPanel];
 
     void assign(int column, const Group& group) {
@@ -180,13 +123,19 @@ struct Int4Format {
         const Floats low = level(group[v] * inverse), high = level(group[v + kGroupVectors / 2] * inverse);
         store_bytes(bytes + v * kLanes, nearest_ints(low + high * 16.0f + 17.0f * kOffset));
       }
-      for (int k = 0; k < kHalf; k += kDepth) std::memcpy(values[k / kDepth][column], bytes + k, kDepth);
+      for (int k = 0; k < kHalf; k += kDepth) {
+        words[word_place(kPairsLines, k / kDepth, column)] = read<std::uint32_t>(bytes + k);
+      }
     }
     void extract(int column, float* out) const {
       for (int k = 0; k < kGroup; ++k) {
-        const int value = values[k % kHalf / kDepth][column][k % kDepth] >> k / kHalf * 4 & 15;
+        const std::uint32_t word = words[word_place(kPairsLines, k % kHalf / kDepth, column)];
+        const int value = word >> (k % kDepth * 8 + k / kHalf * 4) & 15;
         out[k] = float(value - kOffset) * to_float(scales[column]);
       }
+    }
+    SOONER_INLINE Ints bytes(int line, int half, int v) const {
+      return Ints(nibbles(read<Bits>(words + line * kPanel + v * kLanes), half));
     }
   };
 
@@ -205,18 +154,35 @@ struct Int4Format {
     if (inverse == 0.0f) return largest;
     float best = largest, best_fit = 0.0f;
     for (const float reach : {7.0f, 7.35f, 7.7f, 8.05f, 8.4f, 8.75f}) {
-      Floats cross{}, square{};
-      for (const Floats& value : group) {
-        const Floats unit = value * inverse, levels = level(unit * reach);
-        const Floats weighted = levels * (Floats(magnitude(unit)) + 0.25f);
-        cross = multiply_add(weighted, unit, cross);
-        square = multiply_add(weighted, levels, square);
+      Group units, levels, weighted;
+      SOONER_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        units[v] = group[v] * inverse, levels[v] = level(units[v] * reach);
+        weighted[v] = levels[v] * (Floats(magnitude(units[v])) + 0.25f);
       }
-      const float total = sum_of(cross), scale = total / sum_of(square), fit = total * scale;
+      const auto weigh = [&](const Group& terms) SOONER_INLINE_LAMBDA {
+        return sum_over(0, kGroup, [&](Floats& sum, int k) SOONER_INLINE_LAMBDA {
+          sum = multiply_add(weighted[k / kLanes], terms[k / kLanes], sum);
+        });
+      };
+      const float total = weigh(units), scale = total / weigh(levels), fit = total * scale;
       best = fit > best_fit ? scale / inverse : best;
       best_fit = larger(best_fit, fit);
     }
     return best;
+  }
+
+  template <int Rows>
+    requires kPairsLines
+  SOONER_INLINE static void accumulate(Floats (&sums)[Rows][kPanelVectors], const Weights& weights,
+                                       const Inputs* inputs, Prefetcher& prefetcher) {
+    prefetcher.advance<sizeof weights>();
+    Floats scales[kPanelVectors];
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) scales[v] = load(weights.scales + v * kLanes);
+    const Weights* halves[] = {&weights, reloaded(&weights)};
+    const auto columns = [&](int step, int v) SOONER_INLINE_LAMBDA {
+      return halves[step / 4]->bytes(step % 4, step / 4, v);
+    };
+    add_paired_part<kGroup / kDepth>(sums, 0, columns, scales, inputs);
   }
 
   template <int Rows>
@@ -227,14 +193,12 @@ struct Int4Format {
       SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[row][v] = inputs[row * kChunkGroups].start(0);
     }
     SOONER_UNROLL for (int k = 0; k < kHalf; k += kDepth) {
-      prefetcher.advance<sizeof weights.values[0]>();
+      prefetcher.advance<kPanel * kDepth>();
       SOONER_UNROLL for (int half = 0; half < 2; ++half) {
         Ints columns[kPanelVectors];
-        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          columns[v] = Ints(read<Bits>(weights.values[k / kDepth][v * kLanes]) >> 4 * half & 0x0f0f0f0f);
-        }
+        SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights.bytes(k / kDepth, half, v);
         SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints input = inputs[row * kChunkGroups].broadcast(half * kHalf + k);
+          const Ints input = inputs[row * kChunkGroups].word(half * kHalf + k);
           SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             dots[row][v] = ByteDot::add(dots[row][v], columns[v], input);
             pin(dots[row][v]);

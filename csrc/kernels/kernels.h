@@ -1,7 +1,7 @@
 // What every instruction-set variant implements, in plain data.
 //
 // The rule behind all kernels: a row's result is a fixed sequence of roundings that depends on that row alone.
-// Tiles, blocks and threads only choose which rows and columns advance together.
+// Tiles, blocks, threads and the width of a vector only choose which rows and columns advance together.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,8 @@ constexpr int kStripChannels = 128;  // of a convolution, which advance together
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
 
-enum class Format { float32, bfloat16, float16, int8, int4, int16, blocks, mixed };
+// A matrix in bfloat16 is multiplied in the variant's fastest way, and one in exact_bfloat16 as float32 would be.
+enum class Format { float32, bfloat16, exact_bfloat16, float16, int8, int4, int16, blocks, mixed };
 
 constexpr bool is_quantised(Format format) { return format >= Format::int8; }
 
@@ -281,10 +282,16 @@ struct Draw {
 
 constexpr std::size_t draw_scratch(int vocabulary) { return 2 * std::size_t(round_up(vocabulary, 16) + 16); }
 
+// All that differs between the variants' layouts of quantised rows.
+struct PanelShape {
+  int width;
+  bool pairs_lines;  // as paired_dots.h describes
+};
+
 // Those that take `Work` only add their phases to it.
 struct Kernels {
   const char* name;
-  int panel_width;
+  PanelShape panel;
   std::size_t (*packed_bytes)(const Matrix&);
   std::size_t (*staged_bytes)(const Matrix&, int rows);
   void (*pack)(const Matrix&, const MatrixPart&, Work&);

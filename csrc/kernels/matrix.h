@@ -11,7 +11,8 @@ SOONER_INLINE void with_format(const Matrix& matrix, Body body) {
   switch (matrix.format) {
     case Format::float32: return body(PlainFormat<float>{});
     case Format::float16: return body(PlainFormat<Float16>{});
-    case Format::bfloat16: return body(Bfloat16Format{});
+    case Format::bfloat16: return body(FastBfloat16Format{});
+    case Format::exact_bfloat16: return body(Bfloat16Format<true>{});
     case Format::int16: return body(RotatedFormat<std::int16_t>{});
     case Format::int8: return body(RotatedFormat<std::int8_t>{});
     case Format::int4: return body(Int4Format{});

@@ -277,6 +277,7 @@ NB_MODULE(_kernels, module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::float32)
       .value("bfloat16", Format::bfloat16)
+      .value("exact_bfloat16", Format::exact_bfloat16)
       .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("int4", Format::int4)

@@ -1,9 +1,9 @@
 #include "program.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "require.h"
+#include "sine.h"
 
 namespace sooner {
 namespace {
@@ -66,9 +66,9 @@ void Program::rotations(std::vector<float> inverse_frequencies, std::vector<floa
       const Row& token = pass.batch.rows[row];
       const float position = float(std::int64_t{token.position} + shift);
       for (int i = 0; i < half; ++i) {
-        const float angle = position * (token.is_long ? long_frequencies : inverse_frequencies)[i];
-        rotation[i] = std::cos(angle) * scale;
-        rotation[half + i] = std::sin(angle) * scale;
+        const Turn turn = turn_by(position * (token.is_long ? long_frequencies : inverse_frequencies)[i]);
+        rotation[i] = turn.cosine * scale;
+        rotation[half + i] = turn.sine * scale;
       }
     });
   });

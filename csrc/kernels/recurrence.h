@@ -52,24 +52,6 @@ inline void convolve_strip(const Recurrence& op, const Walk& walk, int strip) {
   });
 }
 
-// In 16 partial sums, whatever the width of a vector.
-inline float sum_of_squares(const float* x, int width) {
-  Floats vectors[16 / kLanes] = {};
-  for (int first = 0; first < width; first += 16) {
-    for (int v = 0; v < 16 / kLanes; ++v) {
-      const int k = first + v * kLanes;
-      const Floats value = load_some(x + smaller(k, width), width - k, 0.0f);
-      vectors[v] = multiply_add(value, value, vectors[v]);
-    }
-  }
-  float sums[16];
-  std::memcpy(sums, vectors, sizeof sums);
-  for (int half = 8; half > 0; half /= 2) {
-    for (int k = 0; k < half; ++k) sums[k] += sums[k + half];
-  }
-  return sums[0];
-}
-
 // In place: queries and keys get unit length, and the rates become strengths and decays. A guess leaves its trail.
 inline void prepare_delta(const Recurrence& op, const Visit& visit) {
   const StateLayout& layout = op.layout;
@@ -77,7 +59,7 @@ inline void prepare_delta(const Recurrence& op, const Visit& visit) {
   float *x = op.x.row(visit.row), *rates = op.rates.row(visit.row);
   for (int head = 0; head < 2 * layout.key_heads; ++head) {
     float* own = x + head * width;
-    float scale = 1.0f / __builtin_sqrtf(sum_of_squares(own, width) + 1e-6f);
+    float scale = 1.0f / __builtin_sqrtf(dot(own, own, width) + 1e-6f);
     if (head < layout.key_heads) scale /= __builtin_sqrtf(float(width));
     for (int k = 0; k < width; ++k) own[k] *= scale;
   }
@@ -137,7 +119,7 @@ inline void normalise_and_gate(const Recurrence& op, int row, int head) {
   const int width = layout.value_dim;
   float* out = op.out.row(row) + head * width;
   const float* gates = op.x.row(row) + 2 * layout.keys_width() + layout.values_width() + head * width;
-  const float scale = 1.0f / __builtin_sqrtf(sum_of_squares(out, width) / float(width) + op.epsilon);
+  const float scale = inverse_rms(out, width, op.epsilon);
   for (int k = 0; k < width; k += kLanes) {
     const Floats normed = load_some(out + k, width - k, 0.0f) * scale * load_some(op.norm + k, width - k, 0.0f);
     store_some(out + k, width - k, apply_gate(op.gate, load_some(gates + k, width - k, 0.0f), normed));

@@ -194,6 +194,7 @@ struct Target {
   std::byte* chunk;
   const ChunkShape& shape;
   int width, column;
+  bool pairs_lines;
 
   std::byte* place(int offset, int item_bytes) const { return chunk + offset * width + column * item_bytes; }
 };
@@ -210,19 +211,22 @@ void copy_planes(const Row row, const Groups groups, const BlockLayout& layout, 
 }
 
 template <class Row, class Groups>
-void copy_codes(const Row row, const Groups groups, std::byte* place, int width) {
+void copy_codes(const Row row, const Groups groups, const Target to) {
+  std::byte* place = to.place(to.shape.codes, sizeof(Word) << to.pairs_lines);
+  const std::size_t line = to.width * sizeof(Word), to_odd = to.pairs_lines ? sizeof(Word) : line;
   groups.for_each([&](int, std::size_t block, int group) {
     const Words halves[] = {row.codes(block, group, 0), row.codes(block, group, 1)};
     const Words nibbles = halves[0] | halves[1] << 4;
-    _Pragma("GCC unroll 8") for (int index = 0; index < Row::kBits; ++index, place += width * sizeof(Word)) {
+    _Pragma("GCC unroll 8") for (int index = 0; index < Row::kBits; ++index) {
       Word word = 0;
       _Pragma("GCC unroll 8") for (int step = 0; step < kSteps; ++step) {
         const auto [shift, mask] = kFragments<Row::kBits>.of[step][index];
         word |= (halves[step / 4][step % 4] & mask) << shift;
       }
       if constexpr (Row::kBits == 4) word = nibbles[index];  // the same, sooner
-      std::memcpy(place, &word, sizeof word);
+      std::memcpy(place + index / 2 * 2 * line + index % 2 * to_odd, &word, sizeof word);
     }
+    place += Row::kBits * line;
   });
 }
 
@@ -244,7 +248,7 @@ void copy_column(const Row row, std::span<const std::int64_t> groups, bool is_bl
   if (Row::kGroups > 1 && is_block) copy_planes(row, WholeBlock{std::size_t(groups[0]) / kChunkGroups}, layout, to);
   else copy_planes(row, any, layout, to);
   if (Row::kBits == 8 && layout.codes == Codes::fp8) copy_bytes(row, any, to.place(to.shape.codes, 1), to.width);
-  else copy_codes(row, any, to.place(to.shape.codes, sizeof(Word)), to.width);
+  else copy_codes(row, any, to);
 }
 
 bool is_one_block(std::span<const std::int64_t> groups) {
@@ -258,8 +262,10 @@ void fetch(const void* first, std::size_t bytes) {
 }
 
 template <class Row>
-void repack_rows(const Matrix& matrix, int width, const BlockRows& part, Work& work) {
+void repack_rows(const Matrix& matrix, PanelShape panel_shape, const BlockRows& part, Work& work) {
   const BlockLayout& layout = *matrix.layout;
+  const int width = panel_shape.width;
+  const bool pairs_lines = panel_shape.pairs_lines && can_pair_lines(layout.codes);
   const int groups = int(part.groups.size()), outputs = matrix.gated() ? width / 2 : width;
   const int first_panel = part.first_output / outputs, end_output = part.first_output + part.rows;
   const std::size_t panel_bytes = layout.column_bytes(groups) * width;
@@ -275,7 +281,7 @@ void repack_rows(const Matrix& matrix, int width, const BlockRows& part, Work& w
       const ChunkShape shape = layout.chunk(int(own.size()));
       const bool is_block = is_one_block(own);
       for (int output = begin; output < end; ++output) {
-        const Target to{chunk, shape, width, output - panel * outputs + (part.is_up ? outputs : 0)};
+        const Target to{chunk, shape, width, output - panel * outputs + (part.is_up ? outputs : 0), pairs_lines};
         // A panel has more rows than the processor follows, so the next one's are fetched meanwhile, in order.
         fetch(upcoming, source_share), upcoming += source_share;
         fetch(to.place(shape.bytes, shape.bytes), shape.bytes);
@@ -320,9 +326,9 @@ void require_readable(const Matrix& matrix, const BlockRows& part) {
   }
 }
 
-void repack(const Matrix& matrix, int panel_width, const BlockRows& part, Work& work) {
+void repack(const Matrix& matrix, PanelShape panel, const BlockRows& part, Work& work) {
   with_row(part.source, bits_of(matrix.layout->codes),
-           [&]<class Row>() { repack_rows<Row>(matrix, panel_width, part, work); });
+           [&]<class Row>() { repack_rows<Row>(matrix, panel, part, work); });
 }
 
 }  // namespace sooner

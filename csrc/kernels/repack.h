@@ -1,4 +1,4 @@
-// Moves quantised rows into a matrix's panels, bit for bit. Only the panels' width differs between variants.
+// Moves quantised rows into a matrix's panels, bit for bit.
 #pragma once
 
 #include <span>
@@ -32,6 +32,6 @@ struct BlockRows {
 void require_layout(const BlockLayout& layout);
 void require_readable(const Matrix& matrix, const BlockRows& part);
 
-void repack(const Matrix& matrix, int panel_width, const BlockRows& part, Work& work);
+void repack(const Matrix& matrix, PanelShape panel, const BlockRows& part, Work& work);
 
 }  // namespace sooner

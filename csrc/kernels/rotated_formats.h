@@ -28,7 +28,7 @@ SOONER_INLINE Floats halve(Group& group) {
 
 // In assembly, since GCC 12 otherwise copies each sum of a tile this large to another register and back.
 SOONER_INLINE Ints add_byte_products(Ints sum, Ints weights, Ints inputs) {
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(SOONER_VNNI)
   Ints products;
   asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(weights), "v"(inputs));
   return sum;
@@ -38,13 +38,16 @@ SOONER_INLINE Ints add_byte_products(Ints sum, Ints weights, Ints inputs) {
 }
 
 SOONER_INLINE Ints add_short_products(Ints sum, Ints weights, Ints inputs) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+#if defined(SOONER_VNNI)
+  asm(SOONER_VNNI("vpdpwssd") : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
 #elif defined(__AVX2__)
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(weights), "v"(inputs));
   return sum;
+#elif defined(__aarch64__)
+  const auto a = int16x8_t(weights), b = int16x8_t(inputs);
+  return vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #else
   const auto low = [](Ints pair) { return Bits(Ints(Bits(pair) << 16) >> 16); };
   return Ints(Bits(sum) + low(weights) * low(inputs) + Bits(weights >> 16) * Bits(inputs >> 16));
@@ -55,9 +58,10 @@ SOONER_INLINE Ints add_short_products(Ints sum, Ints weights, Ints inputs) {
 template <class Level>
 struct RotatedFormat {
   static constexpr bool kIsBytes = sizeof(Level) == 1, kSumsInHalves = kIsBytes && !ByteDot::kIsWide;
-  static constexpr int kOffset = kIsBytes ? 128 : 0, kGroupLines = kGroup * sizeof(Level) / 4;
+  static constexpr bool kIsPaired = kIsBytes && kPairsLines;
+  static constexpr int kOffset = kIsBytes && !ByteDot::kIsSigned ? 128 : 0, kGroupLines = kGroup * sizeof(Level) / 4;
   static constexpr int kChunkLines = 1 + kChunkGroups * kGroupLines;
-  static constexpr int kTileRows = kLanes == 4 ? 2 : kLanes == 8 ? 5 : ByteDot::kIsWide ? 12 : 8;
+  static constexpr int kTileRows = ByteDot::kIsWide ? (kLanes == 16 ? 12 : 6) : kLanes == 4 ? 2 : kLanes == 8 ? 5 : 8;
 
   static std::size_t panel_bytes(int groups) {
     return sizeof(PanelWords) * (std::size_t(groups) * kGroupLines + divide_up(groups, kChunkGroups));
@@ -88,6 +92,12 @@ struct RotatedFormat {
     else write(to, __builtin_convertvector(levels, Halves));
   }
 
+  template <class Line>
+  SOONER_INLINE static auto* word_at(Line* lines, int line, int column) {
+    using Word = std::remove_extent_t<Line>;
+    return reinterpret_cast<Word*>(lines + 1) + word_place(kIsPaired, line, column);
+  }
+
   // It overwrites `vectors`.
   static void assign_column(PanelWords* lines, int column, Floats* vectors, int groups) {
     spread(vectors, groups);
@@ -98,14 +108,14 @@ struct RotatedFormat {
     }
     write(lines[0] + column, step / float(rotated_inputs(groups)));
     for (int line = 0; line < groups * kGroupLines; ++line) {
-      lines[1 + line][column] = read<std::uint32_t>(levels + line * 4 / sizeof(Level));
+      std::memcpy(word_at(lines, line, column), levels + line * 4 / sizeof(Level), 4);
     }
   }
 
   static void extract_column(const PanelWords* lines, int column, int groups, float* out) {
     Level levels[kChunkGroups * kGroup];
     for (int line = 0; line < groups * kGroupLines; ++line) {
-      write(levels + line * 4 / sizeof(Level), lines[1 + line][column]);
+      std::memcpy(levels + line * 4 / sizeof(Level), word_at(lines, line, column), 4);
     }
     for (int k = 0; k < groups * kGroup; ++k) out[k] = float(Level(levels[k] - kOffset));
     Floats vectors[kChunkGroups * kGroupVectors];
@@ -146,7 +156,8 @@ struct RotatedFormat {
       Ints columns[kPanelVectors];
       SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = read<Ints>(lines[line] + v * kLanes);
       SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Ints input = broadcast_word(inputs[row * kChunkGroups].values + line * 4 / sizeof(Level));
+        const Level* word = inputs[row * kChunkGroups].values + line * 4 / sizeof(Level);
+        const Ints input = kIsBytes ? ByteDot::word(word) : broadcast_word(word);
         SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           dots[row][v] = (kIsBytes ? add_byte_products : add_short_products)(dots[row][v], columns[v], input);
           pin(dots[row][v]);
@@ -162,6 +173,36 @@ struct RotatedFormat {
         dots[row][v] = broadcast_word(&inputs[row * kChunkGroups].start);
       }
     }
+  }
+
+  template <int Rows, class DotAt>
+  SOONER_INLINE static void add_scaled(Floats (*sums)[kPanelVectors], const PanelWords* lines, const Inputs* inputs,
+                                       DotAt dot) {
+    SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
+      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats scales = read<Floats>(lines[0] + v * kLanes) * inputs[row * kChunkGroups].scale;
+        sums[row][v] = multiply_add(to_floats(dot(row, v)), scales, sums[row][v]);
+      }
+    }
+  }
+
+  template <int Rows>
+    requires kIsPaired
+  [[gnu::noinline]] static void multiply_chunk(Floats (*sums)[kPanelVectors], const PanelWords* lines,
+                                               const Inputs* inputs, int groups, Prefetcher& shared) {
+    Prefetcher prefetcher = shared;
+    prefetcher.advance<sizeof(PanelWords)>();
+    PairedDots<Rows> dots([](int) { return Ints{}; });
+    for (int g = 0; g < groups; ++g) {
+      SOONER_UNROLL for (int first = 0; first < kGroupLines; first += 2) {
+        prefetcher.advance<2 * sizeof(PanelWords)>();
+        const PanelWords* pair = lines + 1 + g * kGroupLines + first;
+        dots.add([&](int line, int v) SOONER_INLINE_LAMBDA { return read<Ints>(pair[line] + v * kLanes); },
+                 [&](int row) SOONER_INLINE_LAMBDA { return inputs[g + row * kChunkGroups].values + first * kDepth; });
+      }
+    }
+    add_scaled<Rows>(sums, lines, inputs, [&](int row, int v) SOONER_INLINE_LAMBDA { return dots.at(row, v); });
+    shared = prefetcher;
   }
 
   template <int Rows>
@@ -183,12 +224,7 @@ struct RotatedFormat {
         add_group(dots, lines + 1 + g * kGroupLines, inputs + g, prefetcher);
       }
     }
-    SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
-      SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats scales = read<Floats>(lines[0] + v * kLanes) * inputs[row * kChunkGroups].scale;
-        sums[row][v] = multiply_add(to_floats(dots[row][v]), scales, sums[row][v]);
-      }
-    }
+    add_scaled<Rows>(sums, lines, inputs, [&](int row, int v) SOONER_INLINE_LAMBDA { return dots[row][v]; });
     shared = prefetcher;
   }
 };

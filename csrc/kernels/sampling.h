@@ -129,9 +129,10 @@ Edge find_edge(Values values, float floor, float top, float wanted, float* scrat
     float beyond = above;
     for (int pass = 0; pass < kPassesPerGather && low < high; ++pass) {
       const float middle = larger(low / 2 + high / 2, __builtin_nextafterf(low, high));
-      Floats sum{};
-      for (int i = 0; i < values.count; i += kLanes) sum += values.at(i) >= middle ? load(weights + i) : Floats{};
-      if (const float weight = above + sum_of(sum); weight >= wanted) low = middle;
+      const float upper = sum_over(0, values.count, [&](Floats& sum, int i) SOONER_INLINE_LAMBDA {
+        sum += values.at(i) >= middle ? load(weights + i) : Floats{};
+      });
+      if (const float weight = above + upper; weight >= wanted) low = middle;
       else high = __builtin_nextafterf(middle, low), beyond = weight;
     }
     above = beyond;
@@ -149,12 +150,15 @@ Edge find_edge(Values values, float floor, float top, float wanted, float* scrat
 // The sum of exp(sharpness * (value - top)) over the values at or above `floor`.
 inline float mass_of(Values values, float top, float sharpness, float floor) {
   floor = larger(floor, top - 40.0f / sharpness);  // the rest vanishes in the sum's rounding
-  Floats mass{};
-  for (int i = 0; i < values.count; i += kLanes) {
+  return sum_over(0, values.count, [&](Floats& mass, int i) SOONER_INLINE_LAMBDA {
     const Floats value = values.at(i);
     if (lanes_at_least(value, splat(floor))) mass += value >= floor ? exp((value - top) * sharpness) : Floats{};
-  }
-  return sum_of(mass);
+  });
+}
+
+// The logit of a token that is `share` times as likely as the best.
+inline float logit_of(float share, const Draw& draw, float top) {
+  return share < std::numeric_limits<float>::min() ? -kInfinity : top + draw.temperature * log(splat(share))[0];
 }
 
 inline float top_k_floor(const Draw& draw, float top) {
@@ -187,7 +191,7 @@ inline Cut top_p_cut(const Draw& draw, float top, float floor) {
   const float sharpness = 1.0f / draw.temperature, mass = mass_of(logits, top, sharpness, floor);
   // All tokens below this together weigh less than top-p drops, so they need not be searched.
   const float negligible = smaller((1.0f - draw.top_p) * mass / float(draw.vocabulary), 1.0f);
-  floor = larger(floor, top + draw.temperature * __builtin_logf(negligible));
+  floor = larger(floor, logit_of(negligible, draw, top));
   const auto weigh = [&](Floats values) { return exp((values - top) * sharpness); };
   const Edge edge = find_edge(logits, floor, top, draw.top_p * mass, draw.scratch, weigh);
   Cut cut{edge.value, 0};
@@ -205,7 +209,7 @@ inline Cut apply_filters(const Draw& draw, float top) {
   Cut cut;
   if (draw.top_k > 0 && draw.top_k < draw.vocabulary) cut.raise(top_k_floor(draw, top));
   if (draw.top_p < 1.0f) cut = top_p_cut(draw, top, cut.floor);
-  if (draw.min_p > 0.0f) cut.raise(top + draw.temperature * __builtin_logf(draw.min_p));
+  if (draw.min_p > 0.0f) cut.raise(logit_of(draw.min_p, draw, top));
   return cut;
 }
 
@@ -273,7 +277,7 @@ inline bool rank(const Draw& draw, int count, float sharpness, std::int32_t* tok
   if (draw.temperature != 0.0f) scores = add_noise(draw, top, -3.0f);
   find_largest(scores, count, tokens);
   const float best = scores.data[tokens[0]], mass = mass_of(scores, best, sharpness, -kInfinity);
-  for (int i = 0; i < count; ++i) probs[i] = __builtin_expf((scores.data[tokens[i]] - best) * sharpness) / mass;
+  for (int i = 0; i < count; ++i) probs[i] = exp(splat((scores.data[tokens[i]] - best) * sharpness))[0] / mass;
   return true;
 }
 

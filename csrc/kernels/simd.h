@@ -22,6 +22,7 @@
 #include "kernels.h"
 
 #define SOONER_INLINE [[gnu::always_inline]] inline
+#define SOONER_INLINE_LAMBDA __attribute__((always_inline))
 // A tile's accumulators stay in registers only if every loop over them is unrolled.
 #define SOONER_UNROLL _Pragma("GCC unroll 16")
 
@@ -79,6 +80,35 @@ SOONER_INLINE Ints lane_indices() {
   return indices;
 }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kHasFusedMultiplyAdd = true;
+#else
+constexpr bool kHasFusedMultiplyAdd = false;
+
+// The product is exact in double precision. Rounding the sum twice can only go wrong where the first rounding lands
+// halfway between two floats, and it is then moved a step towards the true sum.
+[[gnu::noinline, gnu::const]] inline Floats fused_in_doubles(Floats a, Floats b, Floats addend) {
+  using Doubles = double __attribute__((vector_size(kLanes * 8)));
+  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  const Doubles wide = __builtin_convertvector(addend, Doubles);
+  Doubles sum = product + wide;
+  using Wide = std::uint64_t __attribute__((vector_size(kLanes * 8)));
+  const Ints is_short = __builtin_convertvector(Wide(sum), Bits) << 4 == 0;
+  std::uint64_t words[kLanes / 2], any = 0;
+  write(words, is_short);
+  for (const std::uint64_t word : words) any |= word;
+  if (any) [[unlikely]] {
+    const Doubles share = sum - product, error = (product - (sum - share)) + (wide - share);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!is_short[lane] || !(error[lane] < 0 || error[lane] > 0)) continue;
+      sum[lane] = Doubles(Wide(sum) + std::uint64_t((error[lane] > 0) == (sum[lane] > 0) ? 1 : -1))[lane];
+    }
+  }
+  return __builtin_convertvector(sum, Floats);
+}
+#endif
+
+// With one rounding, on every processor.
 SOONER_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
@@ -87,7 +117,7 @@ SOONER_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #elif defined(__aarch64__)
   return vfmaq_f32(sum, a, b);
 #else
-  return a * b + sum;
+  return fused_in_doubles(a, b, sum);
 #endif
 }
 
@@ -203,6 +233,25 @@ SOONER_INLINE float largest_of(Floats value) {
   return fold(value, [](Floats a, Floats b) { return larger(a, b); });
 }
 
+// A sum that rounds alike for any width of vector: term i goes to partial sum i % kSumLanes, and those are then halved.
+// `add(sums, i)` adds the vector of terms that begins with term i, which is before `end`.
+constexpr int kSumLanes = 16;
+
+template <class Add>
+SOONER_INLINE float sum_over(int begin, int end, Add add) {
+  constexpr int kVectors = kSumLanes / kLanes;
+  Floats sums[kVectors] = {};
+  for (int i = begin; i < end; i += kSumLanes) {
+    SOONER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if (i + v * kLanes < end) add(sums[v], i + v * kLanes);
+    }
+  }
+  SOONER_UNROLL for (int half = kVectors / 2; half > 0; half /= 2) {
+    SOONER_UNROLL for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+  }
+  return sum_of(sums[0]);
+}
+
 // Calls `body` with `count`, which is from 1 to Most, as a compile-time constant.
 template <int Most, class Body>
 SOONER_INLINE void with_constant(int count, Body body) {
@@ -213,7 +262,7 @@ SOONER_INLINE void with_constant(int count, Body body) {
 // Calls `body` with a value of the type that stores `format`, which is a floating-point one.
 template <class Body>
 SOONER_INLINE void with_element(Format format, Body body) {
-  if (format == Format::bfloat16) body(Bfloat16{});
+  if (format == Format::bfloat16 || format == Format::exact_bfloat16) body(Bfloat16{});
   else if (format == Format::float16) body(Float16{});
   else body(float{});
 }

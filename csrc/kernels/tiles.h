@@ -56,7 +56,7 @@ SOONER_INLINE void with_tile(PanelSums* saved, Prefetcher& shared, Add add) {
 template <class F, int Rows>
 [[gnu::noinline]] void multiply_tile(PanelSums* saved, const typename F::Weights* weights,
                                      const typename F::Inputs* inputs, int groups, Prefetcher& shared) {
-  with_tile<Rows>(saved, shared, [&](auto& sums, Prefetcher& prefetcher) __attribute__((always_inline)) {
+  with_tile<Rows>(saved, shared, [&](auto& sums, Prefetcher& prefetcher) SOONER_INLINE_LAMBDA {
     for (int g = 0; g < groups; ++g) F::accumulate(sums, weights[g], inputs + g, prefetcher);
   });
 }
@@ -65,7 +65,7 @@ template <class F, int Rows>
 [[gnu::noinline]] void multiply_codes(PanelSums* saved, const typename F::Weights* weights, Ints table,
                                       const ChunkScales& scales, const typename F::Inputs* inputs, int groups,
                                       Prefetcher& shared) {
-  with_tile<Rows>(saved, shared, [&](auto& sums, Prefetcher& prefetcher) __attribute__((always_inline)) {
+  with_tile<Rows>(saved, shared, [&](auto& sums, Prefetcher& prefetcher) SOONER_INLINE_LAMBDA {
     for (int g = 0; g < groups; ++g) {
       F::accumulate(sums, weights[g], table, scales.scales + g * F::kParts, inputs + g, prefetcher);
     }

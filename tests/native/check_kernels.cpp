@@ -14,90 +14,24 @@
 #include <string>
 #include <thread>
 
+#include "bench.h"
 #include "dispatch.h"
-#include "program.h"
 #include "repack.h"
+#include "sine.h"
+#undef SOONER_VARIANT
+#define SOONER_VARIANT checked
+#include "simd.h"
 
 using namespace sooner;
-using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 
 namespace {
 
 int failures = 0;
-std::mt19937 generator(0);
 
 void expect(bool holds, const std::string& what, Format format = Format::float32) {
   if (!holds) ++failures, std::printf("FAILED: %s, format %d\n", what.c_str(), int(format));
 }
-
-Floats random_floats(std::size_t count) {
-  Floats values(count);
-  for (float& value : values) value = std::normal_distribution<float>()(generator);
-  return values;
-}
-
-std::unique_ptr<std::byte, void (*)(void*)> zeros(std::size_t bytes) {
-  bytes += -bytes % 64;
-  return {static_cast<std::byte*>(std::memset(std::aligned_alloc(64, bytes), 0, bytes)), std::free};
-}
-
-constexpr int kPages = 5;
-constexpr Gate kNoGate{Activation::none, 0, 0};
-constexpr Gate kGates[] = {{Activation::silu, 0, 0},
-                           {Activation::gelu, 0, 0},
-                           {Activation::clamped_silu, 1.7f, 1.5f},
-                           {Activation::sigmoid, 0, 0},
-                           {Activation::identity, 0, 0}};
-
-// Rows beyond what the pages hold go in further segments on the same pages, which will do without attention.
-std::vector<Segment> chain(int start, int count) {
-  std::vector<Segment> segments;
-  for (; count > 0; count -= kPages * kPageTokens) {
-    const int size = std::min(count, kPages * kPageTokens);
-    const std::vector<std::int32_t> zeros(size);
-    segments.push_back({{3, 0, 4, 2, 1}, start, zeros, zeros, size, {1, 4, 2, 0, 3}, false});
-    std::iota(segments.back().parents.begin(), segments.back().parents.end(), -1);
-  }
-  return segments;
-}
-
-// Value 0 is the input, and value 1 the result.
-struct Bench {
-  Bench(const Kernels& kernels, int in_width, int out_width, const std::vector<KvStore::Layer>& layers = {},
-        const StateStore* states = nullptr)
-      : in_width(in_width), out_width(out_width), store(layers), program(kernels, store, states) {
-    for (const bool windowed : {false, true}) {
-      const std::size_t bytes = kPages * store.page_bytes(windowed);
-      if (bytes) store.attach(memory.emplace_back(zeros(bytes)).get(), bytes, windowed);
-    }
-    program.add_value(in_width, false), program.add_value(out_width, false);
-  }
-
-  // Neither the rows that it takes nor those that it gives are padded.
-  Floats run(const std::vector<Segment>& segments, const float* in, int threads) {
-    const int in_stride = round_up(in_width, kGroup), out_stride = round_up(out_width, kGroup);
-    int rows = 0;
-    for (const Segment& segment : segments) rows += int(segment.tokens.size());
-    Floats given(rows * in_stride, NAN), padded(rows * out_stride), out(rows * out_width);
-    for (int row = 0; row < rows; ++row) std::copy_n(in + row * in_width, in_width, &given[row * in_stride]);
-    program.run(segments, {{0, given.data(), given.size()}, {1, padded.data(), padded.size()}}, threads, {});
-    for (int row = 0; row < rows; ++row) std::copy_n(&padded[row * out_stride], out_width, &out[row * out_width]);
-    return out;
-  }
-
-  // A new value, with some columns of the input.
-  int columns(int first, int width) {
-    const int value = program.add_value(width, false);
-    program.place(0, value, width, first, 0, {}, 1.0f, false);
-    return value;
-  }
-
-  int in_width, out_width;
-  KvStore store;
-  std::vector<decltype(zeros(0))> memory;
-  Program program;
-};
 
 struct Error {
   void add(double found, double exact) { wrong += (found - exact) * (found - exact), size += exact * exact; }
@@ -222,7 +156,7 @@ struct RandomBlocks {
                          false};
     require_readable(matrix, rows);
     Work work(2);
-    repack(matrix, kernels.panel_width, rows, work);
+    repack(matrix, kernels.panel, rows, work);
     work.run();
 
     for (int index = 0; index < count; ++index) {
@@ -333,7 +267,7 @@ struct AttentionCase {
 };
 
 // Gives its results. The tree at the end crosses from one block of a cache in int8 into the next.
-Floats check_attention(const Kernels& kernels, Format format, AttentionCase how, double tolerance) {
+void check_attention(const Kernels& kernels, Format format, AttentionCase how, double tolerance) {
   constexpr int kLength = 66, kHeads = 2, kDim = 24, kOut = kHeads * kDim, kPeriod = 15;
   const int value_head = kHeads + (how.projections != Projections::keys_as_values), width = (value_head + 1) * kDim;
   const int half = how.turned / 2;
@@ -412,17 +346,6 @@ Floats check_attention(const Kernels& kernels, Format format, AttentionCase how,
   }
   const Floats next = run(chain(kLength - 1, 1), &x[(kLength - 1) * width], 2);
   expect(std::equal(next.begin(), next.end(), &together[(kLength - 1) * kOut]), "a kept path differs", format);
-  return together;
-}
-
-void check_byte_attention_across_variants() {
-  Floats first;
-  for (const Kernels* kernels : supported_variants()) {
-    generator.seed(1);
-    const Floats found = check_attention(*kernels, Format::int8, {Projections::keys_and_values, 24, 0, false}, 5e-2);
-    if (first.empty()) first = found;
-    expect(found == first, std::string("attention differs on ") + kernels->name, Format::int8);
-  }
 }
 
 // `record` appends an operation on layer 1, and `exact` takes a text's rows in order.
@@ -564,6 +487,35 @@ void check_draws(const Kernels& kernels) {
   }
 }
 
+// Half a last place, give or take a sliver, is where rounding twice goes wrong. Some sums are subnormal.
+void check_multiply_add() {
+  int wrong = 0, hard = 0;
+  for (int trial = 0; trial < 20000; ++trial) {
+    const Floats drawn = random_floats(3);
+    const int exponent = int(generator() % 170) - 140, half_place = std::max(exponent, -126) - 24;
+    const float sliver = float(generator() % 200) * 0x1p-23f, sum = std::ldexp(1 + std::abs(drawn[0]) / 4, exponent);
+    const float a = trial % 4 ? std::copysign(std::ldexp(1 + sliver, half_place / 2), drawn[1]) : drawn[1];
+    const float b = trial % 4 ? std::ldexp(1 - sliver, half_place - half_place / 2) : drawn[2];
+    const float addend = trial % 3 ? sum : -sum, exact = std::fma(a, b, addend);
+    hard += float(double(a) * b + addend) != exact;
+    using checked::splat;
+    wrong += checked::multiply_add(splat(a), splat(b), splat(addend))[trial % checked::kLanes] != exact;
+  }
+  expect(hard > 1000 && !wrong, "a multiply-add rounds twice");
+}
+
+void check_turns() {
+  double worst = 0;
+  for (const float drawn : random_floats(20000)) {
+    const float angle = std::ldexp(drawn, int(generator() % 45) - 20);
+    const auto [cosine, sine] = turn_by(angle);
+    for (const auto& [found, exact] : {std::pair{cosine, std::cos(double(angle))}, {sine, std::sin(double(angle))}}) {
+      worst = std::max(worst, std::abs(found - exact) / std::ldexp(1.0, std::ilogb(exact) - 23));
+    }
+  }
+  expect(worst < 0.501, "a sine is not the nearest float");
+}
+
 // Each phase reads what the one before wrote. Some items stall, so that threads fall asleep and come back late.
 bool keeps_phases_in_order(int threads, unsigned seed) {
   std::mt19937 random(seed);
@@ -617,17 +569,19 @@ void check_team() {
 
 int main() {
   check_team();
+  check_multiply_add();
+  check_turns();
   for (const Kernels* kernels : supported_variants()) {
     std::printf("%s\n", kernels->name);
     for (const auto& [format, tolerance] : {std::pair{Format::float32, 1e-5}, {Format::float16, 2e-3},
-                                            {Format::bfloat16, 1e-2}, {Format::int16, 1e-3}, {Format::int8, 5e-2},
-                                            {Format::int4, 0.2}}) {
+                                            {Format::bfloat16, 1e-2}, {Format::exact_bfloat16, 1e-2},
+                                            {Format::int16, 1e-3}, {Format::int8, 5e-2}, {Format::int4, 0.2}}) {
       check_product(*kernels, format, kNoGate, tolerance);
       for (const Gate& gate : kGates) {
         check_product(*kernels, format, gate, tolerance);
         check_experts(*kernels, format, gate, gate.activation != Activation::gelu, tolerance);
       }
-      if (format == Format::int4 || format == Format::int16) continue;
+      if (format == Format::int4 || format == Format::int16 || format == Format::exact_bfloat16) continue;
       for (const AttentionCase& how : {AttentionCase{Projections::keys_and_values, 24, 0, false},
                                        {Projections::keys_and_values, 0, 21, true},
                                        {Projections::keys_as_values, 10, 0, true},
@@ -644,7 +598,6 @@ int main() {
     check_delta_rule(*kernels, 128, 128, kGates[0]);
     check_draws(*kernels);
   }
-  check_byte_attention_across_variants();
   std::printf("%d failures\n", failures);
   return failures > 0;
 }

@@ -1,0 +1,5 @@
+foreach(name check_kernels same_logits)
+  add_executable(${name} ${name}.cpp)
+  target_compile_options(${name} PRIVATE -O1 -Wall -Wextra)
+  target_link_libraries(${name} PRIVATE kernels)
+endforeach()
