@@ -1,6 +1,9 @@
 #include "team.h"
 
 #include <pthread.h>
+#if defined(__APPLE__)
+#include <pthread/qos.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -24,7 +27,14 @@ void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // Most cores take no time for `yield`, and the spinning would then hammer the cache line.
+#endif
+}
+
+// Linux moves busy threads there by itself. macOS goes by what a thread says of its work.
+void prefer_performance_cores() {
+#if defined(__APPLE__)
+  pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0);
 #endif
 }
 
@@ -60,6 +70,7 @@ class Team {
     try {
       for (int thread = 1; thread < threads; ++thread) {
         std::thread([this, thread] {
+          prefer_performance_cores();
           while (true) wait(thread, help(thread));
         }).detach();
       }

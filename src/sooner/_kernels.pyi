@@ -19,10 +19,11 @@ _Gate = tuple[Activation, float, float]
 class Format(enum.Enum):
     float32 = 0
     bfloat16 = 1
-    float16 = 2
-    int8 = 3
-    int4 = 4
-    int16 = 5
+    exact_bfloat16 = 2
+    float16 = 3
+    int8 = 4
+    int4 = 5
+    int16 = 6
 
 class Codes(enum.Enum):
     bits4 = 0

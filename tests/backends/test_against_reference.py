@@ -109,8 +109,7 @@ def test_rotated_formats_bear_outliers_and_give_the_same_bits_on_every_variant(m
         assert relative_error(product[:28], rows[:28] @ weight.T) < error
         assert not product[28].any()
         assert torch.equal(kept, round_weights(weight, dtype)[:, :width])
-    results.pop("portable")  # On x86 it has no fused multiply-add.
-    assert len({product.numpy().tobytes() for product, _ in results.values()}) <= 1
+    assert len({product.numpy().tobytes() for product, _ in results.values()}) == 1
 
 
 def test_the_environment_forces_the_variant(variant):

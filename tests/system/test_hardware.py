@@ -20,6 +20,8 @@ def machine(tmp_path, monkeypatch):
 
     write({f"cpus/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
     monkeypatch.setattr(hardware, "CPUS", tmp_path / "cpus")
+    monkeypatch.setattr(hardware, "INTEL_EFFICIENCY_CPUS", tmp_path / "atoms")
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16), raising=False)
@@ -33,6 +35,10 @@ def version_1_quota(quota):
     return {"own": "3:cpu,cpuacct:/job", f"{group}/cpu.cfs_quota_us": quota, f"{group}/cpu.cfs_period_us": 100000}
 
 
+def capacities(*ratings):
+    return {f"cpus/cpu{cpu}/cpu_capacity": ratings[cpu % 8] for cpu in range(16)}
+
+
 @pytest.mark.parametrize(
     ("files", "cores"),
     [
@@ -43,6 +49,13 @@ def version_1_quota(quota):
         ({"own": "0::/pod/job", "pod/cpu.max": "300000 100000", "pod/job/cpu.max": "600000 100000"}, 3),
         (version_1_quota(400000), 4),
         (version_1_quota(-1), 8),
+        ({"atoms": "4-7,12-15"}, 4),
+        ({"atoms": "7,15"}, 7),
+        ({"atoms": "2-7,10-15"}, 8),
+        ({"atoms": ""}, 8),
+        ({"atoms": "4-7,12-15", "own": "0::/", "cpu.max": "300000 100000"}, 3),
+        (capacities(1024, 1024, 1024, 1024, 459, 459, 459, 459), 4),
+        (capacities(1024, 870, 870, 870, 870, 280, 280, 280), 5),
     ],
 )
 def test_cores(machine, files, cores):
@@ -53,6 +66,24 @@ def test_cores(machine, files, cores):
 def test_affinity_counts_sibling_threads_once(machine, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 8, 1})
     assert hardware.physical_cores() == 2
+
+
+def test_a_process_that_is_kept_to_efficiency_cores_uses_them(machine, monkeypatch):
+    machine({"atoms": "4-7"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {4, 5, 6})
+    assert hardware.physical_cores() == 3
+
+
+@pytest.mark.parametrize(
+    ("levels", "cores"), [({"Performance": 4, "Efficiency": 6}, 4), ({"Super": 6, "Performance": 12}, 18)]
+)
+def test_apples_cores(machine, monkeypatch, levels, cores):
+    lines = [f"hw.physicalcpu: {sum(levels.values())}", "hw.optional.arm.FEAT_I8MM: 1"]
+    for level, (name, count) in enumerate(levels.items()):
+        lines += [f"hw.perflevel{level}.physicalcpu: {count}", f"hw.perflevel{level}.name: {name}"]
+    monkeypatch.setattr(hardware.sys, "platform", "darwin")
+    monkeypatch.setattr(hardware.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="\n".join(lines)))
+    assert hardware.physical_cores() == cores
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ class MatrixSpec:
     """If set, it holds a gate's rows and then as many of its partner's."""
     experts: int = 1
     """How many matrices of this shape it holds, one after another."""
+    is_exact: bool = False
+    """Whether bfloat16 weights must give the same bits on every CPU, as all others do, even where that is slower."""
 
     @property
     def gated(self) -> bool:

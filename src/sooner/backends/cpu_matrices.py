@@ -60,7 +60,9 @@ class Packer:
 
     def _empty(self, spec: MatrixSpec, bias: torch.Tensor | None) -> _kernels.Matrix:
         assert not isinstance(spec.dtype, MixedFormat)
-        matrix = self._matrix(spec, _layout(spec.dtype) if isinstance(spec.dtype, BlockFormat) else FORMATS[spec.dtype])
+        format = _layout(spec.dtype) if isinstance(spec.dtype, BlockFormat) else FORMATS[spec.dtype]
+        is_exact = spec.is_exact and spec.dtype == torch.bfloat16
+        matrix = self._matrix(spec, _kernels.Format.exact_bfloat16 if is_exact else format)
         matrix.attach(self._arena.take(matrix.bytes), [] if bias is None else bias.flatten().tolist())
         return matrix
 

@@ -1,6 +1,8 @@
 """Shows that speculation leaves the text alone, and measures which guesses pass."""
 
+import hashlib
 import itertools
+import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +15,7 @@ from sooner.sampling.params import SamplingParams
 Job = tuple[list[int], SamplingParams]
 
 _SALTS = itertools.count()
+_FINGERPRINTED = "Once upon a time, in 1843, a clerk wrote: f(x) = x + 1. And then"
 
 
 @dataclass
@@ -49,6 +52,17 @@ def run_jobs(engine: Engine, jobs: Sequence[Job], acceptance: Acceptance, *, tog
     if error := next((reply.error for reply in replies if reply.error), None):
         raise RequestError(error)
     return replies
+
+
+def fingerprint(engine: Engine) -> str:
+    """Of one sampled answer's tokens and logprobs. It takes no chat template, which may write the date."""
+    params = SamplingParams(
+        temperature=0.8, top_p=0.95, seed=1, max_tokens=16, ignore_eos=True, logprobs=5, speculate=False
+    )
+    [reply] = run_jobs(engine, [(engine.tokenizer.encode(_FINGERPRINTED)[:24], params)], Acceptance(), together=False)
+    scores = [(token, score.logprob) for position in reply.logprobs or () for token, score in position.items()]
+    digest = hashlib.sha256(b"".join(struct.pack("<id", *score) for score in scores))
+    return digest.digest()[:8].hex("-", 2)
 
 
 def first_difference(plain: Reply, other: Reply) -> str | None:

@@ -61,6 +61,7 @@ def check(
         is_same, acceptance = _compare(assembly.engine, prompts, has_template and not raw, max_tokens)
         _show_acceptance(assembly.engine.speculator.ensemble.names, acceptance)
         learned = _learned_drafters(assembly)
+        _show_fingerprint(assembly)
     from sooner.bench.diagnosis import Diagnosis
 
     diagnosis = Diagnosis(model, engine, prompts, max_tokens, has_template, has_template and not raw)
@@ -132,6 +133,17 @@ def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
     lines = ["", "Steps in which a drafter's guess passed, of those in which it had one at that depth:"]
     lines += [row[0].ljust(width) + "".join(cell.rjust(13) for cell in row[1:]) for row in rows]
     terminal.write("".join(f"{line}\n" for line in lines))
+
+
+def _show_fingerprint(assembly: "Assembly") -> None:
+    from sooner.bench.check import fingerprint
+
+    scope = (
+        "Every CPU gives this one, with the same model, options and release of Sooner."
+        if assembly.is_same_on_every_cpu
+        else "Another machine may give another. With --device cpu --weights int8, a native model's is the same on all."
+    )
+    terminal.write(f"\nFingerprint: {fingerprint(assembly.engine)}\n{scope}\n")
 
 
 def _learned_drafters(assembly: "Assembly") -> list[tuple[str, "ModelChoice", "LearnedConfig | None"]]:

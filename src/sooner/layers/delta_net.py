@@ -2,6 +2,7 @@
 
 import torch
 
+from sooner.arithmetic import each, exp
 from sooner.backends.base import Convolution, ConvolutionShape, DeltaRule, DeltaShape, Gate, Norm, Value
 from sooner.layers.builder import Builder, head_rows, shifted
 from sooner.layers.forward import Forward
@@ -31,7 +32,7 @@ class DeltaNet(AddingBranch):
         self.convolution = Convolution(b.state(ConvolutionShape(len(weights), taps)), weights, activates=True)
         state = b.state(shape._replace(key_heads=len(key_heads), value_heads=len(value_heads)))
         norm = Norm(b.tensor("norm.weight", shape.value_dim), b.norm_epsilon)  # Its weights have no offset.
-        self.rule = DeltaRule(state, per_head("A_log").exp(), per_head("dt_bias"), norm, gate)
+        self.rule = DeltaRule(state, each(exp, per_head("A_log")), per_head("dt_bias"), norm, gate)
 
     def __call__(self, forward: Forward[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
         ops = forward.ops

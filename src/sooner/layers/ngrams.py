@@ -1,5 +1,7 @@
 """Rows of a table for the last few tokens, gated into the residual streams."""
 
+import math
+
 import torch
 
 from sooner.backends.base import Convolution, ConvolutionShape, Value
@@ -19,7 +21,7 @@ class NgramInput:
         self._streams, self._width, channels = streams, table.width, streams * b.hidden_size
         self._keys = b.matrix({"key_proj": channels}, table.width)
         self._value = b.matrix({"value_proj": b.hidden_size}, table.width)
-        self._key_norm = stream_norm(b, "norm_key", streams, b.hidden_size**-0.5)
+        self._key_norm = stream_norm(b, "norm_key", streams, 1 / math.sqrt(b.hidden_size))
         self._query_norm, self._value_norm = (stream_norm(b, name, streams) for name in ("norm_query", "norm_conv"))
         weights = torch.zeros(channels, (taps - 1) * table.longest + 1)  # Its taps lie an n-gram apart.
         weights[:, :: table.longest] = b.tensor("conv1d.weight", channels, 1, taps)[:, 0]

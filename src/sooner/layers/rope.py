@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sooner.arithmetic import each, exp, log
 from sooner.backends.base import Rope
 from sooner.checks import check_integer, check_number
 from sooner.errors import OptionError
@@ -32,7 +33,8 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int, *, m
 
     # Proportional RoPE pairs the dimensions of the whole head, and leaves its slowest waves still.
     width = head_dim if kind == "proportional" else turned
-    periods = theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    growth = log(torch.tensor(theta, dtype=torch.float32).item())
+    periods = each(lambda share: exp(share * growth), torch.arange(0, width, 2, dtype=torch.float32) / width)
     if "frequency_divisors" in options:  # GGUF's way to state Llama 3's scaling, and Gemma 4's still waves
         periods = periods * _listed(options, "frequency_divisors", len(periods))
     scale = 1.0
@@ -107,7 +109,7 @@ def _longrope(periods: torch.Tensor, factor: float, options: Mapping[str, Any]) 
         return tuple((1.0 / (_listed(options, name, len(periods)) * periods)).tolist())
 
     short_length = check_integer("original_max_position_embeddings", options["original_max_position_embeddings"], 2)
-    scale = _positive(options, "attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(short_length)))
+    scale = _positive(options, "attention_factor", math.sqrt(1 + log(max(factor, 1)) / log(short_length)))
     return Rope(frequencies("short_factor"), scale, short_length, frequencies("long_factor"))
 
 
@@ -127,7 +129,7 @@ def _yarn(periods: torch.Tensor, theta: float, factor: float, options: Mapping[s
     head_dim = 2 * len(periods)
     context = _positive(options, "original_max_position_embeddings")
     first, last = (
-        head_dim * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(theta))
+        head_dim * log(context / (turns * 2 * math.pi)) / (2 * log(theta))
         for turns in (_positive(options, "beta_fast", 32), _positive(options, "beta_slow", 1))
     )
     if options.get("truncate", True):
@@ -140,7 +142,7 @@ def _yarn(periods: torch.Tensor, theta: float, factor: float, options: Mapping[s
 
 def _yarn_scale(factor: float, options: Mapping[str, Any]) -> float:
     def magnitude(weight: float) -> float:
-        return 0.1 * weight * math.log(max(factor, 1)) + 1.0
+        return 0.1 * weight * log(max(factor, 1)) + 1.0
 
     if options.get("mscale") and options.get("mscale_all_dim"):
         return magnitude(_positive(options, "mscale")) / magnitude(_positive(options, "mscale_all_dim"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from sooner.backends.cpu import CpuBackend
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, PagePool
 from sooner.cache.paging import Paging
@@ -51,6 +52,7 @@ class Assembly:
     store: DraftStore | None
     learned: Sequence[ModelChoice] = ()
     """The learned drafters that run, whether named or found."""
+    is_same_on_every_cpu: bool = False
 
     def close(self) -> None:
         try:
@@ -173,7 +175,8 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     )
     if store:
         store.save_periodically()
-    return Assembly(engine, SamplingParams(**target.defaults.sampling), settings, store, learned)
+    is_exact = isinstance(loaded.backend, CpuBackend) and bool(loaded.layout and loaded.layout.is_exact)
+    return Assembly(engine, SamplingParams(**target.defaults.sampling), settings, store, learned, is_exact)
 
 
 def allocate(model: Model, pools: budget.Pools, ahead: int, most_guesses: int) -> Paging:

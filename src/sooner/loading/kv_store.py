@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import platform
 from functools import cache
 from pathlib import Path
 
@@ -51,8 +50,8 @@ def open_store(folder: Folder, loaded: Loaded, paging: Paging, threads: int) -> 
         "settings": layout.config.settings,
         "formats": (layout.weights, layout.kv_cache_dtype, layout.shard.size),
         "kernels": (loaded.backend.description, _build()),
-        # They work out RoPE's angles and convert weights, in ways that depend on the processor.
-        "libraries": (torch.__version__, np.__version__, platform.libc_ver(), hardware.processor_name()),
+        # The libraries convert weights, and processors may round their bfloat16 products differently.
+        "libraries": (torch.__version__, np.__version__, hardware.processor_name()),
     }
     pages, side = decoder.memory(has_window_pool=isinstance(paging, WindowPaging))
     return DiskStore(folder, json.dumps(identity, sort_keys=True, default=str), paging, pages, side, threads)
@@ -62,6 +61,7 @@ def open_store(folder: Folder, loaded: Loaded, paging: Paging, threads: int) -> 
 def _build() -> str:
     """Of the code itself, since nobody could be trusted to count each change of a rounding."""
     root, digest = Path(__file__).parents[1], hashlib.sha256(kernels_file().read_bytes())
-    for path in sorted(path for name in _ARITHMETIC_PACKAGES for path in (root / name).rglob("*.py")):
+    packages = (path for name in _ARITHMETIC_PACKAGES for path in (root / name).rglob("*.py"))
+    for path in sorted([root / "arithmetic.py", *packages]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from sooner.backends.base import Backend, Matrix
-from sooner.backends.block_formats import Band, MixedFormat
+from sooner.backends.block_formats import Band, MatrixFormat, MixedFormat
 from sooner.backends.blocks import dequantised
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
@@ -70,11 +70,16 @@ class DecoderLayout:
         """Those that take a hundredth of the memory or more, from the commonest."""
         sizes: defaultdict[str, float] = defaultdict(float)
         for wanted, size in self._sizes.items():
-            format = self.reader.spec(wanted).dtype
-            bands = format.bands if isinstance(format, MixedFormat) else (Band(1, format),)
+            bands = _bands(self.reader.spec(wanted).dtype)
             for rows, own in bands:
                 sizes[str(own).removeprefix("torch.")] += size * rows / sum(band.rows for band in bands)
         return "+".join(name for name in sorted(sizes, key=lambda name: -sizes[name]) if sizes[name] > self.bytes / 100)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every CPU's kernels give the same logits."""
+        loose = (spec.dtype for spec in map(self.reader.spec, self._sizes) if not spec.is_exact)
+        return all(band.format != torch.bfloat16 for format in loose for band in _bands(format))
 
     @property
     def step_bytes(self) -> float:
@@ -151,6 +156,10 @@ class DecoderLayout:
 
         is_copy = all(torch.equal(read(embedding, first), read(head, first)) for first in tokens[::_COMPARED_ROWS])
         return architecture.with_settings(tie_word_embeddings=is_copy)
+
+
+def _bands(format: MatrixFormat) -> tuple[Band, ...]:
+    return format.bands if isinstance(format, MixedFormat) else (Band(1, format),)
 
 
 class _NormsAlone:

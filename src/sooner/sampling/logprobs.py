@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import torch
 
+from sooner.arithmetic import log
 from sooner.replies import Logprob, Logprobs
 from sooner.sampling.sampler import Draw, Logits, Sampler, on_host
 
@@ -110,7 +111,7 @@ def score_tokens(
     scored = []
     for row, token, (likeliest, probs) in zip(rows, tokens, ranked, strict=True):
         values, listed = host[row], [token, *likeliest[:count]]
-        offset = math.log(probs[0]) - float(values[likeliest[0]]) if likeliest else math.nan
+        offset = log(probs[0]) - float(values[likeliest[0]]) if likeliest else math.nan
         if token in likeliest:
             ahead = likeliest.index(token)
         else:

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,14 +13,23 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
+INTEL_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
+_MOST_IDLE = 2
+"""Efficiency cores for each performance core."""
+_EFFICIENCY_CAPACITY = 0.6 * 1024
+"""Linux rates a machine's fastest core at 1024."""
 
 
 def physical_cores() -> int:
-    """Cores, not hardware threads: a second thread on a core only competes for its arithmetic and its cache."""
+    """Cores, not hardware threads: a second thread on a core only competes for its arithmetic and its cache.
+
+    A step waits for its slowest thread, so efficiency cores count only where they are most of the machine.
+    """
     try:
-        cores = len({(CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in os.sched_getaffinity(0)})
-    except (AttributeError, OSError):
-        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        fast, slow = _apple_cores() if sys.platform == "darwin" else _linux_cores()
+    except (AttributeError, OSError, ValueError):
+        fast, slow = psutil.cpu_count(logical=False) or os.cpu_count() or 1, 0
+    cores = fast + slow if slow > _MOST_IDLE * fast else fast
     for folder in _cgroup_folders("cpu"):
         limit = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if limit and limit[0] > 0:
@@ -28,6 +39,8 @@ def physical_cores() -> int:
 
 def processor_name() -> str:
     with contextlib.suppress(OSError):
+        if sys.platform == "darwin":
+            return _sysctl("machdep.cpu").get("machdep.cpu.brand_string", platform.machine())
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
@@ -45,6 +58,34 @@ def available_memory() -> int:
         if address_space != psutil.RLIM_INFINITY:
             available = min(available, address_space - psutil.Process().memory_info().vms)
     return max(available, 0)
+
+
+def _linux_cores() -> tuple[int, int]:
+    """The performance and the efficiency cores that this process may use."""
+    efficient: set[int] = set()
+    with contextlib.suppress(OSError, ValueError):
+        for span in INTEL_EFFICIENCY_CPUS.read_text().split(","):
+            ends = [int(end) for end in span.split("-")]
+            efficient.update(range(ends[0], ends[-1] + 1))
+    is_slow = {
+        (CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text(): cpu in efficient
+        or any(capacity < _EFFICIENCY_CAPACITY for capacity in _numbers(CPUS / f"cpu{cpu}/cpu_capacity"))
+        for cpu in os.sched_getaffinity(0)
+    }
+    return len(is_slow) - sum(is_slow.values()), sum(is_slow.values())
+
+
+def _apple_cores() -> tuple[int, int]:
+    """A chip may have two levels of performance cores, so only their names tell."""
+    values = _sysctl("hw")
+    levels = [key.removesuffix("name") for key, name in values.items() if name == "Efficiency"]
+    slow = sum(int(values[f"{level}physicalcpu"]) for level in levels)
+    return int(values.get("hw.physicalcpu", "")) - slow, slow
+
+
+def _sysctl(prefix: str) -> dict[str, str]:
+    lines = subprocess.run(["/usr/sbin/sysctl", prefix], capture_output=True, text=True).stdout.splitlines()
+    return {key: value for key, _, value in (line.partition(": ") for line in lines)}
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -29,6 +29,7 @@ class Checkpoint(ABC):
 
     kv_type = torch.float16
     """Of the keys, values and hidden states that are kept beside quantised weights."""
+    is_quantised = False
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -1,7 +1,7 @@
 """Finds what layers ask for in a checkpoint, however it is stored there, and hands it to a back end."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -45,6 +45,11 @@ class WeightReader:
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any of the model is, as stored or once it is loaded."""
+        return self._format in BITS or self.checkpoint.is_quantised
+
     def with_format(self, weights: str) -> "WeightReader":
         return WeightReader(self.checkpoint, weights, self._renames)
 
@@ -67,7 +72,8 @@ class WeightReader:
         is_quantised = any(isinstance(format, BlockFormat) for _, format in pieces)
         # A router's error changes a token's experts, and no later layer evens out the head's. Both are small.
         if self._format is None or (self._format in BITS and (is_quantised or wanted.role == "router")):
-            return wanted.spec(_joint_format(wanted, pieces) if is_quantised else pieces[0].format)
+            format = _joint_format(wanted, pieces) if is_quantised else pieces[0].format
+            return replace(wanted.spec(format), is_exact=self._is_exact(wanted))
         return wanted.spec(torch.int8 if wanted.role == "head" and self._format == INT4 else self._format)
 
     def kv_type(self, wanted: WantedMatrix) -> torch.dtype:
@@ -135,6 +141,10 @@ class WeightReader:
             pieces = self._pieces(wanted)
             self._known_bands[wanted] = [Band(len(one.rows), self.checkpoint.dtype(one.weight)) for one in pieces]
         return self._known_bands[wanted]
+
+    def _is_exact(self, wanted: WantedMatrix) -> bool:
+        """A quantised model's text is the same on every CPU. But safetensors may leave much of the body in bfloat16."""
+        return self.is_quantised and (wanted.role != "body" or self.checkpoint.folder.is_file())
 
     def _is_quantised(self, name: str) -> bool:
         return name in self and isinstance(self.checkpoint.dtype(self.stored_name(name)), BlockFormat)

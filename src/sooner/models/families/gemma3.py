@@ -1,5 +1,6 @@
 """Gemma 3: norms around each branch that multiply by 1 + w, and five layers with a window for each without."""
 
+import math
 from dataclasses import replace
 
 from sooner.layers.attention import Attention
@@ -46,7 +47,7 @@ def build(c: Config, b: Builder) -> Transformer:
     c.refuse("use_bidirectional_attention")
     c.refuse("attn_logit_softcapping")
     cap = c.get("final_logit_softcapping") and c.number("final_logit_softcapping")
-    return Transformer(c, replace(b, norm_offset=1), layer, embedding_factor=c.hidden_size**0.5, logit_cap=cap)
+    return Transformer(c, replace(b, norm_offset=1), layer, embedding_factor=math.sqrt(c.hidden_size), logit_cap=cap)
 
 
 def layer(c: Config, b: Builder, index: int) -> list[Step]:
@@ -60,6 +61,6 @@ def layer(c: Config, b: Builder, index: int) -> list[Step]:
         c.window(kind),
         bias=c.flag("attention_bias"),
         qk_norm=True,
-        scale=c.number("query_pre_attn_scalar") ** -0.5,
+        scale=1 / math.sqrt(c.number("query_pre_attn_scalar")),
     )
     return sandwich_norm(b, attention, Mlp(b / "mlp", c.intermediate_size, c.gate("hidden_activation")))

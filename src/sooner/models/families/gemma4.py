@@ -4,6 +4,7 @@ The small models share the keys and values of their last layers, and give each l
 runs experts beside each MLP.
 """
 
+import math
 from dataclasses import replace
 
 from sooner.backends.base import Norm, Value
@@ -71,7 +72,7 @@ def build(c: Config, b: Builder) -> Transformer:
         return [*steps, Scale(float(b.tensor("layer_scalar", 1)))]
 
     cap = c.get("final_logit_softcapping") and c.number("final_logit_softcapping")
-    return Transformer(c, b, layer, embedding_factor=c.hidden_size**0.5, after_embedding=inputs, logit_cap=cap)
+    return Transformer(c, b, layer, embedding_factor=math.sqrt(c.hidden_size), after_embedding=inputs, logit_cap=cap)
 
 
 def layer_kind(c: Config, index: int) -> str:
@@ -114,7 +115,7 @@ class ExpertsBeside:
 
     def __init__(self, c: Config, b: Builder, mlp: Mlp) -> None:
         mixture = c.mixture("num_experts", "top_k_experts", "moe_intermediate_size")
-        norm = Norm(b.tensor("router.scale", c.hidden_size) / c.hidden_size**0.5, c.norm_eps)
+        norm = Norm(b.tensor("router.scale", c.hidden_size) / math.sqrt(c.hidden_size), c.norm_eps)
         scales = b.tensor("router.per_expert_scale", mixture.experts)
         gate = c.gate("hidden_activation")
         self.mlp, self.experts = mlp, Experts(b, mixture, gate, router="router.proj", router_norm=norm, scales=scales)
@@ -131,9 +132,9 @@ class LayerInputs:
 
     def __init__(self, c: Config, b: Builder) -> None:
         c.refuse("vocab_size_per_layer_input", unless=(c.vocab_size,))
-        self.width, self.factor = c.size("hidden_size_per_layer_input"), c.hidden_size**-0.5
+        self.width, self.factor = c.size("hidden_size_per_layer_input"), 1 / math.sqrt(c.hidden_size)
         total = c.num_layers * self.width
-        self.table = Embedding(b, "embed_tokens_per_layer", c.vocab_size, width=total, factor=self.width**0.5)
+        self.table = Embedding(b, "embed_tokens_per_layer", c.vocab_size, width=total, factor=math.sqrt(self.width))
         self.projection = b.matrix({"per_layer_model_projection": total})
         self.norm = b.norm("per_layer_projection_norm", self.width)
 
@@ -144,7 +145,7 @@ class LayerInputs:
     def of_layer(self, forward: Forward[Value], index: int) -> Value:
         ops, first = forward.ops, index * self.width
         row, projected = (ops.columns(forward.shared(key), first, self.width) for key in ("looked up", "projected"))
-        return ops.scale(ops.add(row, projected, self.norm), 2**-0.5)
+        return ops.scale(ops.add(row, projected, self.norm), 1 / math.sqrt(2))
 
 
 class LayerInput:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from sooner.arithmetic import log
 from sooner.checks import check_number
 from sooner.layers.attention import Attention
 from sooner.layers.builder import Builder
@@ -43,7 +44,9 @@ def build(c: Config, b: Builder) -> Transformer:
     stored = Config(stored_rope(c.settings))
     growth = check_number("llama_4_scaling_beta", stored.get("llama_4_scaling_beta"), 0)
     period = stored.size("original_max_position_embeddings")
-    scales = [(1 + growth * math.log1p(passed)) / c.heads.size**0.5 for passed in range(c.max_positions // period + 1)]
+    scales = [
+        (1 + growth * log(1 + passed)) / math.sqrt(c.heads.size) for passed in range(c.max_positions // period + 1)
+    ]
 
     def layer(c: Config, b: Builder, index: int) -> list[Step]:
         attention = Attention(b / "self_attn", c.heads, c.rope(), c.window(), scale=scales, scale_period=period)

@@ -24,8 +24,8 @@ _SAMPLED_BYTES = 4096
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, model: GgufModel | None = None) -> None:
         super().__init__(path)
-        self._header, settings, self._names, self._views = model or read_model(path)
-        self.kv_type = safe_kv_type(torch.float16, settings)
+        self._header, settings, self._names, self._views = model = model or read_model(path)
+        self.kv_type, self.is_quantised = safe_kv_type(torch.float16, settings), model.is_quantised
         with ExitStack() as opened:
             self._files = {file: self._open_file(file, opened) for file in self._header.files}
             self._opened = opened.pop_all()

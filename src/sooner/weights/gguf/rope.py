@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from sooner.arithmetic import log
 from sooner.errors import OptionError
 from sooner.weights.gguf.keys import Keys
 
@@ -44,7 +45,7 @@ def _read_yarn(keys: Keys, factor: float, gain: float) -> dict[str, Any]:
         return keys.number(*(_SCALING + spelling for spelling in spellings), default=default) or default
 
     def magnitude(weight: float) -> float:
-        return 0.1 * weight * math.log(max(factor, 1)) + 1
+        return 0.1 * weight * log(max(factor, 1)) + 1
 
     for neutral in ("yarn_ext_factor", "extrapolation_factor", "mscale"):
         keys.expect(_SCALING + neutral, 1)

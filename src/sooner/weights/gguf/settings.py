@@ -1,5 +1,6 @@
 """From each architecture's metadata to its config.json. Where a key has a second spelling, that is Ollama's."""
 
+import math
 from typing import Any
 
 from sooner.weights.gguf.keys import Keys
@@ -81,7 +82,7 @@ def granite(keys: Keys) -> Settings:
     has_experts = keys.count("expert_count")
     settings = _uniform(keys, "granitemoe") | _experts(keys) if has_experts else _uniform(keys, "granite")
     return settings | {
-        "attention_multiplier": keys.number("attention.scale", default=0) or settings["head_dim"] ** -0.5,
+        "attention_multiplier": keys.number("attention.scale", default=0) or 1 / math.sqrt(settings["head_dim"]),
         "embedding_multiplier": keys.number("embedding_scale", default=0) or 1,
         "residual_multiplier": keys.number("residual_scale", default=0) or 1,
         "logits_scaling": keys.number("logit_scale", default=0) or 1,

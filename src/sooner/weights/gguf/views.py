@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sooner.arithmetic import each, log
 from sooner.errors import OptionError
 from sooner.weights.gguf import rope
 from sooner.weights.gguf.architectures import NGRAM_TABLE, Dialect
@@ -144,7 +145,7 @@ def _undo(name: str, view: View, dialect: Dialect, settings: Mapping[str, Any]) 
     if name.endswith(("conv1d.weight", "conv.conv.weight")) and len(view.shape) == 2:
         view = view._replace(shape=(view.shape[0], 1, view.shape[1]))
     if name.endswith("A_log"):
-        view = view._replace(restore=lambda stored: stored.neg().log())
+        view = view._replace(restore=lambda stored: each(log, -stored))
     keys, values = settings.get("linear_num_key_heads", 0), settings.get("linear_num_value_heads", 0)
     if keys == values:
         return view

@@ -20,7 +20,7 @@ class AdaptedCheckpoint(Checkpoint):
     def __init__(self, base: WeightReader, contents: Contents, *, is_tied: bool) -> None:
         super().__init__(base.checkpoint.folder)
         self._base, self._contents, self.kv_type = base.checkpoint, contents, base.checkpoint.kv_type
-        self.stamps = self._base.stamps + contents.files.stamps
+        self.stamps, self.is_quantised = self._base.stamps + contents.files.stamps, self._base.is_quantised
         replaced: dict[str, tuple[Checkpoint, str]] = {
             name: (contents.files, key) for name, key in contents.replaced.items()
         }

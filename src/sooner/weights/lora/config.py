@@ -1,5 +1,6 @@
 """An adapter_config.json. A setting that would change the answers and is not honoured is refused by name."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,7 +40,8 @@ class LoraConfig:
 
     def scale(self, module: str) -> float:
         alpha = self._patterned("alpha_pattern", module, self._stored.get("lora_alpha", 8))
-        return float(alpha / self.rank(module) ** (0.5 if self._stored.get("use_rslora") else 1))
+        rank = self.rank(module)
+        return float(alpha / (math.sqrt(rank) if self._stored.get("use_rslora") else rank))
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{end}") for end in self._stored.get("target_parameters") or ())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
+from sooner import arithmetic
 from sooner.backends.base import Backend, Matrix, MatrixSpec
 from sooner.backends.quantise import BITS
 from sooner.weights.compound import Apart
@@ -78,9 +79,9 @@ class AdaptedLoader:
             while done < len(change.rows):
                 run = next(runs).float()
                 own, done = slice(done, done + len(run)), done + len(run)
-                run = torch.addmm(run, factors[0][own], factors[1]) if factors else run
+                run = run + arithmetic.product(factors[0][own], factors[1].T) if factors else run
                 lengths = None if magnitudes is None else change.of_rows(magnitudes)[own]
-                yield run, torch.ones(len(run)) if lengths is None else lengths / run.norm(dim=1)
+                yield run, torch.ones(len(run)) if lengths is None else lengths / arithmetic.lengths(run)
 
     def _merged(self, wanted: WantedMatrix, changes: Sequence[Change]) -> Iterator[torch.Tensor]:
         kept = wanted.kept_inputs
@@ -100,7 +101,8 @@ class AdaptedLoader:
     def _small(
         self, wanted: WantedMatrix, weights: torch.Tensor, zero_rows: int = 0, bias: torch.Tensor | None = None
     ) -> Matrix:
-        spec = MatrixSpec(len(weights) + zero_rows, weights.shape[1], self.reader.kv_type(wanted))
+        dtype, is_exact = self.reader.kv_type(wanted), self.reader.is_quantised
+        spec = MatrixSpec(len(weights) + zero_rows, weights.shape[1], dtype, is_exact=is_exact)
         return self.backend.load_matrix(spec, [functional.pad(weights, (0, 0, 0, zero_rows))], bias)
 
 

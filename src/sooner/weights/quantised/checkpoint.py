@@ -52,7 +52,7 @@ class QuantisedCheckpoint(Checkpoint):
         hidden = {codes for codes, _ in self._codes.values()}
         hidden.update(name for name in files.names if (found := _COMPANION.fullmatch(name)) and found[1] in owners)
         kept = (name for name in files.names if name not in hidden and not _OF_ACTIVATIONS.fullmatch(name))
-        self._names = dict.fromkeys([*kept, *self._codes])
+        self._names, self.is_quantised = dict.fromkeys([*kept, *self._codes]), bool(self._codes)
 
     @property
     def names(self) -> Collection[str]:
