@@ -142,16 +142,18 @@ def _walk(
                 inputs, own_rates, keys, values, is_key, is_value, ALL_KEYS, HEADS
             )
 
-            key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-            query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * query_scale
-            step += step_bias
-            decay = tl.exp(-decay_rate * tl.where(step < 20.0, tl.log(1.0 + tl.exp(step)), step))
             if (flags & walks.RESTARTS) != 0:
                 tl.debug_barrier()
                 state = tl.load(own + cells, mask=is_cell, other=0.0)
-            change = (value - decay * tl.sum(state * key[None, :], 1)) * (1.0 / (1.0 + tl.exp(-strength)))
-            # From the state before the token, which a leaf then need not change.
-            result = decay * tl.sum(state * query[None, :], 1) + tl.sum(query * key) * change
+            step += step_bias
+            decay = tl.exp(-decay_rate * tl.where(step < 20.0, tl.log(1.0 + tl.exp(step)), step))
+            # No sum waits for another: lengths are divided out afterwards, and the result comes from the state before
+            # the token, which a leaf then need not change.
+            to_unit = tl.rsqrt(tl.sum(key * key) + 1e-6)
+            change = (value - decay * to_unit * tl.sum(state * key[None, :], 1)) * (1.0 / (1.0 + tl.exp(-strength)))
+            result = decay * tl.sum(state * query[None, :], 1) + tl.sum(query * key) * to_unit * change
+            result *= tl.rsqrt(tl.sum(query * query) + 1e-6) * query_scale
+            key *= to_unit
             tl.store(out + row.to(tl.int64) * out_stride + values, result, mask=is_value & (row >= 0))
 
             if kept_in >= 0:
