@@ -19,13 +19,13 @@ from sooner.backends.base import (
 from sooner.backends.gpu import walks
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.states import StateUse
-from support.decoders import chain, path_to, random_parents, relative_error
+from support.decoders import path_to, random_parents, relative_error
 
-CONVOLUTION, DELTA = ConvolutionShape(70, 4), DeltaShape(1, 1, 6, 5)
+CONVOLUTION, DELTA = ConvolutionShape(38, 4), DeltaShape(1, 1, 6, 5)
 # The ragged ones fill no strip, and have several strips or heads.
 SHAPES = {
     "ragged convolution": CONVOLUTION,
-    "shortest convolution": ConvolutionShape(64, 2),
+    "shortest convolution": ConvolutionShape(32, 2),
     "long convolution": ConvolutionShape(9, 10),
     "ragged heads": DeltaShape(2, 4, 10, 3),
     "ragged strips": DeltaShape(1, 1, 128, 12),
@@ -203,14 +203,3 @@ def test_a_tour_repeats_nothing_for_leaves():
 def test_what_would_crash_a_gpu_is_refused(uses, parents, fault):
     with pytest.raises(ValueError, match=fault):
         walks.describe_walks([Segment(PAGES, 0, [0, 0], parents, 0, state=use) for use in uses], SLOTS, 32)
-
-
-def test_convolutions_within_blocks(backend):
-    def convolve(backend):
-        store = backend.kv_store([KvSpec(1, 1, 2, torch.float32)])
-        run = backend.compile(lambda ops: [ops.convolve_blocks(ops.input(1030), ops.input(15), weights, 4)], store)
-        store.allocate(1)
-        return run([chain([0], [0] * 8)], noise(8, 1030), noise(8, 15, seed=1))[0].cpu()
-
-    weights = noise(3, 1030, seed=2)
-    assert relative_error(convolve(backend), convolve(ReferenceBackend())) < 1e-6

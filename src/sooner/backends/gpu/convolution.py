@@ -12,9 +12,8 @@ from sooner.backends.gpu import batch, walks
 from sooner.backends.gpu.launch import Launch
 from sooner.backends.gpu.state_memory import StatePlace, locate
 
-_HEIGHT, _STRIP = tl.constexpr(64), tl.constexpr(64)
+_HEIGHT, _STRIP = tl.constexpr(64), tl.constexpr(32)
 """A program owns a strip of channels for the whole batch, so no other reads the states that it writes."""
-_BLOCK_STRIP = tl.constexpr(1024)
 
 
 def floats(shape: ConvolutionShape) -> tuple[int, int]:
@@ -26,7 +25,7 @@ def convolve(table: torch.Tensor, place: StatePlace, x: torch.Tensor, spec: Conv
     """The weights are on the device as (taps, channels), with a bias. Further columns are copied."""
     taps, channels = spec.weights.shape
     grid, sizes = (triton.cdiv(x.shape[1], _STRIP.value),), (x.shape[1], channels, taps, _ages(taps), spec.activates)
-    return Launch(_convolve, grid, table, *place, x, spec.weights, spec.bias, out, *sizes, num_warps=8)
+    return Launch(_convolve, grid, table, *place, x, spec.weights, spec.bias, out, *sizes)
 
 
 def fold(
@@ -34,24 +33,7 @@ def fold(
 ) -> Launch:
     """For so many layers, whose places lie `steps` apart."""
     grid = (triton.cdiv(shape.channels, _STRIP.value), layers)
-    return Launch(_fold_inputs, grid, folds, *place, *steps, *shape, _ages(shape.taps), num_warps=8)
-
-
-def convolve_blocks(
-    table: torch.Tensor,
-    rows: int,
-    x: torch.Tensor,
-    own_weights: torch.Tensor,
-    weights: torch.Tensor,
-    groups: int,
-    block_rows: int,
-    out: torch.Tensor,
-) -> Launch:
-    taps, channels = weights.shape
-    grid, sizes = (rows, triton.cdiv(channels, _BLOCK_STRIP.value)), (channels, taps, groups, block_rows)
-    return Launch(
-        _convolve_blocks, grid, table, x, own_weights, weights, out, x.stride(0), own_weights.stride(0), *sizes
-    )
+    return Launch(_fold_inputs, grid, folds, *place, *steps, *shape, _ages(shape.taps))
 
 
 def _ages(taps: int) -> int:
@@ -68,18 +50,17 @@ def _before(tokens: tl.tensor, token: tl.tensor, is_live: tl.tensor) -> tl.tenso
 def _kept_inputs(
     tokens: tl.tensor,
     token: tl.tensor,
-    rows: tl.tensor,
+    is_kept: tl.tensor,
     state: tl.tensor,
     trail: tl.tensor,
     trail_floats: tl.tensor,
-    is_live: tl.tensor,
-    is_channel: tl.tensor,
+    columns: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens that are not among the batch's `rows`. `state` and `trail` point at the strip's channels."""
-    row = tl.load(tokens + token * walks.TOKEN_FIELDS + walks.TOKEN_TRAIL, mask=is_live & (token >= rows), other=0)
-    values = tl.load(state + (-1 - token) * CHANNELS, mask=is_live & (token < 0) & is_channel, other=0.0)
-    return tl.load(trail + row.to(tl.int64) * trail_floats, mask=is_live & (token >= rows) & is_channel, other=values)
+    """Of tokens that are not rows of the batch."""
+    row = tl.load(tokens + token * walks.TOKEN_FIELDS + walks.TOKEN_TRAIL, mask=is_kept & (token >= 0), other=0)
+    inputs = tl.where(token < 0, state + (-1 - token) * CHANNELS, trail + row.to(tl.int64) * trail_floats)
+    return tl.load(inputs + columns, mask=is_kept & (columns < CHANNELS), other=0.0)
 
 
 @triton.jit
@@ -108,10 +89,9 @@ def _save_inputs(
         slot = tl.load(tokens + token * walks.TOKEN_FIELDS + walks.TOKEN_SLOT, mask=is_live, other=0).to(tl.int64)
         for step in range(TAPS - 2):
             token = tl.where(step < age, _before(tokens, token, is_live), token)
-        state = states + slot * slot_floats + columns
-        values = _kept_inputs(tokens, token, rows, state, trail + columns, trail_floats, is_live, is_channel, CHANNELS)
+        state, is_row = states + slot * slot_floats, is_live & (token >= 0) & (token < rows)
+        values = _kept_inputs(tokens, token, is_live & ~is_row, state, trail, trail_floats, columns, CHANNELS)
         if x is not None:
-            is_row = is_live & (token >= 0)  # Text never follows a guess.
             fresh = tl.load(x + token.to(tl.int64) * WIDTH + columns, mask=is_row & is_channel, other=0.0)
             values = tl.where(is_row, fresh.to(tl.float32), values)
         tl.debug_barrier()
@@ -144,7 +124,7 @@ def _convolve(
         row = first + tl.arange(0, _HEIGHT)[:, None]
         is_live, fields, cells = row < rows, tokens + row * walks.TOKEN_FIELDS, row.to(tl.int64) * WIDTH + columns
         own = tl.load(x + cells, mask=is_live & (columns < WIDTH), other=0.0).to(tl.float32)
-        state = states + tl.load(fields + walks.TOKEN_SLOT, mask=is_live, other=0).to(tl.int64) * slot_floats + columns
+        state = states + tl.load(fields + walks.TOKEN_SLOT, mask=is_live, other=0).to(tl.int64) * slot_floats
         kept_in = tl.load(fields + walks.TOKEN_TRAIL, mask=is_live, other=-1)
         sums = tl.load(bias + columns, mask=is_channel, other=0.0)
         sums += own * tl.load(weights + (TAPS - 1) * CHANNELS + columns, mask=is_channel, other=0.0)
@@ -153,7 +133,7 @@ def _convolve(
             token = _before(tokens, token, is_live)
             is_row = is_live & (token >= 0) & (token < rows)
             fresh = tl.load(x + token.to(tl.int64) * WIDTH + columns, mask=is_row & is_channel, other=0.0)
-            old = _kept_inputs(tokens, token, rows, state, trail + columns, trail_floats, is_live, is_channel, CHANNELS)
+            old = _kept_inputs(tokens, token, is_live & ~is_row, state, trail, trail_floats, columns, CHANNELS)
             weight = tl.load(weights + (TAPS - 2 - age) * CHANNELS + columns, mask=is_channel, other=0.0)
             sums += tl.where(is_row, fresh.to(tl.float32), old) * weight
         if ACTIVATES:
@@ -181,29 +161,3 @@ def _fold_inputs(
     layer = tl.program_id(1).to(tl.int64)
     states, trail = locate(addresses, state_at + layer * state_step, trail_at + layer * trail_step)
     _save_inputs(folds, None, 0, states, trail, slot_floats, trail_floats, 0, CHANNELS, TAPS, AGES)
-
-
-@triton.jit(do_not_specialize=["taps", "groups", "block_rows"])
-def _convolve_blocks(
-    table: tl.tensor,
-    x: tl.tensor,
-    own_weights: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    stride: tl.tensor,
-    own_stride: tl.tensor,
-    channels: tl.tensor,
-    taps: tl.tensor,
-    groups: tl.tensor,
-    block_rows: tl.tensor,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(table + batch.ROWS):
-        columns = tl.program_id(1) * _BLOCK_STRIP + tl.arange(0, _BLOCK_STRIP)
-        is_channel, own = columns < channels, own_weights + row * own_stride + columns // (channels // groups)
-        sums = tl.zeros((_BLOCK_STRIP,), tl.float32)
-        for tap in range(tl.minimum(taps, tl.program_id(0) % block_rows + 1)):
-            weight = tl.load(weights + tap * channels + columns, mask=is_channel, other=0.0)
-            weight += tl.load(own + tap * groups, mask=is_channel, other=0.0).to(tl.float32)
-            sums += weight * tl.load(x + (row - tap) * stride + columns, mask=is_channel, other=0.0).to(tl.float32)
-        tl.store(out + row * stride + columns, sums, mask=is_channel)

@@ -19,23 +19,6 @@ class StateOps(Recording):
         self._steps.append(lambda table, _: convolution.convolve(table, place, source.tensor, spec, out.tensor))
         return result
 
-    def convolve_blocks(
-        self, x: Activations, own_weights: Activations, weights: torch.Tensor, block_rows: int
-    ) -> Activations:
-        result, out = self._value("rows", x.width)
-        source, own, weights, groups = (
-            x.buffer,
-            own_weights.buffer,
-            self._floats(weights),
-            own_weights.width // len(weights),
-        )
-        self._steps.append(
-            lambda table, rows: convolution.convolve_blocks(
-                table, rows, source.tensor, own.tensor, weights, groups, block_rows, out.tensor
-            )
-        )
-        return result
-
     def delta_rule(self, x: Activations, rates: Activations, spec: DeltaRule) -> Activations:
         assert self.store.states
         shape, place = self.store.states.shapes[spec.state], self.store.states.places[spec.state]
