@@ -1,14 +1,32 @@
 """These tests run on a GPU where there is one, and otherwise in Triton's interpreter."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support.tiny import save_tiny_model
 
+
+def quicken_interpreter():
+    """It patches the whole language anew for each call within a kernel, and makes checks that nothing reads."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    first_call = InterpretedFunction.__call__
+
+    def call(function, *arguments, **named):
+        if rewritten := function.rewritten_fn.get(function.fn):
+            return rewritten(*arguments, **named)
+        return first_call(function, *arguments, **named)
+
+    InterpretedFunction.__call__ = call
+
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    quicken_interpreter()
 
 
 @pytest.fixture(scope="session")

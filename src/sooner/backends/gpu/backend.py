@@ -49,7 +49,7 @@ class TritonBackend(Backend):
     def compile(self, forward: Callable[[Ops[Any]], Sequence[Any]], store: KvStore) -> ForwardPass:
         assert isinstance(store, GpuKvStore)
         with running_on(self.device):
-            program = Program(store, self.guesses, self._attention_programs)
+            program = Program(store, self.guesses, self._attention_programs, self.chip)
             results = [
                 value if value.buffer.tensor.dtype == torch.float32 else program.join([(value, None)])
                 for value in forward(cast("Ops[Any]", program))  # coverage.py tells what it lacks.

@@ -30,10 +30,11 @@ TOKEN, POSITION, LAST, IS_LONG, IS_OUTPUT = map(tl.constexpr, range(5))
 # A row sees positions below IN_ORDER in the slots of those numbers, and later ones in the slots listed at PATH_AT.
 IN_ORDER, PATH_AT, SLOT, WINDOW_SLOT, PAGES_AT, WINDOW_PAGES_AT = map(tl.constexpr, range(5, 11))
 # A row has a partial sum for each run, except that its first may stand for several. Runs are numbered across rows.
-FIRST_PARTIAL, PARTIALS, FIRST_RUN = map(tl.constexpr, range(11, 14))
-ROW_FIELDS = tl.constexpr(14)
+FIRST_PARTIAL, PARTIAL_STEP, PARTIALS, FIRST_RUN = map(tl.constexpr, range(11, 15))
+ROW_FIELDS = tl.constexpr(15)
 # A job attends from consecutive rows to a range of positions, which they all see in the same slots.
-FIRST_ROW, HEIGHT, BEGIN, END, ORDINAL, JOB_FIELDS = map(tl.constexpr, range(6))
+# Their partial sums are consecutive too.
+FIRST_ROW, HEIGHT, BEGIN, END, PARTIAL, JOB_FIELDS = map(tl.constexpr, range(6))
 
 _ALL_IN_ORDER = 2**30
 
@@ -102,15 +103,17 @@ class _Writer:
         apart = min(shared - 1, self._spare_partials // count) if shared and count <= MOST_FANNED_ROWS else 0
         self._spare_partials -= apart * count
         shared_jobs, own = apart + bool(shared), runs - shared
-        self._add_jobs(shared_jobs, begin, end, self._block_rows, 0, (shared - apart) * SPLIT, shared_end, 0)
+        sums = (self.partials - begin, count)
+        self._add_jobs(shared_jobs, begin, end, self._block_rows, 0, (shared - apart) * SPLIT, shared_end, *sums)
         if own:
-            branching, own_runs = begin + max(chained - first, 0), (shared_end, shared_end + SPLIT, stop, shared_jobs)
+            branching = begin + max(chained - first, 0)
+            own_runs = (shared_end, shared_end + SPLIT, stop, self.partials + shared_jobs * count - begin, count)
             self._add_jobs(own, begin, branching, self._block_rows, *own_runs)
             self._add_jobs(own, branching, end, 1, *own_runs)
 
         partials = shared_jobs + own
         self._common += (0, start + first - begin, stop - 1, is_long, stop - outputs, _ALL_IN_ORDER, 0, 0, 0, pages_at)
-        self._common += (window_pages_at, self.partials - begin * partials, partials, runs)
+        self._common += (window_pages_at, *sums, partials, runs)
         self._counts.append(count)
         self.partials, self.runs = self.partials + count * partials, self.runs + count * runs
         self._row_count, self.tallest = end, max(self.tallest, min(count, self._block_rows))
@@ -124,7 +127,7 @@ class _Writer:
         fields[IS_OUTPUT.value] = slots >= fields[IS_OUTPUT.value]
         pages = lists[fields[PAGES_AT.value : WINDOW_PAGES_AT.value + 1] + (page - self.lists_at)]
         fields[SLOT.value : WINDOW_SLOT.value + 1] = pages * PAGE_TOKENS + place
-        fields[FIRST_PARTIAL.value] += numbers * fields[PARTIALS.value]
+        fields[FIRST_PARTIAL.value] += numbers
         fields[FIRST_RUN.value] = runs.cumsum() - runs
         if self._branches:
             branches = np.array(self._branches).reshape(-1, 4)
@@ -133,14 +136,14 @@ class _Writer:
 
     def jobs(self) -> NDArray[np.int64]:
         """Those of one run are neighbours, and meet in the L2 cache."""
-        blocks = np.array(self._blocks, np.int64).reshape(-1, 9)
+        blocks = np.array(self._blocks, np.int64).reshape(-1, 10)
         counts = blocks[:, 0].copy()
         blocks[:, 0] = counts.cumsum() - counts
-        first_job, per_run, begin, end, height, first, first_end, stop, first_ordinal = blocks.repeat(counts, axis=0).T
+        first_job, per_run, begin, end, height, first, first_end, stop, partial, step = blocks.repeat(counts, axis=0).T
         run, place = np.divmod(np.arange(len(first_job)) - first_job, per_run)
         row, run_end = begin + place * height, first_end + run * SPLIT
         positions = (np.where(run, run_end - SPLIT, first), np.minimum(run_end, stop))
-        return np.array((row, np.minimum(height, end - row), *positions, first_ordinal + run)).T
+        return np.array((row, np.minimum(height, end - row), *positions, partial + row + run * step)).T
 
     def _add_branches(self, start: int, parents: Sequence[int], first: int) -> int:
         """Gives the number of nodes that form a chain."""
@@ -167,11 +170,14 @@ class _Writer:
         return self._listed_pages[packed]
 
     def _add_jobs(
-        self, runs: int, begin: int, end: int, height: int, first: int, first_end: int, stop: int, first_ordinal: int
+        self, runs: int, begin: int, end: int, height: int, first: int, first_end: int, stop: int, *sums: int
     ) -> None:
-        """From rows `begin` to `end`, to so many runs of the positions from `first` to `stop`."""
+        """From rows `begin` to `end`, to so many runs of the positions from `first` to `stop`.
+
+        `sums` are where row 0 would put its first run's sum, and the step from one run to the next.
+        """
         per_run = -(-(end - begin) // height)
-        self._blocks += (runs * per_run, per_run, begin, end, height, first, first_end, stop, first_ordinal)
+        self._blocks += (runs * per_run, per_run, begin, end, height, first, first_end, stop, *sums)
 
     @property
     def _end_of_lists(self) -> int:

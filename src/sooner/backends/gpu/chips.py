@@ -1,4 +1,4 @@
-"""What products need to know of a GPU."""
+"""What kernels need to know of a GPU."""
 
 from typing import NamedTuple
 

@@ -10,7 +10,7 @@ from sooner.backends.gpu.launch import Call
 from sooner.backends.gpu.packing import GpuMatrix
 from sooner.backends.gpu.product import Grouped, padded
 from sooner.backends.gpu.product_ops import Parted, ProductOps, counted_rows
-from sooner.backends.gpu.recording import Activations, Buffer, Extent
+from sooner.backends.gpu.recording import Activations
 
 
 class ExpertOps(ProductOps):
@@ -57,18 +57,8 @@ class ExpertOps(ProductOps):
         return result
 
     @cached_property
-    def _expert_buffers(self) -> dict[object, Buffer]:
-        return {}
-
-    @cached_property
     def _expert_counts(self) -> dict[int, torch.Tensor]:
         return {}
-
-    def _scratch(self, purpose: object, extent: Extent, width: int, dtype: torch.dtype) -> Buffer:
-        """One for all layers."""
-        if (key := (purpose, extent, width, dtype)) not in self._expert_buffers:
-            self._expert_buffers[key] = self._buffer(extent, width, dtype)
-        return self._expert_buffers[key]
 
     def _counts(self, count: int) -> torch.Tensor:
         """Each layer clears them for the next. A pass does so too, in case the last one was interrupted."""

@@ -11,6 +11,7 @@ import torch
 
 from sooner.backends.base import Norm
 from sooner.backends.gpu import batch, product
+from sooner.backends.gpu.chips import Chip
 from sooner.backends.gpu.launch import Call, Launch
 from sooner.backends.gpu.store import GpuKvStore
 
@@ -41,17 +42,18 @@ class Activations:
 class Recording:
     """What every class of operations builds on. A step is given the batch's table and the most rows it may have."""
 
-    def __init__(self, store: GpuKvStore, guesses: torch.Tensor, programs: int) -> None:
+    def __init__(self, store: GpuKvStore, guesses: torch.Tensor, programs: int, chip: Chip) -> None:
         self.store = store
         self.buffers: list[Buffer] = []
         self.inputs: list[Activations] = []
         self.vocab_size = sys.maxsize
         self.table = self._buffer("table", 1, torch.int32)
-        self._guesses = guesses
+        self._guesses, self._chip = guesses, chip
         self._programs = programs
         """About as many as the device runs at once."""
         self._steps: list[Callable[[torch.Tensor, int], Launch | Call]] = []
         self._unused: defaultdict[tuple[Extent, int, torch.dtype], list[Buffer]] = defaultdict(list)
+        self._scratches: dict[object, Buffer] = {}
 
     def launches(self, rows: int) -> list[Launch | Call]:
         """For batches of up to `rows`, on the buffers as they are now."""
@@ -67,7 +69,11 @@ class Recording:
         return x
 
     def _on_device(self, norm: Norm) -> Norm:
-        return Norm(norm.weight.to(self.store.device, torch.float32).contiguous(), float(norm.epsilon))
+        return Norm(self._floats(norm.weight), float(norm.epsilon))
+
+    def _floats(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy, since Triton would compile anew for a slice that is not aligned."""
+        return tensor.to(self.store.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def _value(self, extent: Extent, width: int, dtype: torch.dtype = torch.float32) -> tuple[Activations, Buffer]:
         """Steps hold the buffer alone, so that it serves again once the model drops the value."""
@@ -75,6 +81,12 @@ class Recording:
         value = Activations(unused.pop() if unused else self._buffer(extent, product.padded(width), dtype), width)
         weakref.finalize(value, unused.append, value.buffer)
         return value, value.buffer
+
+    def _scratch(self, purpose: object, extent: Extent, width: int, dtype: torch.dtype) -> Buffer:
+        """One for all layers."""
+        if (key := (purpose, extent, width, dtype)) not in self._scratches:
+            self._scratches[key] = self._buffer(extent, width, dtype)
+        return self._scratches[key]
 
     def _buffer(self, extent: Extent, width: int, dtype: torch.dtype) -> Buffer:
         self.buffers.append(Buffer(extent, torch.zeros((0, width), dtype=dtype, device=self.store.device)))

@@ -66,7 +66,7 @@ class RowOps(Recording):
         self, x: Activations, own_weights: Activations, weights: torch.Tensor, block_rows: int
     ) -> Activations:
         result, out = self._value(x.buffer.extent, x.width)
-        shared, groups = weights.to(self.store.device, torch.float32).contiguous(), own_weights.width // len(weights)
+        shared, groups = self._floats(weights), own_weights.width // len(weights)
         self._for_rows(convolve_blocks, (x.buffer, own_weights.buffer, out), shared, groups, block_rows)
         return result
 

@@ -35,7 +35,3 @@ class StateOps(Recording):
             lambda table, rows: delta.gate(table, rows, shape, heads.tensor, source.tensor, spec, out.tensor),
         ]
         return result
-
-    def _floats(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy, since Triton would compile anew for a slice that is not aligned."""
-        return tensor.to(self.store.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
