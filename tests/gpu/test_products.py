@@ -12,7 +12,7 @@ from sooner.backends.blocks import dequantised
 from sooner.backends.gpu import product, tile_check, tiles
 from sooner.backends.gpu.chips import Chip
 from sooner.backends.gpu.packing import pack
-from sooner.backends.gpu.tiles import Sizes, Tile
+from sooner.backends.gpu.tiles import Sizes, Tile, Use
 from sooner.backends.quantise import BITS, INT4, quantise_weights
 from sooner.backends.reference import ReferenceBackend
 from support.blocks import NAMES, random_blocks
@@ -122,7 +122,7 @@ def test_runs_add_up_alike_in_one_program_and_in_many(backend, monkeypatch, name
     rows = random_blocks(name, 130, 640)[0] if gate else noise(130, 640).half() / 10
     spec = MatrixSpec(130 // (1 + bool(gate)), 640, rows.stored if gate else rows.dtype, gate)
     matrix, x = backend.load_matrix(spec, [rows], bias := noise(130)), noise(70, 640, seed=1) / 3
-    schedules = [tiles.plan(matrix.bands[0], torch.float16, 0, SMALL)[height] for height in (16, 32, 128)]
+    schedules = [tiles.plan(matrix.bands[0], Use(torch.float16), SMALL)[height] for height in (16, 32, 128)]
     assert [(how.tile.rows, how.spread) for how in schedules] == [(16, 3), (32, 3), (64, 1)]
     run = compiled(backend, lambda ops: [ops.linear(ops.input(640), matrix)])
     [ours] = run([0] * 70, x)
@@ -136,7 +136,7 @@ def test_runs_add_up_alike_in_one_program_and_in_many(backend, monkeypatch, name
 def test_real_shapes_have_one_order_of_sums_and_fit_the_workspace(outputs, inputs, chosen):
     spec = MatrixSpec(outputs, inputs, torch.bfloat16, experts=128 if chosen else 1)
     [band] = pack(spec, [], None, torch.device("meta"), Chip()).bands
-    schedules, shared = tiles.plan(band, torch.bfloat16, chosen, tiles.SIZES), product.Workspace.on("meta")
+    schedules, shared = tiles.plan(band, Use(torch.bfloat16, chosen=chosen), tiles.SIZES), product.Workspace.on("meta")
     assert len({how.run_steps for how in schedules.values()}) == 1
     x, table = torch.empty((0, inputs), device="meta"), torch.empty((0, 1))
     for rows in (1, 17, 64, 130, 300, 513, 2048, 4096, 300_000):
@@ -162,7 +162,7 @@ def test_schedules_that_round_otherwise_are_not_used(backend, monkeypatch, caplo
     tile_check._warn.cache_clear()
     [band] = backend.load_matrix(MatrixSpec(64, 256, torch.float16), [noise(64, 256)], None).bands
     with caplog.at_level(logging.WARNING, "sooner"):
-        kept = tile_check.checked_plan(band, (torch.float16, torch.float32), 0, product.Workspace.on(backend.device))
+        kept = tile_check.checked_plan(band, Use(torch.float16), product.Workspace.on(backend.device))
     expected = {None: ({16, 32, 64}, {1, 2}), "tile": ({32}, {1, 2}), "spread": ({32}, {1})}[fault]
     assert ({how.tile.rows for how in kept.values()}, {how.spread for how in kept.values()}) == expected
     assert ("slower" in caplog.text) == bool(fault)

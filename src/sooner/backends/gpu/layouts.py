@@ -62,6 +62,13 @@ class Layout:
             return FLOAT_DEPTH
         return LANES * self.format.bits + -(-sum(self.plane_bytes.values()) // 4)
 
+    @property
+    def loaded_bytes(self) -> int:
+        """What `weight_tile` loads for a column."""
+        if isinstance(self.format, torch.dtype):
+            return FLOAT_DEPTH * self.format.itemsize
+        return 4 * LANES * self.format.bits + sum(max(size, 8) for size in self.plane_bytes.values())
+
     @cached_property
     def constants(self) -> tuple[int, int, int, int, int]:
         """The last arguments of `weight_tile`: plain integers, which every release of Triton takes."""
@@ -104,17 +111,17 @@ def weight_tile(
         tile = tl.load((step + places * _FLOAT_DEPTH)[:, None] + tl.arange(0, _FLOAT_DEPTH)[None, :])
     else:
         levels = _levels(step, places, BITS, DEALT, KIND, LEVELS)
-        sixteenths = tl.reshape(levels, (places.shape[0], _DEPTH // 16, 16))
+        eighths = tl.reshape(levels, (places.shape[0], 8, _DEPTH // 8))
         planes = step + _PANEL * _LANES * BITS + places
         if PLANES >> 64:
-            sixteenths -= (_plane(planes, PLANES >> 64) * (1 / _UNIT))[:, :, None]
+            eighths -= (_plane(planes, PLANES >> 64) * (1 / _UNIT))[:, :, None]
         scales = (_plane(planes, PLANES & 65535) * _UNIT * _plane(planes, PLANES >> 16 & 65535))[:, :, None]
         if PLANES >> 32 & 65535:
             minimums = _plane(planes, PLANES >> 32 & 65535) * -1.0 * _plane(planes, PLANES >> 48 & 65535)
-            sixteenths = tl.fma(sixteenths, scales, minimums[:, :, None])
+            eighths = tl.fma(eighths, scales, minimums[:, :, None])
         else:
-            sixteenths *= scales
-        tile = tl.reshape(sixteenths, (places.shape[0], _DEPTH))
+            eighths *= scales
+        tile = tl.reshape(eighths, (places.shape[0], _DEPTH))
     return tile
 
 
@@ -176,18 +183,19 @@ def _starts(BITS: tl.constexpr, DEALT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _plane(planes: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    """An entry for every 16 inputs, or ones if it is absent."""
+    """An entry for each eighth of the step, or ones if it is absent."""
     if PLANE == 0:
-        entries = tl.full((planes.shape[0], _DEPTH // 16), 1.0, tl.float32)
+        entries = tl.full((planes.shape[0], 8), 1.0, tl.float32)
     else:
         FIRST: tl.constexpr = PLANE >> 9
         SIZE: tl.constexpr = PLANE >> 3 & 63
         TYPE: tl.constexpr = PLANE & 7
         WIDTH: tl.constexpr = 4 if TYPE == _FLOAT32 else 2 if TYPE >= _FLOAT16 else 1
-        WORDS: tl.constexpr = (SIZE + 3) // 4
-        words = tl.load((planes + FIRST // 4 * _PANEL)[:, None] + tl.arange(0, WORDS)[None, :] * _PANEL)
-        starts = 8 * (FIRST % 4 + _count(_DEPTH // 16 // WORDS) // (_DEPTH // 16 * WIDTH // SIZE) * WIDTH)
-        bits = tl.reshape(words[:, :, None] >> starts[None, None, :], (planes.shape[0], _DEPTH // 16))
+        # Triton 3.6 has every thread repeat a load that is smaller than the program, so one word is loaded twice.
+        WORDS: tl.constexpr = SIZE // 4 if SIZE > 4 else 2
+        words = tl.load(planes[:, None] + ((tl.arange(0, WORDS) * SIZE // WORDS + FIRST) // 4 * _PANEL)[None, :])
+        starts = tl.reshape((_count(8) * (SIZE // WIDTH) // 8 * WIDTH + FIRST) % 4 * 8, (1, WORDS, 8 // WORDS))
+        bits = tl.reshape(words[:, :, None] >> starts, (planes.shape[0], 8))
         if TYPE == _INT8:
             entries = bits.to(tl.int8).to(tl.float32)
         elif TYPE == _EXPONENT:

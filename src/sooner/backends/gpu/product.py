@@ -19,7 +19,7 @@ from sooner.backends.gpu.packing import Packed
 from sooner.backends.gpu.tiles import MOST_PARTIALS, Schedule
 
 _PANEL, _FLOAT_DEPTH, _CODE_DEPTH = map(tl.constexpr, (PANEL, FLOAT_DEPTH, CODE_DEPTH))
-_STORES, _ADDS, _GATES = map(tl.constexpr, range(3))
+_STORES, _MAY_ADD, _GATES = map(tl.constexpr, range(3))
 _NEIGHBOURS = 8
 """So many tiles of rows take the same weights at about the same time, and meet in the L2 cache."""
 _LONGEST_AXIS = 65535
@@ -83,23 +83,26 @@ def multiply(band: Packed, operands: Operands, rows: Counted | Grouped, how: Sch
         neighbours = 1 if tile.rows < PANEL else _NEIGHBOURS
     neighbours = max(min(neighbours, row_tiles), triton.cdiv(row_tiles, _LONGEST_AXIS))
     grid = (neighbours, triton.cdiv(band.columns, tile.columns), triton.cdiv(row_tiles, neighbours) * how.spread)
-    gate, ending = (meets, _GATES.value) if isinstance(meets, Gate) else (spec.gate or PRODUCT, int(meets))
+    if isinstance(meets, Gate):
+        gate, ending = meets, _GATES
+    else:
+        gate, ending = spec.gate or PRODUCT, _MAY_ADD if tile.folds and not (spec.gated or experts) else _STORES
     folds = how.spread == 1 and how.run_steps < band.steps
     return Launch(
         _multiply,
         grid,
         *(*which, x, x.stride(0), padded(spec.inputs), out, out.stride(0), spec.outputs),
         *(band.weights, band.weights.shape[1], band.weights.shape[3], band.bias),
-        *(band.steps, how.run_steps, how.spread, *shared, ending, *gate_arguments(gate)),
+        *(band.steps, how.run_steps, how.spread, *shared, int(meets is True), *gate_arguments(gate)),
         *(*band.layout.constants, spec.gated, experts, tile.rows, tile.columns),
-        *(folds, tile.folds and not folds and not experts),
+        *(folds, tile.folds and not (folds or experts), ending.value),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
 @triton.jit(
-    do_not_specialize=["count_at", "member_stride", "sharers", "panel_count", "steps", "run_steps", "spread", "ending"]
+    do_not_specialize=["count_at", "member_stride", "sharers", "panel_count", "steps", "run_steps", "spread", "adds"]
 )
 def _multiply(
     counts: tl.tensor,
@@ -122,7 +125,7 @@ def _multiply(
     spread: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
-    ending: tl.tensor,
+    adds: tl.tensor,
     gate: tl.tensor,
     sharpness: tl.tensor,
     limit: tl.tensor,
@@ -137,6 +140,7 @@ def _multiply(
     COLUMNS: tl.constexpr,
     FOLDS: tl.constexpr,
     MAY_SPREAD: tl.constexpr,
+    ENDING: tl.constexpr,
 ) -> None:
     """With EXPERTS, `count_at` is their number."""
     DEPTH: tl.constexpr = _CODE_DEPTH if BITS else _FLOAT_DEPTH
@@ -157,8 +161,10 @@ def _multiply(
         values = (x + sources.to(tl.int64) * x_stride)[:, None] + tl.arange(0, DEPTH)[None, :]
 
         total, sums = tl.zeros((COLUMNS, ROWS), tl.float32), tl.zeros((COLUMNS, ROWS), tl.float32)
-        run_end = (run + 1) * run_steps
-        for step in range(run * run_steps, steps if FOLDS else tl.minimum(run_end, steps)):
+        begin, run_end = run * run_steps, (run + 1) * run_steps
+        end = steps if FOLDS else tl.minimum(run_end, steps)
+        tl.assume(begin < end)  # Otherwise ptxas makes Hopper wait for each instruction's result.
+        for step in range(begin, end):
             tile = weight_tile(panels + step * step_size, own % _PANEL, BITS, DEALT, KIND, LEVELS, PLANES)
             is_read = is_live[:, None] & (tl.arange(0, DEPTH) + step * DEPTH < x_width)[None, :]
             inputs = tl.load(values + step * DEPTH, mask=is_read, other=0.0)
@@ -182,10 +188,10 @@ def _multiply(
         places = tl.program_id(1) * results.shape[0] + tl.arange(0, results.shape[0])
         targets = (out + rows.to(tl.int64) * out_stride)[None, :] + places[:, None]
         is_written = is_live[None, :] & (places < outputs)[:, None]
-        if not GATED:  # noqa: SIM102
-            if ending != _STORES:
-                met = tl.load(targets, mask=is_written, other=0.0).to(tl.float32)
-                results = results + met if ending == _ADDS else apply_gate(results, met, gate, sharpness, limit)
+        if ENDING == _MAY_ADD:
+            results += tl.load(targets, mask=is_written & (adds != 0), other=0.0)
+        elif ENDING == _GATES:
+            results = apply_gate(results, tl.load(targets, mask=is_written).to(tl.float32), gate, sharpness, limit)
         tl.store(targets, results.to(out.dtype.element_ty), mask=is_written)
 
 

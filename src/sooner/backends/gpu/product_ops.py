@@ -80,15 +80,12 @@ class ProductOps(RowOps):
         shared, chosen = self._workspace, out.each if grouped else 0
 
         def note(band: Packed, first: int, meets: Gate | bool) -> None:
-            dtype = self._input_type(band)
-            if self.store.device.type == "cuda":
-                schedules = checked_plan(band, (dtype, out.buffer.tensor.dtype), chosen, shared)
-            else:
-                schedules = tiles.plan(band, dtype, chosen, tiles.SIZES)
+            use = tiles.Use(self._input_type(band), out.buffer.tensor.dtype, meets, chosen)
+            schedules = checked_plan(band, use, shared) if band.weights.is_cuda else tiles.plan(band, use, tiles.SIZES)
 
             def step(table: torch.Tensor, rows: int) -> Launch:
                 counted = counted_rows(out.buffer, table, rows)
-                operands = Operands(sources[dtype].tensor, out.tensor[:, first:], meets)
+                operands = Operands(sources[use.inputs].tensor, out.tensor[:, first:], meets)
                 how = tiles.schedule_for(schedules, counted.most)
                 return multiply(band, operands, grouped(counted.most) if grouped else counted, how, shared)
 

@@ -9,43 +9,41 @@ import torch
 from sooner.backends.gpu import tiles
 from sooner.backends.gpu.packing import Packed
 from sooner.backends.gpu.product import Counted, Grouped, Operands, Workspace, multiply, padded
-from sooner.backends.gpu.tiles import MOST_PARTIALS, MOST_RUNS, Schedules
+from sooner.backends.gpu.tiles import MOST_PARTIALS, MOST_RUNS, Schedules, Use
 
 logger = logging.getLogger("sooner")
 
 _ROWS = 256
 
 
-def checked_plan(band: Packed, types: tuple[torch.dtype, torch.dtype], chosen: int, shared: Workspace) -> Schedules:
-    """The fastest whose schedules give the same bits on these weights, for inputs and outputs of `types`.
+def checked_plan(band: Packed, use: Use, shared: Workspace) -> Schedules:
+    """The fastest whose schedules give the same bits on these weights.
 
     Trying them also compiles them, so that no long prompt waits for that.
     """
-    *doubtful, certain = (tiles.plan(band, types[0], chosen, sizes) for sizes in tiles.plainer(tiles.SIZES))
+    *doubtful, certain = (tiles.plan(band, use, sizes) for sizes in tiles.plainer(tiles.SIZES))
     for schedules in doubtful:
-        if _agree(band, types, schedules, chosen, shared):
+        if _agree(band, use, schedules, shared):
             return schedules
         _warn(str(band.spec.dtype))
     return certain
 
 
-def _agree(
-    band: Packed, types: tuple[torch.dtype, torch.dtype], schedules: Schedules, chosen: int, shared: Workspace
-) -> bool:
+def _agree(band: Packed, use: Use, schedules: Schedules, shared: Workspace) -> bool:
     spec, device, distinct = band.spec, band.weights.device, list(dict.fromkeys(schedules.values()))
     most = MOST_PARTIALS // (2 * _ROWS * MOST_RUNS) * (MOST_RUNS // max(how.spread for how in distinct))
     # Whether 16 divides it decides which binary runs.
     outputs = spec.outputs if spec.outputs <= most else most - -spec.outputs % 16
     narrowed = replace(band, spec=replace(spec, outputs=outputs))
-    x = torch.zeros((_ROWS, padded(spec.inputs)), dtype=types[0], device=device)
+    x = torch.zeros((_ROWS, padded(spec.inputs)), dtype=use.inputs, device=device)
     x[:, : spec.inputs].normal_(generator=torch.Generator(device).manual_seed(0))
     counts = torch.zeros(spec.experts, dtype=torch.int32, device=device)
     counts[0] = _ROWS
     members = torch.arange(_ROWS, dtype=torch.int32, device=device)[:, None]
-    rows = Grouped(counts, members, 1, _ROWS) if chosen else Counted(counts, 0, _ROWS)
-    results = torch.zeros((len(distinct), _ROWS, padded(outputs)), dtype=types[1], device=device)
+    rows = Grouped(counts, members, 1, _ROWS) if use.chosen else Counted(counts, 0, _ROWS)
+    results = torch.ones((len(distinct), _ROWS, padded(outputs)), dtype=use.outputs, device=device)
     for how, out in zip(distinct, results, strict=True):
-        multiply(narrowed, Operands(x, out), rows, how, shared).run()
+        multiply(narrowed, Operands(x, out, use.meets), rows, how, shared).run()
     return bool((results.view(torch.uint8) == results[0].view(torch.uint8)).all())
 
 

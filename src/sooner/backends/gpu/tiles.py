@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from sooner.backends.base import Gate
 from sooner.backends.gpu.layouts import PANEL
 from sooner.backends.gpu.packing import Packed
 
@@ -16,6 +17,7 @@ HEIGHTS = (16, 32, 64, 128, 256, 384, 512, 1024, 2048, 4096)
 """A batch takes the schedule of the first of these that holds it, or of the last."""
 MOST_PARTIALS, MOST_RUNS = 1 << 22, 32
 """The floats that the programs of a launch may leave for each other, and the runs of a sum."""
+_SPARE_BYTES = 1024
 
 
 class Tile(NamedTuple):
@@ -29,7 +31,7 @@ class Tile(NamedTuple):
 
     @property
     def folds(self) -> bool:
-        """Whether its threads have the registers for a second set of sums, which a sum in several runs needs."""
+        """Whether its threads have the registers for a second set of sums: those of earlier runs, or a residual."""
         return self.rows * self.columns <= 2048 * self.warps
 
 
@@ -56,6 +58,17 @@ class Sizes:
 SIZES = Sizes()
 
 
+class Use(NamedTuple):
+    """What a launch does with a matrix."""
+
+    inputs: torch.dtype
+    outputs: torch.dtype = torch.float32
+    meets: Gate | bool = False
+    """As in `Operands`."""
+    chosen: int = 0
+    """Of its experts, by each row."""
+
+
 class Schedule(NamedTuple):
     tile: Tile
     run_steps: int
@@ -71,12 +84,13 @@ def schedule_for(schedules: Schedules, rows: int) -> Schedule:
     return schedules[next((height for height in HEIGHTS if height >= rows), HEIGHTS[-1])]
 
 
-def plan(band: Packed, dtype: torch.dtype, chosen: int, sizes: Sizes) -> Schedules:
-    """For inputs of `dtype`. Experts have `chosen`, and make programs enough with whole sums."""
+def plan(band: Packed, use: Use, sizes: Sizes) -> Schedules:
+    chosen = use.chosen  # Experts make programs enough with whole sums.
     wanted = 1 if chosen else round(sizes.programs / -(-band.columns // PANEL))
     run_steps = -(-band.steps // max(min(wanted, band.spec.inputs // sizes.least_run, MOST_RUNS), 1))
     runs, schedules = -(-band.steps // run_steps), {}
-    tiles = _usable(band, dtype, sizes.tiles, must_fold=runs > 1 or chosen > 0)
+    # A gate halves the sums before they are stored, which leaves the registers for a tile that cannot fold.
+    tiles = _usable(band, use.inputs, sizes.tiles, must_fold=runs > 1 or chosen > 0 or not band.spec.gated)
     for height in HEIGHTS:
         # An expert has about so many rows at most, and the others' tiles make up the rest.
         own = min(height, 2 * height * chosen // band.spec.experts) if chosen else height
@@ -100,11 +114,15 @@ def plainer(sizes: Sizes) -> list[Sizes]:
 def _usable(band: Packed, dtype: torch.dtype, tiles: tuple[Tile, ...], *, must_fold: bool) -> list[Tile]:
     """With as many stages as fit."""
     layout, chip, usable = band.layout, band.layout.chip, []
+    if dtype == torch.float32:  # It has no tensor cores, and its threads hold their operands.
+        return [Tile(16 if layout.is_quantised else min(tile.rows, 32), PANEL, 4, 2) for tile in tiles]
     for tile in tiles:
-        weight_bytes = tile.columns * layout.step_items * band.weights.itemsize
-        buffers = chip.shared_bytes // (weight_bytes + tile.rows * layout.depth * dtype.itemsize)
-        if dtype == torch.float32:  # It has no tensor cores, and its threads hold their operands.
-            usable.append(Tile(16 if layout.is_quantised else min(tile.rows, 32), PANEL, 4, 2))
-        elif tile.folds or not (must_fold or chip.multiplies_by_warp):
+        if (
+            chip.multiplies_by_warp and layout.is_quantised
+        ):  # Warps that share columns each widen them, and would spill.
+            tile = tile._replace(rows=min(tile.rows, 64))
+        step_bytes = tile.columns * layout.loaded_bytes + tile.rows * layout.depth * dtype.itemsize
+        buffers = (chip.shared_bytes - _SPARE_BYTES) // step_bytes
+        if tile.folds or not (must_fold or chip.multiplies_by_warp or buffers < 3):
             usable.append(tile._replace(stages=min(tile.stages, buffers + chip.multiplies_by_warp)))
     return usable
