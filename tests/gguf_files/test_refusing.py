@@ -6,8 +6,6 @@ import pytest
 
 from sooner import LLM, ModelError
 from sooner.errors import OptionError
-from sooner.models.architecture import Architecture
-from sooner.models.devices import explain_gpu_gaps
 from sooner.models.generation import GenerationDefaults
 from sooner.system import hardware
 from sooner.weights.gguf.header import read_header
@@ -81,11 +79,10 @@ def test_an_unknown_type(converted, tmp_path, number, cause):
         load(path)
 
 
-def test_neither_transformers_nor_the_gpu_takes_over(converted, tmp_path):
+def test_transformers_does_not_take_over(converted, tmp_path):
     path = save(tmp_path / "model.gguf", *converted()[1:], ["Q8_0"])
     with pytest.raises(OptionError, match="backend=transformers runs no GGUF file"):
         LLM(path, backend="transformers")
-    assert "quantised" in explain_gpu_gaps(Architecture.from_folder(path))
 
 
 def test_a_model_that_does_not_fit_is_told_the_files_that_would(converted, tmp_path, monkeypatch):

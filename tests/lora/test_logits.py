@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from sooner import ModelError, SamplingParams
-from sooner.backends.cpu import CpuBackend
 from sooner.backends.quantise import INT4, round_weights
 from sooner.loading.sharing import Sharing
 from sooner.models.registry import families
@@ -156,13 +155,6 @@ def test_over_rounded_weights_with_guesses(base, adapter, weights, dtype):
         [drafted] = llm.generate(TOKENS, params)
     assert drafted.stats.accepted_tokens
     assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
-
-
-def test_dora_is_merged_where_the_back_end_cannot_scale(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "has_all_operations", False)
-    monkeypatch.delattr("sooner.backends.cpu._Recorder.multiply")
-    expected = logits_of(save_adapter(base(attention_bias=True)[1], tmp_path, use_dora=True))
-    assert relative_error(our_logits(tmp_path), expected) < 2e-4
 
 
 @pytest.mark.parametrize(

@@ -368,7 +368,6 @@ class ForwardPass(Protocol):
 class Backend(ABC):
     description: str
     batch_invariant: bool
-    has_all_operations = True
     device = torch.device("cpu")
     row_buckets: Sequence[int] = ()
     """Row counts up to which a pass costs about the same."""

@@ -21,7 +21,7 @@ def find_rivals(target: Source, options: Options, named: Collection[str]) -> lis
     """
     if not target.architecture or options.backend == "reference" or not read_draft_option("auto").search:
         return []
-    on_gpu = options.may_use_gpu and asks_for_gpu(options) and not target.architecture.is_quantised
+    on_gpu = options.may_use_gpu and asks_for_gpu(options)
     candidates = Candidates(target, options, on_gpu=on_gpu)
     with ExitStack() as stack:
         names = [one.stored.name for one in islice(candidates.open(stack), MOST_TRIED)]

@@ -90,6 +90,7 @@ def load_models(
         ]
         names = " with ".join(source.name for source in sources)
         needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
+        needed += sum(layout.bytes_on(device) - layout.bytes for layout in layouts if layout)
         needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
         available = free_memory(device) + sharing.bytes
         if mtp and mtp_layout and not mtp.model and not room.fits(needed + mtp_layout.bytes, available):

@@ -29,8 +29,6 @@ def asks_for_gpu(options: Options) -> bool:
 
 
 def explain_gpu_gaps(architecture: Architecture) -> str | None:
-    if architecture.is_quantised:
-        return "the GPU kernels cannot multiply weights that are stored quantised"
     network, _, builder = architecture.outline()
     missing = missing_operations(lambda ops: network(Forward(ops)), builder.caches)
     return f"the GPU kernels lack what {architecture.family.name} needs ({', '.join(missing)})" if missing else None

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from sooner.backends.base import SILU, Backend, KvSpec, Matrix, Ops, Rope, Segment, Value
-from sooner.backends.block_formats import MatrixFormat
+from sooner.backends.block_formats import BlockFormat, MatrixFormat, MixedFormat
+from sooner.backends.blocks import Blocks
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
@@ -56,7 +57,11 @@ class _RandomWeights:
     generator: torch.Generator
 
     def matrix(self, wanted: WantedMatrix) -> Matrix:
-        spec = wanted.spec(self.dtype)
+        spec = wanted.spec(self.dtype.bands[0].format if isinstance(self.dtype, MixedFormat) else self.dtype)
+        if isinstance(spec.dtype, BlockFormat):
+            shape = (spec.experts * spec.outputs * (1 + spec.gated), spec.inputs)
+            blocks = Blocks.at_random(spec.dtype, shape, 1.5 / spec.inputs**0.5, self.generator)
+            return self.backend.load_matrix(spec, [blocks], None)
         weights = torch.randn(1 + spec.gated, spec.outputs, spec.inputs, generator=self.generator)
         return self.backend.load_matrix(spec, weights * 1.5 / spec.inputs**0.5, None)
 

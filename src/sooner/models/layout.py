@@ -10,6 +10,7 @@ import torch
 from sooner.backends.base import Backend, Matrix
 from sooner.backends.block_formats import Band, MatrixFormat, MixedFormat
 from sooner.backends.blocks import dequantised
+from sooner.backends.gpu.packing import packed_bytes
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
 from sooner.models.base import ExpertShare
@@ -64,6 +65,12 @@ class DecoderLayout:
     @property
     def bytes(self) -> int:
         return sum(self._sizes.values())
+
+    def bytes_on(self, device: torch.device) -> int:
+        """A GPU's layouts are a little larger than the CPU's."""
+        if device.type != "cuda":
+            return self.bytes
+        return self.bytes + sum(packed_bytes(spec) - spec.bytes for spec in map(self.reader.spec, self._sizes))
 
     @property
     def formats(self) -> str:

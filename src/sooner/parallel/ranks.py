@@ -178,7 +178,9 @@ def _load_shard(job: _Job, device: torch.device, group: Group) -> tuple[DecoderS
         if layout.checkpoint.fingerprint() != job.fingerprint:
             name = " or ".join(filter(None, (job.model, job.lora)))
             raise ModelError(f"its copy of {name} differs from that of rank 0; name a revision, or copy it again")
-        room.check_weights_fit(f"its shard of {job.model}", layout.bytes, free_memory(device), layout.savings)
+        room.check_weights_fit(
+            f"its shard of {job.model}", layout.bytes_on(device), free_memory(device), layout.savings
+        )
         backend = make_backend(device, options, threads, layout)
         return DecoderShard(layout, backend, group), backend
 

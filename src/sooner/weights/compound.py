@@ -36,19 +36,22 @@ class Apart(Compound):
 class Reordered(Compound):
     """Its matrix takes these of the `inputs` columns, and zeros for each -1."""
 
-    def __init__(self, matrix: Matrix, columns: torch.Tensor, inputs: int) -> None:
+    def __init__(self, matrix: Matrix, columns: torch.Tensor, inputs: int, device: torch.device) -> None:
         self._matrix, self._inputs = matrix, inputs
-        self._columns, self._padding = columns.clamp(min=0), torch.where(columns < 0)[0]
+        self._columns, self._is_padding = columns.clamp(min=0).to(device), (columns < 0).to(device)
+        self._padding = int((columns < 0).sum())
 
     def linear(self, ops: Ops[Value], x: Value, norm: Norm | None) -> Value:
-        whole, rest = divmod(len(self._padding), self._inputs)
+        whole, rest = divmod(self._padding, self._inputs)
         room = [(x, None)] * whole + ([(ops.columns(x, 0, rest), None)] if rest else [])
         return ops.linear(ops.exchange(ops.join([(x, norm), *room]), self._reorder), self._matrix)
 
     def _reorder(self, rows: torch.Tensor) -> None:
-        rows.copy_(rows.gather(1, self._columns.to(rows.device).expand_as(rows)))
-        if len(self._padding):
-            rows[:, self._padding] = 0
+        """A GPU's rows may be padded, and its graph can take nothing from the host."""
+        rows = rows[:, : len(self._columns)]
+        rows.copy_(rows.gather(1, self._columns.expand_as(rows)))
+        if self._padding:
+            rows.masked_fill_(self._is_padding, 0)
 
 
 def with_compounds(ops: Ops[Value]) -> Ops[Value]:

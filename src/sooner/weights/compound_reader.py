@@ -34,7 +34,7 @@ class CompoundReader(WeightReader):
         if not isinstance(format, ScatteredFormat):  # The parts have orders of their own.
             return Apart([self.load(part, backend) for part in self.apart(wanted)], wanted.gate)
         columns = regroup(format, wanted.kept_inputs).columns
-        return Reordered(super().load(wanted, backend), columns, len(wanted.kept_inputs))
+        return Reordered(super().load(wanted, backend), columns, len(wanted.kept_inputs), backend.device)
 
     def bias(self, wanted: WantedMatrix) -> torch.Tensor | None:
         return self._bias(wanted)

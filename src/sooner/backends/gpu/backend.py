@@ -15,13 +15,13 @@ from sooner.backends.gpu.playback import BUCKETS, Replay
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.gpu.store import GpuKvStore
+from sooner.errors import OptionError
 
 MAX_GUESSES = 1 << 21
 _PROGRAMS_PER_PROCESSOR = 4
 
 
 class TritonBackend(Backend):
-    has_all_operations = False
     batch_invariant = True
     row_buckets = BUCKETS
     guesses: torch.Tensor
@@ -40,6 +40,8 @@ class TritonBackend(Backend):
             self.guesses = torch.zeros(MAX_GUESSES, dtype=torch.int32, device=device)
 
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> GpuMatrix:
+        if spec.dtype == torch.int16:
+            raise OptionError("weights=int16 is for CPUs without bfloat16 instructions; on a GPU, drop it")
         with running_on(self.device):
             return pack(spec, parts, bias, self.device, self.chip)
 

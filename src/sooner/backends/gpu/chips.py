@@ -1,6 +1,6 @@
 """What kernels need to know of a GPU."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ class Chip(NamedTuple):
         """The interpreter plays an H100."""
         if device.type != "cuda":
             return cls()
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.major, properties.shared_memory_per_block_optin)
 
     @property

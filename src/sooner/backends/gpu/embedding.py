@@ -6,8 +6,9 @@ import triton.language as tl
 
 from sooner.backends.gpu.batch import HEADER, ROW_FIELDS, ROWS, TOKEN
 from sooner.backends.gpu.launch import Launch
-from sooner.backends.gpu.layouts import PANEL, weight_tile
+from sooner.backends.gpu.layouts import PANEL
 from sooner.backends.gpu.packing import Packed
+from sooner.backends.gpu.widening import weight_tile
 
 _PANEL, _HEIGHT = tl.constexpr(PANEL), tl.constexpr(32)
 

@@ -33,7 +33,7 @@ def split_on(device: torch.device, rows: Blocks) -> dict[str, torch.Tensor]:
 def _fields(data: torch.Tensor, bits: int, run: int = 1) -> torch.Tensor:
     """Of each `run` bytes, all the lowest fields of `bits`, then all the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & 2**bits - 1).flatten(1)
+    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
 
 
 def _half(b: torch.Tensor, at: int = 0) -> torch.Tensor:

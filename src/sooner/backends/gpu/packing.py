@@ -14,7 +14,6 @@ from sooner.backends.gpu.chips import Chip
 from sooner.backends.gpu.gguf_planes import split_on
 from sooner.backends.gpu.layouts import CODE_DEPTH, LANES, PANEL, Layout
 from sooner.backends.quantise import BITS, GROUP, INT4, quantise_weights
-from sooner.errors import OptionError
 
 WIDEST_TILE = 2 * PANEL
 _ROUNDED = {
@@ -71,21 +70,22 @@ def pack(
     return GpuMatrix(spec, bands)
 
 
+def packed_bytes(spec: MatrixSpec) -> int:
+    """With its padding."""
+    return sum(
+        band.weights.nbytes + band.bias.nbytes for band in pack(spec, [], None, torch.device("meta"), Chip()).bands
+    )
+
+
 def _band_specs(spec: MatrixSpec) -> list[MatrixSpec]:
     if isinstance(spec.dtype, MixedFormat):
         return [replace(spec, outputs=rows, dtype=format, gate=None) for rows, format in spec.dtype.bands]
     return [spec]
 
 
-def _layout(spec: MatrixSpec, chip: Chip) -> Layout:
-    assert not isinstance(spec.dtype, MixedFormat)
-    return Layout(_ROUNDED.get(spec.dtype, spec.dtype) if isinstance(spec.dtype, torch.dtype) else spec.dtype, chip)
-
-
 def _empty(spec: MatrixSpec, device: torch.device, chip: Chip) -> Packed:
-    if spec.dtype == torch.int16:
-        raise OptionError("weights=int16 is for CPUs without bfloat16 instructions; on a GPU, drop it")
-    layout = _layout(spec, chip)
+    assert not isinstance(spec.dtype, MixedFormat)
+    layout = Layout(_ROUNDED.get(spec.dtype, spec.dtype) if isinstance(spec.dtype, torch.dtype) else spec.dtype, chip)
     dtype = layout.format if isinstance(layout.format, torch.dtype) else torch.int32
     panels = -(-spec.outputs * (1 + spec.gated) // WIDEST_TILE) * WIDEST_TILE // PANEL
     shape = (spec.experts, panels, -(-spec.inputs // layout.depth), layout.step_items * PANEL)

@@ -14,9 +14,10 @@ import triton.language as tl
 from sooner.backends.base import PRODUCT, Gate
 from sooner.backends.gpu.gates import apply_gate, gate_arguments
 from sooner.backends.gpu.launch import Launch, dot
-from sooner.backends.gpu.layouts import CODE_DEPTH, FLOAT_DEPTH, PANEL, weight_tile
+from sooner.backends.gpu.layouts import CODE_DEPTH, FLOAT_DEPTH, PANEL
 from sooner.backends.gpu.packing import Packed
 from sooner.backends.gpu.tiles import MOST_PARTIALS, Schedule
+from sooner.backends.gpu.widening import weight_tile
 
 _PANEL, _FLOAT_DEPTH, _CODE_DEPTH = map(tl.constexpr, (PANEL, FLOAT_DEPTH, CODE_DEPTH))
 _STORES, _MAY_ADD, _GATES = map(tl.constexpr, range(3))

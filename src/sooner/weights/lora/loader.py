@@ -36,8 +36,7 @@ class AdaptedLoader:
             return self.reader.load(wanted, self.backend)
         spec, is_dora = self.reader.spec(wanted), _is_dora(changes)
         can_widen = isinstance(spec.dtype, torch.dtype) and spec.dtype not in BITS and not is_dora
-        needs_multiply = is_dora or (spec.gated and not can_widen)
-        if wanted.experts or (needs_multiply and not self.backend.has_all_operations):
+        if wanted.experts:
             return self._load_once(wanted, spec, self._merged(wanted, changes))
         if not spec.gated:
             return self._beside(wanted, changes)
