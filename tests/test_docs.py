@@ -13,14 +13,11 @@ import typer
 from sooner import LLM
 from sooner.cli import main, serve
 from sooner.drafters.ngram import NgramDrafter
-from sooner.models.architecture import Architecture
-from sooner.models.config import Config
-from sooner.models.devices import explain_gpu_gaps
 from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
 from support.gguf_models import convert, save
 from support.servers import Server
-from support.tiny import save_tiny_model, tiny_settings
+from support.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -137,17 +134,11 @@ def test_the_tests_that_are_cited_exist():
 
 
 def test_the_table_of_models_is_the_registry():
-    rows = re.findall(
-        r"^\| ([^|]+) \| (`[^|]+) \| .* \| ([^|]+) \| [^|]+ \|$", (ROOT / "docs/models.md").read_text(), re.M
-    )
-    types, has_gpu = {}, {}
-    for kind, (family, build) in families().items():
+    rows = re.findall(r"^\| ([^|]+) \| (`[^|]+) \|.*\|.*\|.*\|$", (ROOT / "docs/models.md").read_text(), re.M)
+    types = {}
+    for kind, (family, _) in families().items():
         types.setdefault(family.name, set()).update([kind, *family.wrappers])
-        for settings in family.samples.values():
-            architecture = Architecture(family, Config(family.complete(tiny_settings(kind, **settings))), {}, build)
-            has_gpu.setdefault(family.name, set()).add(explain_gpu_gaps(architecture) is None)
-    assert {name: set(re.findall(r"\w+", listed)) for name, listed, _ in rows[1:]} == types
-    assert {name: {"Yes": {True}, "No": {False}}.get(gpu, {True, False}) for name, _, gpu in rows[1:]} == has_gpu
+    assert {name: set(re.findall(r"\w+", listed)) for name, listed in rows[1:]} == types
 
 
 def test_the_family_that_is_shown_is_the_whole_file():

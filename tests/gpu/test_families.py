@@ -1,66 +1,54 @@
-"""Every sample of every family either runs right on the GPU kernels, or is refused with its gaps named."""
+"""Every sample of every family gives `reference`'s logits, and the same bits however its tokens are fed."""
 
 import random
 
 import pytest
 import torch
 
-from sooner import LLM, OptionError
-from sooner.backends.base import AttentionSpec, KvSpec, Norm, Rope, Segment
-from sooner.backends.gpu.coverage import missing_operations
+from sooner.backends.base import Segment
 from sooner.backends.reference import ReferenceBackend
-from sooner.models.architecture import Architecture
-from sooner.models.devices import explain_gpu_gaps
+from sooner.cache.states import StateUse
+from sooner.models.base import KeptPath
 from sooner.models.registry import families
 from support.decoders import load_decoder, random_tokens, relative_error
 from support.tiny import save_tiny_model
 
 SAMPLES = [(kind, name) for kind, (family, _) in families().items() for name in family.samples or ["plain"]]
-ALWAYS_COVERED = {"llama", "mistral", "qwen2", "qwen3"}
-TOKENS = random_tokens(random.Random(0), 26)
+TEXT = random_tokens(random.Random(0), 35)
+"""Longer than the samples' windows, their indexers' budgets and their first period of scores."""
+CUT, WRONG = 31, 257
 
 
-def logits(folder, backend):
-    """Of a text that is longer than the samples' windows, and then of a tree far later, on keys of zeros."""
-    model, pages = load_decoder(folder, backend=backend, pages=8), range(8)
-    for layer in model._kv.layers:
-        layer.zero_()
-    segments = [Segment.chain(pages, 0, TOKENS[:23], 3), Segment(pages, 100, TOKENS[23:], [-1, 0, 0], 3, is_long=True)]
-    return torch.cat([model.forward([segment]).cpu().clone() for segment in segments])
+class Request:
+    """Its pages for windows have other numbers than the rest."""
+
+    def __init__(self, number, is_long):
+        self.slot, self.is_long = number, is_long
+        self.pages, self.window_pages = range(3 * number, 3 * number + 3), range(8 - 3 * number, 5 - 3 * number, -1)
+
+    def chain(self, start, end, outputs):
+        return self.tree(start, TEXT[start:end], range(-1, end - start - 1), outputs, end - start)
+
+    def tree(self, start, tokens, parents, outputs, certain):
+        state = StateUse(self.slot, certain)
+        return Segment(self.pages, start, tokens, parents, outputs, self.window_pages, self.is_long, state)
 
 
 @pytest.mark.parametrize(("kind", "name"), SAMPLES)
-def test_a_family_runs_right_or_is_refused(backend, tmp_path, kind, name):
+def test_a_family(backend, tmp_path, kind, name):
     save_tiny_model(tmp_path, kind, **families()[kind][0].samples.get(name, {}))
-    if gaps := explain_gpu_gaps(Architecture.from_folder(tmp_path)):
-        assert kind not in ALWAYS_COVERED, gaps
-        with pytest.raises(OptionError) as refusal:
-            LLM(tmp_path, backend="triton", kv_cache_gb=0.002)
-        assert gaps in str(refusal.value)
-    else:
-        assert relative_error(logits(tmp_path, backend), logits(tmp_path, ReferenceBackend())) < 3e-4
+    model, reference = (load_decoder(tmp_path, backend=one, pages=9) for one in (backend, ReferenceBackend()))
+    whole, parted = Request(0, is_long=True), Request(1, is_long=True)
 
+    def run(model, *segments):
+        return model.forward(segments).cpu().clone()
 
-ROPE, NORM = Rope((1.0, 0.5)), Norm(torch.ones(4), 1e-6)
+    # One request takes the text at once, in a batch with the first chunk of another.
+    expected = run(model, parted.chain(0, CUT, 0), whole.chain(0, len(TEXT), 6))
+    assert relative_error(expected, run(reference, whole.chain(0, len(TEXT), 6))) < 3e-4
 
-
-@pytest.mark.parametrize(
-    ("rope", "changes", "gap"),
-    [
-        (None, {}, "RoPE turns"),
-        (Rope((1.0,)), {}, "RoPE turns"),
-        (Rope((1.0, 0.5), 1.0, 8, (0.5, 0.2)), {}, "LongRoPE"),
-        (ROPE, {"sinks": torch.zeros(1)}, "sinks"),
-        (ROPE, {"projections": "keys_as_values"}, "shared"),
-        (ROPE, {"projections": "none", "query_norm": NORM}, "shared"),
-        (ROPE, {"query_norm": NORM}, "alone"),
-        (ROPE, {"key_norm": NORM}, "alone"),
-        (ROPE, {"value_norm": NORM}, "normed values"),
-        (ROPE, {"scales": (1.0, 2.0)}, "position"),
-    ],
-)
-def test_each_gap_in_attention_is_named_by_itself(rope, changes, gap):
-    """The kernels would pass over most of these in silence, and in a sample one gap can hide another."""
-    spec, caches = AttentionSpec(**{"cache": 0, "scales": (1.0,)} | changes), [KvSpec(1, 1, 4, torch.float32)]
-    [named] = missing_operations(lambda ops: ops.attention(ops.input(12), rope and ops.rotations(rope), spec), caches)
-    assert gap in named
+    # That one goes on with a tree, in which each right guess stands after a wrong one, and then with a token alone.
+    tree = parted.tree(CUT, [TEXT[CUT], WRONG, TEXT[CUT + 1], WRONG, TEXT[CUT + 2]], [-1, 0, 0, 2, 2], 5, 1)
+    assert torch.equal(run(model, tree)[::2], expected[2:5])
+    model.keep([KeptPath(parted.pages, CUT + 1, [1, 3], parted.window_pages, StateUse(parted.slot, 2))])
+    assert torch.equal(run(model, parted.chain(CUT + 3, CUT + 4, 1)), expected[5:])

@@ -9,7 +9,7 @@ from sooner.models import devices
 from sooner.models.architecture import Architecture
 from sooner.models.sources import inspect_model
 from sooner.options import Options
-from support.tiny import save_tiny_model
+from support.tiny import save_tiny_tokenizer
 
 GPU = torch.device("cuda", 0)
 
@@ -65,27 +65,18 @@ def test_a_missing_device_is_named(name):
         devices.choose_device(Options(device=name), [])
 
 
-@pytest.mark.parametrize(
-    ("model_type", "gap"), [("mixtral", "experts"), ("gemma3_text", "gelu"), ("gpt_oss", "sinks"), ("smollm3", "RoPE")]
-)
-def test_operations_that_the_gpu_lacks_are_named(gpu, outline, caplog, model_type, gap):
-    with pytest.raises(OptionError, match=f"GPU kernels lack .*{gap}"):
-        devices.choose_device(Options(device="cuda"), [outline(model_type)])
-    assert devices.choose_device(Options(), [outline(model_type)]) == devices.CPU
-    assert gap in caplog.text
-    assert devices.choose_device(Options(backend="reference"), [outline(model_type)]) == GPU
+@pytest.mark.parametrize(("name", "value"), [("kv_cache_dtype", "int8"), ("weights", "int16")])
+def test_some_formats_are_for_the_cpu(gpu, outline, caplog, name, value):
+    with pytest.raises(OptionError, match=f"{name}={value}.*device=cpu"):
+        devices.choose_device(Options(**{name: value}, device="cuda"), [outline("llama")])
+    assert devices.choose_device(Options(**{name: value}), [outline("llama")]) == devices.CPU
+    assert f"{name}={value}" in caplog.text
 
 
-def test_a_cache_in_int8_is_for_the_cpu(gpu, outline):
-    with pytest.raises(OptionError, match=r"kv_cache_dtype=int8.*device=cpu"):
-        devices.choose_device(Options(kv_cache_dtype="int8"), [outline("llama")])
-    assert devices.choose_device(Options(kv_cache_dtype="int8", device="cpu"), [outline("llama")]) == devices.CPU
-
-
-def test_transformers_keeps_such_a_model_on_the_gpu_unless_it_must_be_native(gpu, tmp_path, caplog):
-    save_tiny_model(tmp_path, "mixtral")
-    assert inspect_model(tmp_path, "auto", Options()).architecture is None
-    assert "runs through transformers, since the GPU kernels lack what Mixtral needs (experts)" in caplog.text
-    assert inspect_model(tmp_path, "int8", Options()).architecture
-    assert inspect_model(tmp_path, "auto", Options(), needs_native=True).architecture
-    assert inspect_model(tmp_path, "auto", Options(device="cpu")).architecture
+@pytest.mark.parametrize("kind", ["mixtral", "gemma3_text", "qwen4_text"])
+def test_every_kind_of_family_runs_natively_on_the_gpu(gpu, tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    save_tiny_tokenizer(tmp_path)
+    architecture = inspect_model(tmp_path, "auto", Options()).architecture
+    assert architecture.family.model_type == kind
+    assert devices.choose_device(Options(), [architecture]) == GPU

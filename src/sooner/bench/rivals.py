@@ -6,7 +6,6 @@ from itertools import islice
 
 from sooner.loading.candidates import Candidates
 from sooner.loading.found_drafter import MOST_TRIED, suggest_partner
-from sooner.models.devices import asks_for_gpu
 from sooner.models.sources import Source
 from sooner.options import Options
 from sooner.speculation.draft_choices import read_draft_option
@@ -21,8 +20,7 @@ def find_rivals(target: Source, options: Options, named: Collection[str]) -> lis
     """
     if not target.architecture or options.backend == "reference" or not read_draft_option("auto").search:
         return []
-    on_gpu = options.may_use_gpu and asks_for_gpu(options)
-    candidates = Candidates(target, options, on_gpu=on_gpu)
+    candidates = Candidates(target, options)
     with ExitStack() as stack:
         names = [one.stored.name for one in islice(candidates.open(stack), MOST_TRIED)]
     may_use_own_head = target.architecture.outline().network.mtp is not None

@@ -80,10 +80,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
     template = None if options.chat_template is None else read_template_option(options.chat_template)
     learned = [choice for choice in choices.models if is_learned(choice, options.progress)]
-    reads_features = bool(learned or (choices.mtp and choices.mtp.model)) or any(
-        drafter.feature_layers for drafter in choices.drafters
-    )
-    target = inspect_model(model, options.weights, options, options.tokenizer, needs_native=reads_features)
+    target = inspect_model(model, options.weights, options, options.tokenizer)
     if options.kv_cache_dtype == "int8" and target.architecture is None:
         raise OptionError(f"kv_cache_dtype=int8 needs the native decoder, which does not run {target.name}; drop it")
     tokenizer = target.tokenizer if template is None else target.tokenizer.with_template(template)

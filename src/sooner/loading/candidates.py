@@ -16,7 +16,6 @@ from sooner.loading.catalogue import count_weights
 from sooner.loading.pairing import PADDING, SMALLER_BY, lay_out_head, stored_vocabulary
 from sooner.loading.partners import find_partner, words_of
 from sooner.models.architecture import Architecture
-from sooner.models.devices import explain_gpu_gaps
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.checkpoints import is_learned_drafter
@@ -49,10 +48,10 @@ class _Ranked(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, target: Source, options: Options, *, on_gpu: bool) -> None:
+    def __init__(self, target: Source, options: Options) -> None:
         """The target runs on the native decoder."""
         assert target.architecture
-        self._target, self._architecture, self._options, self._on_gpu = target, target.architecture, options, on_gpu
+        self._target, self._architecture, self._options = target, target.architecture, options
         self._weights, self._vocab_size = count_weights(target.architecture), target.architecture.config.vocab_size
         names = [target.name]
         if target.folder and target.folder.is_file():
@@ -114,7 +113,7 @@ class Candidates:
         weights, config, words = count_weights(architecture), architecture.config, words_of(stored.name)
         is_small = weights.step * SMALLER_BY <= self._weights.step and weights.total * SMALLER_BY <= self._weights.total
         is_toy = weights.step < (1 + _LEAST_BODY) * config.vocab_size * config.hidden_size
-        if not is_small or is_toy or (self._on_gpu and explain_gpu_gaps(architecture)):
+        if not is_small or is_toy:
             return None
         is_partner = self.partner and words_of(self.partner) - {"instruct", "it"} <= words
         doublings = round(abs(math.log2(weights.step * BEST_SMALLER_BY / self._weights.step)))
@@ -130,7 +129,7 @@ class Candidates:
     def _open_model(self, path: Path, stack: ExitStack) -> DecoderLayout | None:
         """By its path, since a name would be looked up on the Hub."""
         options = replace(self._options, ignore_settings=ALL_SETTINGS, lora="none")
-        source = inspect_model(path, None, options, self._target.tokenizer, needs_native=True)
+        source = inspect_model(path, None, options, self._target.tokenizer)
         assert source.architecture
         layout = source.lay_out(open_checkpoint(path, source.architecture.gguf_model), stack)
         if layout.states and not self._architecture.outline().builder.states:

@@ -77,7 +77,7 @@ def load_found(
             pools = pools_for(Demand(layout.bytes, own_pages, drafter.state_bytes, drafter.guess_bytes))
         return Found(drafter, [] if is_model else [ModelChoice(stored.path)], pools)
 
-    candidates, faults = Candidates(target, options, on_gpu=backend.guesses is not None), []
+    candidates, faults = Candidates(target, options), []
     with ExitStack() as stack:
         for candidate in islice(candidates.open(stack, search.only), MOST_TRIED):
             try:

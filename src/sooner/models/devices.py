@@ -9,10 +9,8 @@ import torch
 
 from sooner.backends.base import Backend
 from sooner.backends.cpu import CpuBackend
-from sooner.backends.gpu.coverage import missing_operations
 from sooner.backends.reference import ReferenceBackend
 from sooner.errors import OptionError, one_line
-from sooner.layers.forward import Forward
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
@@ -22,16 +20,6 @@ logger = logging.getLogger("sooner")
 
 CPU = torch.device("cpu")
 _OLDEST_GPU = (8, 0)
-
-
-def asks_for_gpu(options: Options) -> bool:
-    return torch.cuda.is_available() if options.device == "auto" else options.device.startswith("cuda")
-
-
-def explain_gpu_gaps(architecture: Architecture) -> str | None:
-    network, _, builder = architecture.outline()
-    missing = missing_operations(lambda ops: network(Forward(ops)), builder.caches)
-    return f"the GPU kernels lack what {architecture.family.name} needs ({', '.join(missing)})" if missing else None
 
 
 def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.device:
@@ -46,15 +34,11 @@ def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.de
         return device
     if options.backend == "cpu" or device.type not in ("cpu", "cuda"):
         raise OptionError(f"device {options.device!r} has no native back end; use device=cpu, or backend=transformers")
-    gaps = next(filter(None, map(explain_gpu_gaps, natives)), None)
-    if obstacle := gaps or _obstacle_to_triton(device):
+    if obstacle := _obstacle_to_triton(device, options):
         if not is_automatic or options.backend == "triton":
-            other = "" if any(one.is_quantised for one in natives) else ", or backend=transformers"
-            raise OptionError(f"{gaps}; use device=cpu{other}" if gaps else obstacle)
+            raise OptionError(obstacle)
         logger.warning("running on the CPU, since %s", obstacle)
         return CPU
-    if options.kv_cache_dtype == "int8":
-        raise OptionError("the GPU kernels lack kv_cache_dtype=int8; drop it, or use device=cpu")
     return device
 
 
@@ -98,7 +82,11 @@ def _available(name: str) -> torch.device:
         raise OptionError(f"device {name!r} is not available ({one_line(error)[:80]}); use device=cpu") from None
 
 
-def _obstacle_to_triton(device: torch.device) -> str | None:
+def _obstacle_to_triton(device: torch.device, options: Options) -> str | None:
+    if options.weights == "int16":
+        return "the GPU kernels lack weights=int16, which is for CPUs; drop it, or use device=cpu"
+    if options.kv_cache_dtype == "int8":
+        return "the GPU kernels lack kv_cache_dtype=int8; drop it, or use device=cpu"
     try:
         launch = importlib.import_module("sooner.backends.gpu.launch")
     except (ImportError, AttributeError) as error:

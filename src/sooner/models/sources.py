@@ -1,7 +1,6 @@
 """Finds out what a model is and how it will run, from its small files alone."""
 
 import importlib.util
-import logging
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from sooner.errors import ModelError, OptionError
 from sooner.models import modelfile
 from sooner.models.adapted import adapt_architecture, adapt_defaults, adapt_layout, adapt_tokenizer
 from sooner.models.architecture import Architecture, UnsupportedArchitectureError
-from sooner.models.devices import asks_for_gpu, explain_gpu_gaps
 from sooner.models.generation import GenerationDefaults, refuse_setting
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.checkpoints import is_learned_drafter
@@ -27,8 +25,6 @@ from sooner.weights import ollama
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import find_model, find_tokenizer, model_name
 from sooner.weights.lora.adapter import NO_ADAPTER, Adapter, find_adapted
-
-logger = logging.getLogger("sooner")
 
 
 @dataclass(frozen=True)
@@ -64,13 +60,8 @@ class Source:
         return find_model(self.given, progress=progress, found=self.folder)
 
 
-def inspect_model(
-    given: Any, weights: str | None, options: Options, tokenizer: Any = None, *, needs_native: bool = False
-) -> Source:
-    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time.
-
-    With `needs_native`, transformers does not take over a model that the GPU's kernels cannot run.
-    """
+def inspect_model(given: Any, weights: str | None, options: Options, tokenizer: Any = None) -> Source:
+    """`weights=None` is the quickest format: rounding a draft model cannot change the text, and halves its time."""
     if isinstance(given, torch.nn.Module):
         return _inspect_loaded(given, weights, options, tokenizer)
     if not isinstance(given, str | os.PathLike):
@@ -84,9 +75,6 @@ def inspect_model(
         if base is given:
             raise
         raise ModelError(f"{error}, and give that with lora={given}") from None
-    needs_native |= weights in QUANTISED or options.kv_cache_dtype in QUANTISED or options.tensor_parallel > 1
-    if architecture and not needs_native and _is_faster_on_transformers(architecture, folder, options):
-        architecture = None
     if architecture is None and weights in QUANTISED:
         raise OptionError(
             f"weights={weights} needs the native decoder, which does not run {model_name(folder)}; drop it"
@@ -148,20 +136,6 @@ def check_tokenizers(target: Source, draft: Source) -> None:
             f"{draft.name} has another tokenizer than {target.name} ({mismatch}); "
             "draft with a smaller model of the same family, or with none"
         )
-
-
-def _is_faster_on_transformers(architecture: Architecture, folder: Path, options: Options) -> bool:
-    if (
-        options.backend != "auto"
-        or folder.is_file()
-        or not asks_for_gpu(options)
-        or not (gaps := explain_gpu_gaps(architecture))
-    ):
-        return False
-    if importlib.util.find_spec("transformers") is None:
-        return False
-    logger.warning("%s runs through transformers, since %s; device=cpu runs it natively", model_name(folder), gaps)
-    return True
 
 
 def _native_architecture(folder: Path, options: Options) -> Architecture | None:

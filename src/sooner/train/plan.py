@@ -37,9 +37,7 @@ class Plan:
         if has_content(recipe.out) and not (recipe.work / "run.json").exists():
             raise FileError(f"{recipe.out} holds other files; choose an empty or new folder for --out")
         options = Options.from_keywords(dict(engine))
-        self.source = source = inspect_model(
-            recipe.model, options.weights, options, options.tokenizer, needs_native=True
-        )
+        self.source = source = inspect_model(recipe.model, options.weights, options, options.tokenizer)
         if source.architecture is None:
             raise ModelError(
                 f"training needs the native decoder, which does not run {source.name}; use a draft model as it is"

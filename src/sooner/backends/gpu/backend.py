@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -54,7 +54,7 @@ class TritonBackend(Backend):
             program = Program(store, self.guesses, self._attention_programs, self.chip)
             results = [
                 value if value.buffer.tensor.dtype == torch.float32 else program.join([(value, None)])
-                for value in forward(cast("Ops[Any]", program))  # coverage.py tells what it lacks.
+                for value in forward(program)
             ]
             self._replays.append(weakref.ref(replay := Replay(program, results)))
             return replay
