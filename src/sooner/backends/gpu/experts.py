@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sooner.backends.base import Routing
-from sooner.backends.gpu.launch import Launch
+from sooner.backends.gpu.launch import IS_INTERPRETED, Launch
 from sooner.backends.gpu.product import Counted
 
 _HEIGHT, _RUN = tl.constexpr(4), tl.constexpr(256)
@@ -28,14 +28,17 @@ class Choices(NamedTuple):
 
 
 def route(rows: Counted, scores: torch.Tensor, routing: Routing, choices: Choices) -> Launch:
-    experts = len(choices.counts)
-    height = _HEIGHT.value if experts <= 1024 else 1
+    """A warp chooses for a row, and need not wait for another. The interpreter pays by the program, and takes more."""
+    experts, height = max(triton.next_power_of_2(len(choices.counts)), 32), 8 if IS_INTERPRETED else 1
+    warps = triton.cdiv(experts, 1024)
+    # A rank for every thread, so that none depends on a copy of an atomic's result.
+    ranks = max(triton.next_power_of_2(routing.chosen), 32 * warps)
     return Launch(
         _route,
         (triton.cdiv(rows.most, height),),
-        *(rows.table, rows.count_at, scores, scores.stride(0), experts, routing.scales, *choices),
-        *(routing.chosen, int(routing.renormalises)),
-        *(height, max(triton.next_power_of_2(experts), 32), max(triton.next_power_of_2(routing.chosen), 8)),
+        *(rows.table, rows.count_at, scores, scores.stride(0), len(choices.counts), routing.scales, *choices),
+        *(routing.chosen, int(routing.renormalises), height, experts, ranks),
+        num_warps=warps,
     )
 
 
