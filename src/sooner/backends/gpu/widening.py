@@ -30,18 +30,15 @@ def weight_tile(
     if BITS == 0:
         tile = tl.load((step + places * _FLOAT_DEPTH)[:, None] + tl.arange(0, _FLOAT_DEPTH)[None, :])
     else:
-        levels = _levels(step, places, BITS, DEALT, KIND, LEVELS)
-        eighths = tl.reshape(levels, (places.shape[0], 8, _DEPTH // 8))
         planes = step + _PANEL * _LANES * BITS + places
-        if PLANES >> 64:
-            eighths -= (_plane(planes, PLANES >> 64) * (1 / _UNIT))[:, :, None]
-        scales = (_plane(planes, PLANES & 65535) * _UNIT * _plane(planes, PLANES >> 16 & 65535))[:, :, None]
+        zeros = _plane(planes, PLANES >> 64) if PLANES >> 64 else 0.0
+        levels = _levels(step, places, zeros, BITS, DEALT, KIND, LEVELS)
+        scales = _plane(planes, PLANES & 65535) * _UNIT * _plane(planes, PLANES >> 16 & 65535)
         if PLANES >> 32 & 65535:
             minimums = _plane(planes, PLANES >> 32 & 65535) * -1.0 * _plane(planes, PLANES >> 48 & 65535)
-            eighths = tl.fma(eighths, scales, minimums[:, :, None])
+            tile = tl.fma(levels, scales, minimums)
         else:
-            eighths *= scales
-        tile = tl.reshape(eighths, (places.shape[0], _DEPTH))
+            tile = levels * scales
     return tile
 
 
@@ -49,12 +46,13 @@ def weight_tile(
 def _levels(
     step: tl.tensor,
     places: tl.tensor,
+    zeros: tl.tensor,
     BITS: tl.constexpr,
     DEALT: tl.constexpr,
     KIND: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> tl.tensor:
-    """Exact, but divided by _UNIT. A code's bits are read as a denormal number, since converting is far slower."""
+    """Less `zeros`, and divided by _UNIT. A code's bits are read as a denormal number: converting is far slower."""
     if KIND == _E2M1:  # Its table holds twice the numbers.
         levels = (_fragment(step, places, 4, DEALT, 28) >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**105
     elif KIND == _E4M3:
@@ -62,7 +60,8 @@ def _levels(
     elif KIND == _EVEN:
         at = _starts(8 if BITS == 8 else 4 if BITS >= 4 else 2, DEALT) % 16  # So most need no shift.
         factors = ((254 - at) << 23).to(tl.float32, bitcast=True)
-        levels = tl.fma(_codes(step, places, BITS, DEALT, at).to(tl.float32, bitcast=True), factors, LEVELS / _UNIT)
+        codes = _codes(step, places, BITS, DEALT, at).to(tl.float32, bitcast=True)
+        levels = tl.fma(codes, factors, (LEVELS - zeros) * (1 / _UNIT))
     else:
         shifts = _codes(step, places, BITS, DEALT, 3)
         entries = tl.full(shifts.shape, LEVELS % 2**64, tl.uint64)
@@ -103,7 +102,7 @@ def _starts(BITS: tl.constexpr, DEALT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _plane(planes: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    """An entry for each eighth of the step, or ones if it is absent."""
+    """Each input's entry, or ones if it is absent. The eighths of a step may have different ones."""
     if PLANE == 0:
         entries = tl.full((planes.shape[0], 8), 1.0, tl.float32)
     else:
@@ -125,7 +124,9 @@ def _plane(planes: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
             entries = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         else:
             entries = (bits << 32 - 8 * WIDTH).to(tl.float32, bitcast=True)
-    return entries
+    return tl.reshape(
+        tl.broadcast_to(entries[:, :, None], (planes.shape[0], 8, _DEPTH // 8)), (planes.shape[0], _DEPTH)
+    )
 
 
 @triton.jit
