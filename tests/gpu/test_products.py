@@ -212,7 +212,7 @@ class Mixture:
         (3, Routing(2, scales=noise(3)), None, 50),
         (512, Routing(3, renormalises=False), None, 2),
         (4, Routing(2), ["MXFP4", "MXFP4"], 3),
-        (2, Routing(1, renormalises=False), ["Q4_0", "Q8_0"], 3),
+        (2, Routing(1, renormalises=False), ["Q4_0", "Q8_0"], 80),
     ],
     ids=["several tiles", "many", "quantised", "mixed"],
 )
