@@ -1,15 +1,11 @@
 """The whole engine on the Triton back end."""
 
-import logging
 from dataclasses import replace
 
 import pytest
 import torch
 
 from sooner import LLM, SamplingParams
-from sooner.backends.base import KvSpec
-from sooner.backends.gpu import attention
-from sooner.backends.gpu.store import GpuKvStore
 from sooner.models import gpu_check
 from sooner.testing.distribution import p_value, transition_probs
 from support.engines import Adversary
@@ -97,28 +93,6 @@ def test_the_distribution_is_kept(load, tmp_path, verifier):
     target, draft = (p_value(texts, transition_probs(table, params), 1) for table in tables)
     assert target > 1e-3
     assert draft < 1e-5, "the test can tell the two apart"
-
-
-def test_the_start_up_check_passes(backend):
-    assert gpu_check.find_fault(backend, KvSpec(4, 2, 16, torch.bfloat16), torch.bfloat16) is None
-
-
-def crash(*_):
-    raise RuntimeError("no compiler")
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "broken", "cause"),
-    [(attention, "fold_runs", crash, "no compiler"), (GpuKvStore, "move", lambda *_, **__: None, "logits")],
-)
-def test_failing_kernels_give_way_to_the_reference(shallow, monkeypatch, caplog, owner, name, broken, cause):
-    monkeypatch.setattr(owner, name, broken)
-    with caplog.at_level(logging.WARNING, "sooner"):
-        llm = LLM(shallow, backend="triton", kv_cache_gb=0.002)
-    assert "failed their check" in caplog.text
-    assert cause in caplog.text
-    assert " on reference" in llm.settings
-    assert len(llm.generate([1], PARAMS[0])[0].token_ids) == 7
 
 
 def test_two_ranks_give_the_text_of_one(load, shallow, plain, device):

@@ -60,7 +60,7 @@ def make_backend(device: torch.device, options: Options, threads: int, native: D
     from sooner.models.gpu_check import find_fault
 
     backend = TritonBackend(device)
-    if fault := find_fault(backend, native.caches[0], native.dtype):
+    if fault := find_fault(backend, native):
         logger.warning("the GPU kernels failed their check, so plain PyTorch runs instead, far more slowly: %s", fault)
         return ReferenceBackend(device)
     return backend

@@ -1,97 +1,124 @@
-"""Tries the GPU's kernels on one small random layer, before they are trusted with a model."""
+"""Tries each kind of operation that a model runs on the GPU's kernels, before they are trusted with it.
 
-from dataclasses import dataclass, replace
+Each gets random inputs of its own and a corner of the model's weights, so errors do not add up, and a fault has a name.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from typing import Any
 
 import torch
 
-from sooner.backends.base import SILU, Backend, KvSpec, Matrix, Ops, Rope, Segment, Value
-from sooner.backends.block_formats import BlockFormat, MatrixFormat, MixedFormat
-from sooner.backends.blocks import Blocks
+from sooner.backends.base import Backend, Ops, Segment
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.pages import pages_for
+from sooner.cache.states import StateUse
 from sooner.errors import SoonerError, one_line
-from sooner.layers.attention import Attention, Heads
-from sooner.layers.builder import Builder
-from sooner.layers.embedding import Embedding
-from sooner.layers.forward import Forward
-from sooner.layers.mlp import Mlp
-from sooner.layers.residual import pre_norm
+from sooner.models.layout import DecoderLayout
+from sooner.models.trails import Trails
+from sooner.models.trials import Operand, Trial, list_trials
 from sooner.sampling.device import DeviceSampler
 from sooner.sampling.sampler import Draw, Sampler
 from sooner.tree import DraftTree
+from sooner.weights.compound import with_compounds
 from sooner.weights.wanted import WantedMatrix
 
 TOLERANCE = 0.1
 """Rounding stays far below this, and a wrong index far above."""
-_WIDTH = 128
-_TREE = DraftTree([5, 6, 7, 8], [-1, 0, 0, 2], [1.0] * 4)
-_PATH = _TREE.path(3)
+_PARENTS, _PATH = [-1, 0, 0, 2], [0, 2, 3]
+_TOKENS = 3
+_NOISE_STEP = 16
+"""Each operand begins so many columns further into the noise."""
 
 
-def find_fault(backend: TritonBackend, kv: KvSpec, dtype: MatrixFormat) -> str | None:
-    """The layer has the model's types and head shape, so the same kernels are compiled as will run it."""
-    group = kv.heads // kv.kv_heads
-    spec = replace(kv, heads=2 * group, kv_heads=2, window=0)
+def find_fault(backend: TritonBackend, layout: DecoderLayout) -> str | None:
     # The prompt ends just before a run of attention does. The interpreter is too slow for that.
-    length = SPLIT - 2 if backend.device.type == "cuda" else 3
+    length = SPLIT - 2 if backend.device.type == "cuda" else 4
+    trials, end = list_trials(layout, length), length + len(_PATH) + 1
     try:
-        in_tree, in_turn = _logits(backend, spec, dtype, length)
-        expected, _ = _logits(ReferenceBackend(), spec, dtype, length)
-        if not (error := float((in_tree.cpu() - expected).norm() / expected.norm())) < TOLERANCE:
-            return f"their logits are {error:.0%} off"
-        if not torch.equal(in_tree, in_turn):
-            return "a token's logits depend on its batch"
-        return _sampling_fault(DeviceSampler(backend.guesses), in_tree)
+        ours, reference = (_Rig(one, layout, trials, end + 1) for one in (backend, ReferenceBackend()))
+        at_once = ours.run(ours.chain(0, 0, length, outputs=0), ours.chain(1, 0, end, outputs=end))
+        expected, guessed = reference.run(reference.chain(0, 0, end, outputs=end)), ours.guess(length)
+        for (name, _), actual, right, again in zip(trials, at_once, expected, guessed, strict=True):
+            if not (error := _error(name, actual, right)) < TOLERANCE:
+                return f"`{name}` is {error:.0%} off"
+            if not torch.equal(actual[length:], again):
+                return f"`{name}` gives a token other bits in another batch"
+        return _sampling_fault(DeviceSampler(backend.guesses), backend.device)
     except SoonerError:
         raise
     except Exception as error:
         return f"{type(error).__name__}: {one_line(error)[:300]}"
 
 
-@dataclass(frozen=True)
-class _RandomWeights:
-    backend: Backend
-    dtype: MatrixFormat
-    generator: torch.Generator
+class _Rig:
+    """All trials as one pass, with room for two texts. A token's inputs are the row of noise at its position."""
 
-    def matrix(self, wanted: WantedMatrix) -> Matrix:
-        spec = wanted.spec(self.dtype.bands[0].format if isinstance(self.dtype, MixedFormat) else self.dtype)
-        if isinstance(spec.dtype, BlockFormat):
-            shape = (spec.experts * spec.outputs * (1 + spec.gated), spec.inputs)
-            blocks = Blocks.at_random(spec.dtype, shape, 1.5 / spec.inputs**0.5, self.generator)
-            return self.backend.load_matrix(spec, [blocks], None)
-        weights = torch.randn(1 + spec.gated, spec.outputs, spec.inputs, generator=self.generator)
-        return self.backend.load_matrix(spec, weights * 1.5 / spec.inputs**0.5, None)
+    def __init__(self, backend: Backend, layout: DecoderLayout, trials: Sequence[Trial], slots: int) -> None:
+        widths = [one.width for _, arguments in trials for one in arguments if isinstance(one, Operand)]
+        self.noise = torch.randn(
+            slots, max(widths) + _NOISE_STEP * len(widths), generator=torch.Generator().manual_seed(0)
+        )
+        self._trials, self._pages = trials, pages_for(slots)
+        self._load = cache(lambda wanted: layout.reader.load(wanted, backend))
+        self._store = store = backend.kv_store(layout.caches, layout.states)
+        store.allocate(2 * self._pages)  # Before there is a pass, which would capture a graph for every bucket.
+        if store.states:
+            store.states.allocate(2)
+        self._trails = Trails(store.states) if store.states else None
+        self._forward = backend.compile(lambda ops: self._record(with_compounds(ops)), store)
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.ones(shape)
+    def chain(self, text: int, start: int, end: int, outputs: int) -> Segment:
+        """Its tokens are their positions."""
+        segment = Segment.chain(range(text * self._pages, (text + 1) * self._pages), start, range(start, end), outputs)
+        return segment._replace(state=StateUse(text, end - start))
+
+    def guess(self, start: int) -> list[torch.Tensor]:
+        """Goes on with the first text: along a path through a tree, and with the token after that."""
+        end = start + len(_PATH)
+        tokens = [start + _PATH.index(node) if node in _PATH else 0 for node in range(len(_PARENTS))]
+        tree = self.chain(0, start, end, len(tokens))._replace(tokens=tokens, parents=_PARENTS, state=StateUse(0))
+        in_tree = self.run(tree)
+        if self._trails:
+            self._trails.fold([(StateUse(0, len(_PATH)), _PATH)])
+        for windowed in (False, True):
+            self._store.move([start + node for node in _PATH], range(start, end), windowed=windowed)
+        after = self.run(self.chain(0, end, end + 1, outputs=1))
+        return [torch.cat([rows[_PATH], row]) for rows, row in zip(in_tree, after, strict=True)]
+
+    def run(self, *segments: Segment) -> list[torch.Tensor]:
+        rows = self.noise[[position for segment in segments for position in segment.tokens]]
+        batch = [one._replace(tokens=[position % _TOKENS for position in one.tokens]) for one in segments]
+        results = self._forward([*map(self._trails.prepare, batch)] if self._trails else batch, rows)
+        return [result.to("cpu", copy=True) for result in results]
+
+    def _record(self, ops: Ops[Any]) -> list[Any]:
+        noise, offsets = ops.input(self.noise.shape[1]), count(0, _NOISE_STEP)
+
+        def real(argument: Any) -> Any:
+            if isinstance(argument, WantedMatrix):
+                return self._load(argument)
+            if not isinstance(argument, Operand):
+                return argument
+            if argument.rope:
+                return ops.rotations(argument.rope)
+            return ops.columns(noise, next(offsets), argument.width)
+
+        return [ops.select_outputs(getattr(ops, name)(*map(real, arguments))) for name, arguments in self._trials]
 
 
-def _logits(backend: Backend, kv: KvSpec, dtype: MatrixFormat, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of a path through a tree and the token after it; and of the same tokens, fed one at a time."""
-    b = Builder(_RandomWeights(backend, dtype, torch.Generator().manual_seed(0)), _WIDTH, 1e-6)
-    embedding, rope = Embedding(b, "table", _WIDTH), Rope(tuple(0.8**pair for pair in range(kv.head_dim // 2)))
-    attention, mlp = pre_norm(b, Attention(b, Heads(kv.heads, kv.kv_heads, kv.head_dim), rope), Mlp(b, _WIDTH, SILU))
-
-    def layer(ops: Ops[Value]) -> list[Value]:
-        shared = Forward(ops)
-        return [ops.select_outputs(mlp(shared, attention(shared, embedding(shared))))]
-
-    store, pages = backend.kv_store([kv]), range(pages_for(length + len(_TREE) + 1))
-    forward = backend.compile(layer, store)
-    store.allocate(len(pages))
-    forward([Segment.chain(pages, 0, [token % _WIDTH for token in range(length)], 0)])
-    in_tree = [forward([Segment(pages, length, _TREE.tokens, _TREE.parents, len(_TREE))])[0][_PATH]]
-    store.move([length + node for node in _PATH], range(length, length + len(_PATH)))
-    in_tree.append(forward([Segment.chain(pages, length + len(_PATH), [9], 1)])[0].clone())
-    tokens = enumerate([*_TREE.tokens_to(_PATH[-1]), 9], length)
-    in_turn = [forward([Segment.chain(pages, start, [token], 1)])[0].clone() for start, token in tokens]
-    return torch.cat(in_tree), torch.cat(in_turn)
+def _error(name: str, actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of the worst row. But among keys that were rounded, a near tie can give a row another group."""
+    sizes = expected.norm(dim=1)
+    errors = (actual - expected).norm(dim=1) / sizes.clamp(min=float(sizes.mean()) or 1.0)
+    return float(errors.median() if name == "sparse_attention" else errors.max())
 
 
-def _sampling_fault(sampler: DeviceSampler, logits: torch.Tensor) -> str | None:
+def _sampling_fault(sampler: DeviceSampler, device: torch.device) -> str | None:
+    logits = 3 * torch.randn(4, 128, generator=torch.Generator().manual_seed(0)).to(device)
     draws = [Draw(0), Draw(1, 2.0, key=2**63 + 1), Draw(2, 2.0, 20, 0.8, key=5), Draw(3, 2.0, min_p=0.3, key=6)]
     expected = Sampler().draw(logits, draws)
     tree = DraftTree([expected[0], expected[1] ^ 1, expected[1]], [-1, 0, 0], [1.0] * 3)

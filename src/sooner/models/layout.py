@@ -51,7 +51,6 @@ class DecoderLayout:
         self.embedding = next(wanted for wanted in matrices if wanted.parts[0].name == EMBEDDING)
         self.head = next(wanted for wanted in matrices if wanted.role == "head")
         body = next(wanted for wanted in matrices if wanted.role == "body")
-        self.dtype = self.reader.spec(body).dtype
         self.float_type = self.reader.kv_type(body)
         """Of what the pages hold in floats. An indexer's keys always are, since their errors change its choices."""
         self.caches = [

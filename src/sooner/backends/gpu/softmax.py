@@ -165,7 +165,7 @@ def finish(
         runs = ()
         for later in tl.static_range(_READ_TOGETHER):
             run = partial[:, None] + (first + later) * steps[:, None] * (D + _TAIL)
-            runs += (_read(run, first + later < counts[:, None], D),)
+            runs += (_read(run, first + later < counts[:, None], D),)  # type: ignore[assignment]
         tl.debug_barrier()  # Or the assembler puts each load off until its value is needed.
         for later in tl.static_range(_READ_TOGETHER):
             top, total, sums = _fold((top, total, sums), runs[later])
