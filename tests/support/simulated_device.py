@@ -11,8 +11,8 @@ import sooner
 
 DEVICE, CPU = torch.device("xla", 0), torch.device("cpu")
 """Any type will do that nothing else uses."""
-_READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal"}
-_CROSSES = {"copy_", "to", "__getitem__", "__setitem__"}
+_HOST = (CPU, "cpu")
+_WAITING = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "new_tensor"}
 
 
 def is_on_device(tensor):
@@ -39,49 +39,63 @@ class SimulatedDevice(TorchFunctionMode):
         patch.setattr("sooner.loading.assembly.choose_device", lambda *_: DEVICE)
 
     def __torch_function__(self, function, types, arguments=(), named=None):
-        name, leaves = function.__name__, tree_leaves((arguments, named or {}))
-        tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
-        devices = [one for one in leaves if isinstance(one, torch.device)] + [CPU] * (
-            name == "cpu" or _names_cpu(leaves)
-        )
-        was_there = any(map(is_on_device, tensors))
-        if not (was_there or DEVICE in devices):
-            return function(*arguments, **named or {})
-        if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu", "is_cuda"):
-            return {"device": DEVICE, "is_cpu": False, "is_cuda": False}[function.__self__.__name__]
-        assert name not in ("numpy", "__array__"), "NumPy cannot read the device's memory"
-        is_mixed = was_there and any(one.ndim and not is_on_device(one) for one in tensors)
-        assert not is_mixed or name in _CROSSES, f"{name} is given tensors of two devices"
-        assert name != "__getitem__" or is_on_device(tensors[0]), "the host's tensor is given the device's index"
-        ends_there = DEVICE in devices if devices else was_there
-        is_moved = name in ("to", "cpu", "tensor", "as_tensor") and ends_there != was_there
-        is_indexed = name in ("__getitem__", "__setitem__") and _is_slow_index(arguments[1])
-        is_queued = (named or {}).get("non_blocking") and ends_there
-        if ((is_mixed or is_moved) and not is_queued) or is_indexed or name in (*_READS, "new_tensor"):
+        named, name = named or {}, function.__name__
+        leaves = tree_leaves((arguments, named))
+        places = [is_on_device(one) for one in leaves if isinstance(one, torch.Tensor)]
+        if not (any(places) or any(map(_is_device, leaves))):
+            return function(*arguments, **named)
+        if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
+            return {"device": DEVICE, "is_cpu": False}[function.__self__.__name__]
+        _refuse_what_cuda_would(name, arguments, leaves)
+
+        if name == "to" and len(places) == 2:
+            ends_there = places[1]
+        else:
+            ends_there = name != "cpu" and not any(
+                isinstance(one, str | torch.device) and one in _HOST for one in leaves
+            )
+        is_moved = name in ("to", "cpu", "tensor", "as_tensor") and ends_there != any(places[:1])
+        is_queued = named.get("non_blocking") and ends_there
+        is_indexed = name in ("__getitem__", "__setitem__") and any(map(_is_slow_index, _parts(arguments[1])))
+        if ((is_moved or _is_mixed(leaves)) and not is_queued) or is_indexed or name in _WAITING:
             self.waits.append(_caller())
 
         arguments, named = tree_map(lambda one: CPU if _is_device(one) else one, (arguments, named))
-        result = function(*arguments, **named or {})
+        result = function(*arguments, **named)
         result = result.clone() if is_moved else result
-        if ends_there and name != "copy_":
-            for one in tree_leaves(result):
-                if isinstance(one, torch.Tensor):
-                    one.untyped_storage().is_on_device = True
+        for one in tree_leaves(result) if ends_there and name != "copy_" else ():
+            if isinstance(one, torch.Tensor):
+                one.untyped_storage().is_on_device = True
         return result
+
+
+def _refuse_what_cuda_would(name, arguments, leaves):
+    assert name not in ("numpy", "__array__"), "NumPy cannot read the device's memory"
+    if name in ("__getitem__", "__setitem__"):
+        if any(isinstance(part, torch.Tensor) for part in _parts(arguments[1])):
+            assert is_on_device(arguments[0]), "the host's tensor is given the device's index"
+            assert not _is_mixed([arguments[0], *arguments[2:]]), "the host's values are put at the device's index"
+    elif name not in ("copy_", "to"):
+        assert not _is_mixed(leaves), f"{name} is given tensors of two devices"
+
+
+def _is_mixed(leaves):
+    """A single number may stay on the host."""
+    tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
+    return any(map(is_on_device, tensors)) and any(one.ndim and not is_on_device(one) for one in tensors)
 
 
 def _is_device(value):
     return isinstance(value, torch.device) and value == DEVICE
 
 
-def _names_cpu(leaves):
-    return any(isinstance(one, str) and one == "cpu" for one in leaves)
+def _parts(index):
+    return index if isinstance(index, tuple) else (index,)
 
 
-def _is_slow_index(index):
+def _is_slow_index(part):
     """A list is first sent to the device, and a mask is counted there."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return any(isinstance(one, list | range) or getattr(one, "dtype", None) == torch.bool for one in parts)
+    return isinstance(part, list | range) or getattr(part, "dtype", None) == torch.bool
 
 
 def _caller():

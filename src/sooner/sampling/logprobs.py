@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sooner.arithmetic import log
+from sooner.backends.memory import upload
 from sooner.replies import Logprob, Logprobs
 from sooner.sampling.sampler import Draw, Logits, Sampler, on_host
 
@@ -105,7 +106,7 @@ def score_tokens(
 ) -> list[Scores]:
     """For each row, its token and the `count` likeliest. The native sum keeps these independent of the batch."""
     if isinstance(logits, torch.Tensor) and not logits.is_cpu:  # Only these rows are fetched.
-        logits, rows = logits[list(rows)], range(len(rows))
+        logits, rows = logits[upload(rows, logits.device)], range(len(rows))
     host = on_host(logits)
     ranked = sampler.rank(host, [Draw(row) for row in rows], max(count, 1), 1.0)
     scored = []
