@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton test-gpu test-oracles test-real test-wheel test-lowest lint
+.PHONY: install demo test test-replicas test-triton gpu-report test-gpu test-oracles test-real test-wheel test-lowest lint
 
 install: .venv/.built
 
@@ -28,10 +28,14 @@ test-triton: install build/older/.built
 	$(BIN)/pip install -q '$(TRITON)'
 	CUDA_VISIBLE_DEVICES= SOONER_OLDER_PACKAGES=build/older $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu
 
-# Needs PyTorch's CUDA build, and no network. In an environment of your own: make test-gpu BIN=its/bin
+# These two need only $(PYTHON) with PyTorch's CUDA build, and no network. They build into build/bare.
+gpu-report:
+	PYTHONPATH=benchmarks $(PYTHON) -m gpu_report $(FLAGS)
+
 test-gpu:
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU; see docs/gpu.md")'
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q tests/gpu
+	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU; see docs/gpu.md")'
+	PYTHONPATH=benchmarks $(PYTHON) -m gpu_report.native
+	PYTHONPATH=build/bare/site HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q --continue-on-collection-errors tests/gpu $(FLAGS)
 
 # Compares the learned drafters with the packages that write their files.
 test-oracles: install build/oracles/.built

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +84,18 @@ def test_a_command_names_the_package_that_it_needs(outcomes, case, package):
 def test_misuse_is_one_line(outcomes):
     status, _, errors = outcomes["misuse"]
     assert (status, errors.count("\n")) == (2, 1)
+
+
+def test_the_report_is_rehearsed_from_end_to_end(python, tmp_path):
+    """All but its build, for which the installed modules stand in."""
+    command = [python, "-m", "gpu_report", "--rehearse", "--installed", "--seconds", "3000"]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2] / "benchmarks", env=os.environ | {"OUT": tmp_path})
+    assert ended.returncode == 0, (tmp_path / "gpu-report.log").read_text()[-4000:]
+    records = [json.loads(line) for line in (tmp_path / "gpu-report.jsonl").read_text().splitlines()]
+    assert records[0]["figures"]["triton"] == "3.6.0"
+    assert [part[0] for part in dict.fromkeys(record["part"] for record in records)][2:] == list("1234")
+    passed = [record["case"] for record in records if record["status"] == "passed"]
+    for title in ("each operation", "products", "without graphs", "with MTP", "guesses that pass"):
+        assert any(title in case for case in passed)
+    assert sum(record["case"].endswith("transformers") for record in records) == 3
+    assert "goal: 0.8" in (tmp_path / "gpu-report.txt").read_text().partition("## Summary")[2]
