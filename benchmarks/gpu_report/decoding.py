@@ -22,7 +22,7 @@ RATE, DEPTH = sized((0.7, 4), (1.0, 1))
 _BATCHES, _PROMPT, _TOKENS = sized(((1, 64), 128, 128), ((2,), 2, 3))
 _TRANSFORMERS_TOKENS = sized(16, 3)
 _OPTIONS = {"max_model_len": 4 * (_PROMPT + _TOKENS), "max_batch": max(_BATCHES)}
-_MTP = {"draft": ["none", "mtp:tree=false:sample=false"], "draft_tokens": DEPTH}
+_MTP = {"draft": ["none", "mtp:tree=false,sample=false"], "draft_tokens": DEPTH}
 _MTP |= {"verifier": f"synthetic:rates={[round(RATE**depth, 4) for depth in range(1, DEPTH + 1)]}".replace(" ", "")}
 
 

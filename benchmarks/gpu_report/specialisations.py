@@ -69,7 +69,7 @@ class Collector:
         with (
             mock.patch.object(Launch, "run", lambda launch: self._note(launch)),
             mock.patch.object(models, "free_memory", return_value=_FREE_BYTES),
-            mock.patch.object(torch, "Generator", lambda device="cpu", on_cpu=torch.Generator: on_cpu()),
+            mock.patch.object(torch, "Generator", _CpuGenerator),
             mock.patch.object(torch.Tensor, "__bool__", lambda tensor: tensor.is_meta or bool(tensor.item())),
             mock.patch.object(DeviceSampler, "_download", lambda _, *vectors: [[0] * len(one) for one in vectors]),
         ):
@@ -117,6 +117,11 @@ def _compile(launch: Launch) -> Any:
 class _Weightless(TritonBackend):
     def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> Matrix:
         return super().load_matrix(spec, [], bias)
+
+
+class _CpuGenerator:
+    def __new__(cls, device: object = None) -> Any:
+        return torch._C.Generator()
 
 
 class _Driver:

@@ -74,7 +74,7 @@ class Replay:
         """Compiles and captures on an empty batch, so that no request waits for it, and the planner never sees it."""
         self._graphs.clear()
         self._program.table.tensor.zero_()
-        for bucket in BUCKETS if self._device.type == "cuda" else BUCKETS[:1]:
+        for bucket in BUCKETS[:1] if self._device.type == "cpu" else BUCKETS:
             self._run_and_capture(bucket)
 
     def _run_and_capture(self, bucket: int) -> None:
