@@ -56,7 +56,7 @@ def load_family(config: Config, backend: Backend, weights: str = "auto") -> Deco
 
 
 def launch_sampler(backend: Backend, logits: torch.Tensor) -> dict[str, object]:
-    """Rows 0 and 1 are drawn greedily, and the others in every way."""
+    """Rows 0 and 1 have one possible token each, so a guess of the first must pass."""
     sampler, logits, draws = DeviceSampler(backend.guesses), logits.to(backend.device), _draws(len(logits))
     [first], proposals = sampler.sample_ahead(logits, draws[:1], logits.shape[1])
     sampler.rank_ahead(logits, draws, 3, 1.25)
@@ -75,10 +75,9 @@ def _logits() -> torch.Tensor:
 
 
 def _draws(rows: int) -> list[Draw]:
-    filters = [{}, {"top_k": 40}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.8}, {"min_p": 0.1}]
-    return [
-        Draw(row, 0.8 * (row > 1), key=random.Random(row).getrandbits(64), **filters[row % 5]) for row in range(rows)
-    ]
+    ways = [{"top_k": 1}, {"top_k": 1}, {"top_k": 20, "top_p": 0.9}, {"temperature": 0.0}, {"min_p": 0.1}, {"top_p": 0.8}, {}]
+    keys = random.Random(0)
+    return [Draw(row, 0.8, key=keys.getrandbits(64))._replace(**ways[row % len(ways)]) for row in range(rows)]
 
 
 def _sample() -> Iterator[Result]:
