@@ -16,10 +16,10 @@ from gpu_report.supervisor import Part, run_part
 
 PARTS = (
     Part("compiling", "Compiling ahead", share=120, patience=120, environment={"TRITON_INTERPRET": "0"}),
-    Part("kernels", "1. Each kernel against `reference`", share=90, patience=45, is_parallel=True),
-    Part("same_text", "2. Same text", share=55, patience=40, is_parallel=True),
-    Part("speed", "3. Steps, prefill and products", share=125, patience=45),
-    Part("decoding", "4. Decoding against transformers", share=125, patience=45),
+    Part("kernels", "1. Each kernel against `reference`", share=85, patience=45, is_parallel=True),
+    Part("same_text", "2. Same text", share=45, patience=40, is_parallel=True),
+    Part("speed", "3. Steps, prefill and products", share=160, patience=45),
+    Part("decoding", "4. Decoding against transformers", share=120, patience=45),
 )
 SECONDS = 560
 _BYTES_PER_LANE, _CORES_PER_LANE = 16e9, 4

@@ -75,7 +75,15 @@ def _logits() -> torch.Tensor:
 
 
 def _draws(rows: int) -> list[Draw]:
-    ways = [{"top_k": 1}, {"top_k": 1}, {"top_k": 20, "top_p": 0.9}, {"temperature": 0.0}, {"min_p": 0.1}, {"top_p": 0.8}, {}]
+    ways = [
+        {"top_k": 1},
+        {"top_k": 1},
+        {"top_k": 20, "top_p": 0.9},
+        {"temperature": 0.0},
+        {"min_p": 0.1},
+        {"top_p": 0.8},
+        {},
+    ]
     keys = random.Random(0)
     return [Draw(row, 0.8, key=keys.getrandbits(64))._replace(**ways[row % len(ways)]) for row in range(rows)]
 

@@ -49,7 +49,7 @@ def with_layers(config: Config, most: int) -> Config:
 
 def fitted(config: Config, weights: str = "auto") -> Config:
     """With as many of its layers as the card holds."""
-    if IS_REHEARSAL:
+    if IS_REHEARSAL or config["num_hidden_layers"] <= _LAYERS_OF_A_PATTERN:
         return config
     room = _WEIGHTS_SHARE * torch.cuda.get_device_properties(DEVICE).total_memory - _WORKING_BYTES
     one, two = (lay_out(with_layers(config, count * _LAYERS_OF_A_PATTERN), weights).bytes for count in (1, 2))
@@ -81,7 +81,8 @@ def engine_of(config: Config, backend: Backend | None = None, **options: Any) ->
 
 
 def load_engine(config: Config, options: dict[str, Any], backend: Backend) -> None:
-    with engine_of(config, backend, **options):
+    """For its kernels, of which more layers have no others."""
+    with engine_of(with_layers(config, _LAYERS_OF_A_PATTERN), backend, **options):
         pass
 
 

@@ -65,7 +65,10 @@ _FAMILIES: dict[str, tuple[str, Config]] = {
     "Qwen2.5-7B": ("qwen2", _heads(28, 4, 3584, 18944)),
     "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", {}),
     "Qwen4 MoE": ("qwen4_moe_text", {}),
-    "Qwen3.8-Flash-Next": ("qwen4_exp_text", {"indexer_n_heads": 4, "indexer_head_dim": 128}),
+    "Qwen3.8-Flash-Next": (
+        "qwen4_exp_text",
+        {"indexer_n_heads": 4, "indexer_head_dim": 128, "partial_rotary_factor": 0.25},
+    ),
     "SmolLM3": ("smollm3", {}),
 }
 _INDEXER = {"indexer_kv_heads": 1, "indexer_budget": 2048, "indexer_compress_ratio": 4}

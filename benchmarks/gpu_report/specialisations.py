@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia_driver
 
 from gpu_report.loading import unload
 from sooner.backends.base import Backend, Matrix, MatrixSpec
@@ -102,11 +103,10 @@ def inspect(launch: Launch) -> Usage:
 
 
 def prepare_launcher(launch: Launch) -> None:
-    """Triton compiles some C for each signature too, which needs the driver's library."""
-    from triton.backends.nvidia.driver import CudaLauncher
-
-    binary = _compile(launch)
-    CudaLauncher(binary.src, binary.metadata)
+    """Up to 3.6, Triton compiles some C for each signature too, which needs the driver's library."""
+    if hasattr(nvidia_driver, "make_launcher"):
+        binary = _compile(launch)
+        nvidia_driver.CudaLauncher(binary.src, binary.metadata)
 
 
 def _compile(launch: Launch) -> Any:

@@ -68,7 +68,7 @@ def _step(engine: Engine, segments: Sequence[Segment]) -> None:
 
 
 def _time_steps(config: Config, weights: str) -> Iterator[Result]:
-    layout, tokens = lay_out(config, weights), partial(random_tokens, config)
+    layout, tokens, most = lay_out(config, weights), partial(random_tokens, config), bandwidth()
     with engine_of(config, weights=weights, **_OPTIONS) as engine:
         pages = range(engine.scheduler.paging.pool.size)
 
@@ -77,7 +77,7 @@ def _time_steps(config: Config, weights: str) -> Iterator[Result]:
 
         _step(engine, [text_segment(pages, 0, tokens(_CONTEXT))])
         one = time_of(text_segment(pages, _CONTEXT, tokens(1)))
-        share, depth = layout.step_bytes / one / bandwidth(), config["num_hidden_layers"]
+        share, depth = layout.step_bytes / one / most, config["num_hidden_layers"]
         text = f"one row through {depth} layers takes {1000 * one:.2f} ms: {share:.2f} of the bandwidth"
         yield measure(f"{text} (goal: {BANDWIDTH_GOAL})", is_goal_met=share >= BANDWIDTH_GOAL, seconds=one, share=share)
 
@@ -108,10 +108,10 @@ def _cublas_seconds(layout: DecoderLayout, rows: int) -> float:
     """For the layers' matrices in bfloat16, with the rows spread evenly over the experts."""
     matrices = [wanted for wanted in layout.architecture.outline().inventory.matrices if wanted.role == "body"]
     counts = Counter((one.experts, one.chosen, sum(part.outputs for part in one.parts), one.inputs) for one in matrices)
-    total = 0.0
+    total, noise = 0.0, partial(torch.randn, dtype=torch.bfloat16, device=DEVICE)
     for (experts, chosen, outputs, inputs), count in counts.items():
         batch, own_rows = ((experts,), -(-rows * chosen // experts)) if experts else ((), rows)
-        x, weights = (torch.randn(*batch, height, inputs, device=DEVICE).bfloat16() for height in (own_rows, outputs))
+        x, weights = (noise(*batch, height, inputs) for height in (own_rows, outputs))
         total += seconds_in_graph(partial(products.cublas, x, [weights] * count))
     return total
 

@@ -81,7 +81,7 @@ class ProductOps(RowOps):
 
         def note(band: Packed, first: int, meets: Gate | bool) -> None:
             use = tiles.Use(self._input_type(band), out.buffer.tensor.dtype, meets, chosen)
-            schedules = checked_plan(band, use, shared) if band.weights.is_cuda else tiles.plan(band, use, tiles.SIZES)
+            schedules = tiles.plan(band, use, tiles.SIZES) if band.weights.is_cpu else checked_plan(band, use, shared)
 
             def step(table: torch.Tensor, rows: int) -> Launch:
                 counted = counted_rows(out.buffer, table, rows)
