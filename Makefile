@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton gpu-report test-gpu test-oracles test-real test-wheel test-lowest lint
+.PHONY: install demo test test-replicas test-triton test-compile gpu-report test-gpu test-oracles test-real test-wheel test-lowest lint
 
 install: .venv/.built
 
@@ -27,6 +27,11 @@ test-replicas: .venv/.ray
 test-triton: install build/older/.built
 	$(BIN)/pip install -q '$(TRITON)'
 	CUDA_VISIBLE_DEVICES= SOONER_OLDER_PACKAGES=build/older $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu
+
+# All specialisations for every architecture, of which test-triton takes a part.
+test-compile: install
+	$(BIN)/pip install -q '$(TRITON)'
+	CUDA_VISIBLE_DEVICES= SOONER_COMPILE_ALL=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu/test_compiling*.py
 
 # These two need only $(PYTHON) with PyTorch's CUDA build, and no network. They build into build/bare.
 gpu-report:

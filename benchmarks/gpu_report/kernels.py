@@ -31,7 +31,7 @@ _REHEARSED_LAYOUTS = ("int4", "Q6_K")
 def cases() -> list[Case]:
     layouts = {name: trials.LAYOUTS[name] for name in sized(trials.LAYOUTS, _REHEARSED_LAYOUTS)}
     return [
-        Case("Sampler", "against the CPU's", _sample, lambda backend: launch_sampler(backend, _logits())),
+        Case("Sampler", "against the CPU's", _sample, load_sampler),
         *(
             Case(name, "products", partial(_multiply, layout), partial(trials.products_pass, layout))
             for name, layout in layouts.items()
@@ -55,7 +55,11 @@ def load_family(config: Config, backend: Backend, weights: str = "auto") -> Deco
     return decoder
 
 
-def launch_sampler(backend: Backend, logits: torch.Tensor) -> dict[str, object]:
+def load_sampler(backend: Backend) -> None:
+    _use_sampler(backend, _logits())
+
+
+def _use_sampler(backend: Backend, logits: torch.Tensor) -> dict[str, object]:
     """Rows 0 and 1 have one possible token each, so a guess of the first must pass."""
     sampler, logits, draws = DeviceSampler(backend.guesses), logits.to(backend.device), _draws(len(logits))
     [first], proposals = sampler.sample_ahead(logits, draws[:1], logits.shape[1])
@@ -92,9 +96,7 @@ def _sample() -> Iterator[Result]:
     logits, cpu = _logits(), Sampler()
     drawn, ranked = cpu.draw(logits, draws := _draws(len(logits))), cpu.rank(logits, draws, 4, 1.25)
     expected = {"drawn": drawn, "ranked": [tokens for tokens, _ in ranked]}
-    wrong = [
-        name for name, ours in launch_sampler(gpu(), logits).items() if ours != expected.get(name, [(0, drawn[1])])
-    ]
+    wrong = [name for name, ours in _use_sampler(gpu(), logits).items() if ours != expected.get(name, [(0, drawn[1])])]
     yield check(not wrong, f"other tokens are {', '.join(wrong)}" if wrong else f"{len(draws)} draws agree")
 
 

@@ -1,85 +1,75 @@
-"""Compiles, for one architecture and without a GPU, every kernel specialisation that real shapes launch.
+"""Compiles the kernels that real models launch, without a GPU: `compile_kernels.py ARCHITECTURE...`. Prints JSON.
 
-Prints the shared memory and the matrix instructions of each.
+Every family in bfloat16 is compiled for every architecture. Of what other types and layouts add, each architecture
+takes a quarter, unless SOONER_COMPILE_ALL is set. Then the rarer layouts take every tile too.
 """
 
+import gc
 import json
+import os
 import sys
+from functools import partial
 
-import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from gpu_report import kernels, shapes, trials
+from gpu_report.loading import load_engine, text_segment, tree_segment
+from gpu_report.random_models import STORED
+from gpu_report.specialisations import CARDS, Collector, inspect
 
-from sooner.backends.base import SILU, AttentionSpec, KvSpec, MatrixSpec, Norm, Rope, Segment
-from sooner.backends.gpu.backend import TritonBackend
-from sooner.backends.gpu.launch import Launch
-from sooner.backends.quantise import INT4
-from sooner.sampling.device import DeviceSampler
-from sooner.sampling.sampler import Draw
-from sooner.tree import DraftTree
+from sooner.cache.states import StateUse
+from sooner.models.base import KeptPath
 
-TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
-WIDTH = 256
-compiler, compiled = make_backend(TARGET), {}
+IS_WHOLE = bool(os.environ.get("SOONER_COMPILE_ALL"))
 
 
-def compile_instead(launch):
-    """Specialises the arguments as a launch does."""
-    kernel = launch.kernel
-    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
-    bound, specialisation, options = bind(*launch.arguments, **launch.constants)
-    if (key := f"{kernel.__name__} {specialisation} {options}") not in compiled:
-        options, *source = kernel._pack_args(compiler, launch.constants, bound, specialisation, options)
-        binary = triton.compile(ASTSource(kernel, *source), target=TARGET, options=options.__dict__)
-        assert binary.asm["cubin"]
-        instructions = [name for name in ("wgmma", "mma.sync") if name in binary.asm["ptx"]]
-        compiled[key] = {"kernel": kernel.__name__, "shared": binary.metadata.shared, "instructions": instructions}
+def launched_by(card, jobs):
+    collector = Collector(card)
+    with collector.collecting() as backend:
+        for job in jobs:
+            job(backend)
+    return collector.launches
 
 
-def run_passes(backend, kv, weights, has_norms):
-    def matrix(outputs, inputs, gate=None):
-        return backend.load_matrix(MatrixSpec(outputs, inputs, weights, gate), [], None)
-
-    def forward(ops):
-        norm, head_norm = Norm(torch.ones(WIDTH), 1e-6), Norm(torch.ones(kv.head_dim), 1e-6) if has_norms else None
-        x, rotations = ops.embed(matrix(WIDTH, WIDTH)), ops.rotations(Rope((1.0,) * (kv.head_dim // 2)))
-        how = AttentionSpec(0, (0.1,), query_norm=head_norm, key_norm=head_norm)
-        paired = ops.join([(x, norm), (ops.input(WIDTH), None)])
-        ops.cache(ops.linear(paired, matrix(2 * kv.kv_heads * kv.head_dim, 2 * WIDTH)), rotations, how)
-        qkv = ops.linear(x, matrix((kv.heads + 2 * kv.kv_heads) * kv.head_dim, WIDTH), norm)
-        attended = ops.attention(qkv, rotations, how)
-        x = ops.add_linear(x, attended, matrix(WIDTH, kv.heads * kv.head_dim))
-        return [ops.select_outputs(ops.linear(x, matrix(WIDTH, WIDTH, SILU), norm))]
-
-    store = backend.kv_store([kv])
-    run = backend.compile(forward, store)
-    store.allocate(40)
-    known = len(compiled)
-    for rows in (1, 17, 600):
-        run([Segment.chain(range(40), 0, [0] * rows, 1)], torch.zeros(rows, WIDTH))
-        store.move([0] * rows, [1] * rows)
-    assert len(compiled) == known, "a batch compiled a kernel of its own"
+def launched_late(card, config):
+    """By batches, and not by loading."""
+    collector, pages = Collector(card), range(trials.PAGES)
+    with collector.collecting() as backend:
+        model = kernels.load_family(config, backend)
+        loaded = set(collector.launches)
+        for rows in (1, 17, 100, 600, 4000):
+            model.forward([text_segment(pages, 7, [0] * rows, outputs=rows % 1000)])
+        model.forward([tree_segment(pages, 300, [0] * 16), text_segment(pages[64:], 0, [0], slot=1)])
+        model.keep([KeptPath(pages, 301, [1], (), StateUse(0, 1))])
+    return sorted(collector.launches.keys() - loaded)
 
 
-def run_sampler(sampler):
-    sampler._download = lambda *vectors: [[0] * len(vector) for vector in vectors]
-    sampler._draw = lambda logits, table, draw=sampler._draw: draw(logits, table).zero_()
-    for width in (151_936, 259):
-        logits, draws, chain = torch.zeros(2, width), [Draw(0, 1.0, 5), Draw(1, 1.0)], DraftTree.chain([1])
-        sampler.rank(logits, draws, 10, 1.25)
-        sampler.rank_ahead(logits, draws, 3, 1.25)
-        chain.proposals[-1] = sampler.sample_ahead(logits, draws, width)[1][0]
-        sampler.walk(logits, [chain], draws)
-        sampler.reject(logits, [chain], draws, [0.0, 0.5])
+def compile_for(card):
+    families = shapes.families().values()
+    launches = launched_by(
+        card,
+        [
+            *(partial(kernels.load_family, config) for config in families),
+            partial(load_engine, shapes.RECURRENT, {"draft": "mtp:weights=auto", "kv_cache_gb": 1}),
+            trials.others_pass,
+            kernels.load_sampler,
+        ],
+    )
+    layouts = [layout._replace(is_common=layout.is_common or IS_WHOLE) for layout in trials.LAYOUTS.values()]
+    others = launched_by(
+        card,
+        [
+            *(partial(trials.products_pass, layout) for layout in layouts),
+            *(partial(kernels.load_family, config | {STORED: "Q8_0"}) for config in families),
+            *(partial(kernels.load_family, config, weights="float32") for config in families),
+        ],
+    )
+    added = [pair for pair in others.items() if pair[0] not in launches]
+    launches.update(added if IS_WHOLE else added[list(CARDS).index(card.architecture) :: len(CARDS)])
+    return {
+        "usage": {key: inspect(launch)._asdict() for key, launch in launches.items()},
+        "late": [key for config in families for key in launched_late(card, config)],
+    }
 
 
-Launch.run = compile_instead
-backend = TritonBackend(torch.device("cpu"))
-for dtype in (torch.bfloat16, torch.float16, torch.float32):
-    for weights in (dtype, torch.int8, INT4):
-        run_passes(backend, KvSpec(32, 8, 128, dtype), weights, has_norms=True)
-    run_passes(backend, KvSpec(9, 3, 64, dtype), dtype, has_norms=False)
-run_sampler(DeviceSampler(backend.guesses))
-print(json.dumps(compiled))
+if __name__ == "__main__":
+    gc.freeze()
+    print(json.dumps({architecture: compile_for(CARDS[int(architecture)]) for architecture in sys.argv[1:]}))

@@ -1,0 +1,3 @@
+from support.compiling import checks_for
+
+TestAdaAndBlackwell = checks_for(89, 120)
