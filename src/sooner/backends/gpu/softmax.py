@@ -37,7 +37,8 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return dict(zip(("QUERIES", "KEYS", "D", "CHUNK", "num_warps"), self, strict=True), num_stages=2)
+        """Left to itself, the assembler may spill registers to make room for another program."""
+        return dict(zip(("QUERIES", "KEYS", "D", "CHUNK", "num_warps"), self, strict=True), num_stages=2, maxnreg=255)
 
 
 def tile_for(spec: KvSpec, chip: Chip) -> Tile:
@@ -46,8 +47,8 @@ def tile_for(spec: KvSpec, chip: Chip) -> Tile:
     if spec.dtype.itemsize == 4 and size > 16:  # Without tensor cores, a product holds both operands in registers.
         return Tile(32, 32, size, 32, 4) if size <= 64 else Tile(16, 16, size, 16, 8)
     if size <= 128:
-        return Tile(64, 64, size, size, 8 if size == 128 and chip.multiplies_by_warp else 4)
-    return Tile(32, 32, size, size, 4) if size == 256 else Tile(16, 32, size, size, 8)
+        return Tile(32 if size == 128 and chip.multiplies_by_warp else 64, 64, size, size, 4)
+    return Tile(32, 64, size, size, 8) if size == 256 else Tile(16, 32, size, size, 8)
 
 
 def partial_width(heads: int, head_dim: int) -> int:
