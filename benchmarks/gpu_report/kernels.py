@@ -155,8 +155,7 @@ def _run_family(config: Config) -> Iterator[Result]:
 
 
 def _find_fault(config: Config, backend: Backend) -> str | None:
-    layout = lay_out(config)
-    return gpu_check.find_fault(backend, layout.caches[0], layout.dtype)
+    return gpu_check.find_fault(backend, lay_out(config))
 
 
 def _check_at_start(config: Config) -> Iterator[Result]:
