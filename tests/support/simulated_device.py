@@ -23,6 +23,7 @@ class SimulatedDevice(TorchFunctionMode):
     """Marks the memory of tensors on `DEVICE`, refuses what CUDA would, and notes in `waits` who would have waited."""
 
     def __init__(self, patch):
+        from sooner.backends.gpu import playback, product_ops, tiles
         from sooner.backends.gpu.launch import Launch
 
         super().__init__()
@@ -37,6 +38,9 @@ class SimulatedDevice(TorchFunctionMode):
 
         patch.setattr(Launch, "run", launch_on_device)
         patch.setattr("sooner.loading.assembly.choose_device", lambda *_: DEVICE)
+        # The interpreter is too slow for what a GPU tries at start-up.
+        patch.setattr(playback.Replay, "_warm_up", lambda _: None)
+        patch.setattr(product_ops, "checked_plan", lambda band, use, _: tiles.plan(band, use, tiles.SIZES))
 
     def __torch_function__(self, function, types, arguments=(), named=None):
         named, name = named or {}, function.__name__
