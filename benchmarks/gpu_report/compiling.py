@@ -24,10 +24,10 @@ def cases() -> list[Case]:
 def _compile_all() -> Iterator[Result]:
     card = CARDS[90] if IS_REHEARSAL else Card.of(torch.cuda.get_device_properties(0))
     collector = Collector(card)
-    for part in (kernels, same_text, speed, decoding):
-        for case in part.cases():
+    with collector.collecting() as backend:
+        for case in [case for part in (kernels, same_text, speed, decoding) for case in part.cases()]:
             try:
-                collector.collect(case.load)
+                case.load(backend)
             except Exception as error:
                 yield check(False, f"{case.name} does not load: {describe(error)}")
     _launches.extend(list(collector.launches.values())[: sized(None, 1)])

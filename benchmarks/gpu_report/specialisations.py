@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 from unittest import mock
@@ -59,11 +59,6 @@ class Collector:
         self._card = card
         triton.runtime.driver.set_active(_Driver(card.architecture))
 
-    def collect(self, job: Callable[[Backend], object]) -> None:
-        with self.collecting() as backend:
-            job(backend)
-        unload()
-
     @contextmanager
     def collecting(self) -> Iterator[Backend]:
         """Gives a back end whose tensors have shapes alone, whose comparisons hold, and whose sampler draws zeros."""
@@ -77,6 +72,7 @@ class Collector:
             backend = _Weightless(torch.device("meta"))
             backend.chip = Chip(self._card.architecture // 10, self._card.shared_bytes)
             yield backend
+        unload()  # Weights are packed for one card.
 
     def _note(self, launch: Launch) -> None:
         *_, bind = launch.kernel.device_caches[self._card.architecture]

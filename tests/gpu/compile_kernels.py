@@ -1,7 +1,7 @@
 """Compiles the kernels that real models launch, without a GPU: `compile_kernels.py ARCHITECTURE...`. Prints JSON.
 
 Every family in bfloat16 is compiled for every architecture. Of what other types and layouts add, each architecture
-takes a quarter, unless SOONER_COMPILE_ALL is set. Then the rarer layouts take every tile too.
+takes an eighth, unless SOONER_COMPILE_ALL is set. Then the rarer layouts take every tile too.
 """
 
 import gc
@@ -11,7 +11,7 @@ import sys
 from functools import partial
 
 from gpu_report import kernels, shapes, trials
-from gpu_report.loading import load_engine, text_segment, tree_segment
+from gpu_report.loading import load_engine, text_segment, tree_segment, with_layers
 from gpu_report.random_models import STORED
 from gpu_report.specialisations import CARDS, Collector, inspect
 
@@ -43,7 +43,7 @@ def launched_late(card, config):
 
 
 def compile_for(card):
-    families = shapes.families().values()
+    families = [config for config in shapes.families().values() if STORED not in config]
     launches = launched_by(
         card,
         [
@@ -58,12 +58,13 @@ def compile_for(card):
         card,
         [
             *(partial(trials.products_pass, layout) for layout in layouts),
+            partial(kernels.load_family, with_layers(shapes.DENSE_GGUF, 1)),
             *(partial(kernels.load_family, config | {STORED: "Q8_0"}) for config in families),
             *(partial(kernels.load_family, config, weights="float32") for config in families),
         ],
     )
     added = [pair for pair in others.items() if pair[0] not in launches]
-    launches.update(added if IS_WHOLE else added[list(CARDS).index(card.architecture) :: len(CARDS)])
+    launches.update(added if IS_WHOLE else added[2 * list(CARDS).index(card.architecture) :: 2 * len(CARDS)])
     return {
         "usage": {key: inspect(launch)._asdict() for key, launch in launches.items()},
         "late": [key for config in families for key in launched_late(card, config)],
