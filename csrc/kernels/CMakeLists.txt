@@ -17,6 +17,8 @@ if(NOT SOONER_VARIANTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(NOT SOONER_VARIANTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(SOONER_VARIANTS neondot neoni8mm)
 endif()
+# On Arm, GCC would otherwise load so far ahead that a tile's sums no longer fit the registers.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 # Portable comes first, so that the linker keeps its copy of any standard-library function that variants share.
 set(variants portable ${SOONER_VARIANTS})
 list(REMOVE_DUPLICATES variants)

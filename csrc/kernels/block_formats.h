@@ -1,4 +1,4 @@
-// Products with weights that came quantised. Codes become unsigned bytes in registers, and meet inputs that are rounded
+// Products with weights that came quantised. Codes become bytes in registers, and meet inputs that are rounded
 // to bytes with a scale for each group. backends/quantise.py holds the same rounding in PyTorch.
 //
 // Without VNNI, each half of a lane sums two products a step within 16 bits:
@@ -79,6 +79,7 @@ struct CodeFormat {
   static constexpr int kBits = bits_of(Kind), kParts = parts_of(Kind);
   static constexpr bool kIsFull = Kind == Codes::bits8 || Kind == Codes::table4;
   static constexpr int kOffset = kIsFull ? 128 : is_small(Kind) ? kSmallLevel : 1 << (kBits - 1);
+  static constexpr int kSignBit = kIsFull && ByteDot::kIsSigned ? 128 : 0;  // flipped in the codes or in their table
   static constexpr bool kIsPaired = kPairsLines && can_pair_lines(Kind);
   // Each height is a kernel to compile, so rare codes and portable vectors get fewer.
   static constexpr int kTileRows = kIsPaired                          ? kPairedTileRows
@@ -93,19 +94,25 @@ struct CodeFormat {
   struct Weights {
     std::uint32_t words[kBits][kPanel];
 
-    SOONER_INLINE Ints bytes(int step, int v, Ints table) const {
-      Bits codes{};
-      SOONER_UNROLL for (int word = 0; word < kBits; ++word) {
-        const Fragment own = kFragments<kBits>.of[step][word];
-        codes |= read<Bits>(words[word] + v * kLanes) >> own.shift & own.mask;
+    SOONER_INLINE Bits word(int index, int v) const { return read<Bits>(words[index] + v * kLanes); }
+    SOONER_INLINE Bits codes(int step, int v) const {
+      // These two give what the fragments would, sooner.
+      if constexpr (kBits == 4) return nibbles(word(step % 4, v), step / 4);
+#if defined(__aarch64__)
+      if (kBits == 6 && step >= kBits) {
+        const auto third = [&](int index) { return uint8x16_t(word(3 * (step - kBits) + index, v)); };
+        return Bits(vshrq_n_u8(vsriq_n_u8(vsriq_n_u8(third(2), third(1), 2), third(0), 4), 2));
       }
-      if constexpr (kBits == 4) codes = nibbles(read<Bits>(words[step % 4] + v * kLanes), step / 4);  // the same, sooner
-      return has_table(Kind) ? look_up(table, Ints(codes)) : Ints(codes);
+#endif
+      Bits joined{};
+      SOONER_UNROLL for (int index = 0; index < kBits; ++index) {
+        const Fragment own = kFragments<kBits>.of[step][index];
+        joined |= word(index, v) >> own.shift & own.mask;
+      }
+      return joined;
     }
-    // As the multiplier takes them.
-    SOONER_INLINE Ints factors(int step, int v, Ints table) const {
-      constexpr std::int32_t kSigns = kIsFull && ByteDot::kIsSigned ? 0x80808080 : 0;
-      return has_table(Kind) ? bytes(step, v, table ^ kSigns) : bytes(step, v, table) ^ kSigns;
+    SOONER_INLINE Ints bytes(int step, int v, Ints table) const {
+      return has_table(Kind) ? look_up(table, Ints(codes(step, v))) : Ints(codes(step, v));
     }
     void levels(const BlockLayout& layout, int column, float* out) const {
       const int offset = has_table(Kind) || !layout.planes[kMinimums].exists() ? kOffset : 0;
@@ -115,14 +122,14 @@ struct CodeFormat {
         const int place = word_place(kIsPaired, step % 2, column), line = step / 2 * 2 + place / kPanel;
         write(own + step * kDepth, bytes(kIsPaired ? line : step, place % kPanel / kLanes, table)[place % kLanes]);
       }
-      for (int k = 0; k < kGroup; ++k) out[k] = float(own[k] - offset);
+      for (int k = 0; k < kGroup; ++k) out[k] = float((own[k] ^ kSignBit) - offset);
     }
   };
 
   static Ints table_of(const BlockLayout& layout) {
     std::uint8_t bytes[sizeof(Ints)];
     for (unsigned first = 0; first < sizeof bytes; first += 16) std::memcpy(bytes + first, layout.table, 16);
-    for (std::uint8_t& byte : bytes) byte += kOffset;
+    for (std::uint8_t& byte : bytes) byte = (byte + kOffset) ^ kSignBit;
     return read<Ints>(bytes);
   }
 
@@ -130,7 +137,7 @@ struct CodeFormat {
                                    Prefetcher& prefetcher) {
     if (step < kBits) prefetcher.advance<sizeof weights->words[0]>();
     if constexpr (8 % kBits) weights = reloaded(weights);
-    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->factors(step, v, table);
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = weights->bytes(step, v, table);
   }
 
   template <int Rows>
@@ -139,7 +146,7 @@ struct CodeFormat {
                                        const PanelFloats* scales, const Inputs* inputs, Prefetcher& prefetcher) {
     prefetcher.advance<sizeof weights>();
     const Weights* halves[] = {&weights, reloaded(&weights)};
-    const auto columns = [&](int step, int v) SOONER_INLINE_LAMBDA { return halves[step / 4]->factors(step, v, table); };
+    const auto columns = [&](int step, int v) SOONER_INLINE_LAMBDA { return halves[step / 4]->bytes(step, v, table); };
     SOONER_UNROLL for (int part = 0; part < kParts; ++part) {
       add_paired_part<kSteps / kParts>(sums, part, columns, scales[part], inputs);
     }

@@ -153,7 +153,7 @@ SOONER_INLINE void weigh_block(const PageBlock& block, Reader& reader) {
   const auto if_seen = [&](int page, int v, Floats value, float otherwise) {
     if constexpr (SeesAll) return value;
     const auto bits = std::int32_t(std::uint16_t(reader.seen >> (block.firsts[page] + v * kLanes)));
-    return (bits >> lane_indices() & 1) != 0 ? value : splat(otherwise);
+    return ((Ints{} + bits) >> lane_indices() & 1) != 0 ? value : splat(otherwise);
   };
   Floats highest = splat(-kInfinity);
   SOONER_UNROLL for (int page = 0; page < count; ++page) {

@@ -37,10 +37,19 @@ template <bool Fuses = true, int Rows>
 SOONER_INLINE void add_products(Floats (&sums)[Rows][kPanelVectors], const Floats (&weights)[kPanelVectors],
                                 const FloatInputs* inputs, int k) {
   SOONER_UNROLL for (int row = 0; row < Rows; ++row) {
+#if defined(__aarch64__)
+    // In assembly, since compilers otherwise load so many inputs ahead that the sums leave the registers.
+    Floats input;
+    asm volatile("ldr %s0, %1" : "=w"(input) : "m"(inputs[row * kChunkGroups].values[k]));
+    SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums[row][v]) : "w"(weights[v]), "w"(input));
+    }
+#else
     const Floats input = splat(inputs[row * kChunkGroups].values[k]);
     SOONER_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       sums[row][v] = Fuses ? multiply_add(input, weights[v], sums[row][v]) : input * weights[v] + sums[row][v];
     }
+#endif
   }
 }
 

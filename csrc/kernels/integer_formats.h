@@ -39,6 +39,8 @@ SOONER_INLINE void store_bytes(void* to, Ints values) {
 #elif defined(__AVX2__)
   const __m256i packed = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
   write(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1))));
+#elif defined(__aarch64__)
+  write(to, Bits(vqtbl1q_u8(uint8x16_t(values), uint8x16_t(Bits{} + 0x0c080400)))[0]);
 #else
   using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
   write(to, __builtin_convertvector(values, Bytes));

@@ -286,6 +286,7 @@ constexpr std::size_t draw_scratch(int vocabulary) { return 2 * std::size_t(roun
 struct PanelShape {
   int width;
   bool pairs_lines;  // as paired_dots.h describes
+  bool is_signed;    // whether whole bytes have their highest bit flipped
 };
 
 // Those that take `Work` only add their phases to it.

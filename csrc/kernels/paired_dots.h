@@ -11,7 +11,7 @@ constexpr bool kPairsLines = true;
 #else
 constexpr bool kPairsLines = false;
 #endif
-constexpr int kPairedTileRows = 6;
+constexpr int kPairedTileRows = 4;  // beside sums in floats, for which more would leave no room
 
 // Where a column's word of a line lies, in words from the first line.
 constexpr int word_place(bool is_paired, int line, int column) {

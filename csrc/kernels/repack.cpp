@@ -194,7 +194,7 @@ struct Target {
   std::byte* chunk;
   const ChunkShape& shape;
   int width, column;
-  bool pairs_lines;
+  bool pairs_lines, is_signed;
 
   std::byte* place(int offset, int item_bytes) const { return chunk + offset * width + column * item_bytes; }
 };
@@ -224,6 +224,7 @@ void copy_codes(const Row row, const Groups groups, const Target to) {
         word |= (halves[step / 4][step % 4] & mask) << shift;
       }
       if constexpr (Row::kBits == 4) word = nibbles[index];  // the same, sooner
+      if constexpr (Row::kBits == 8) word ^= to.is_signed * 128 * kOnes;
       std::memcpy(place + index / 2 * 2 * line + index % 2 * to_odd, &word, sizeof word);
     }
     place += Row::kBits * line;
@@ -281,7 +282,8 @@ void repack_rows(const Matrix& matrix, PanelShape panel_shape, const BlockRows& 
       const ChunkShape shape = layout.chunk(int(own.size()));
       const bool is_block = is_one_block(own);
       for (int output = begin; output < end; ++output) {
-        const Target to{chunk, shape, width, output - panel * outputs + (part.is_up ? outputs : 0), pairs_lines};
+        const int column = output - panel * outputs + (part.is_up ? outputs : 0);
+        const Target to{chunk, shape, width, column, pairs_lines, panel_shape.is_signed};
         // A panel has more rows than the processor follows, so the next one's are fetched meanwhile, in order.
         fetch(upcoming, source_share), upcoming += source_share;
         fetch(to.place(shape.bytes, shape.bytes), shape.bytes);

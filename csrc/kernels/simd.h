@@ -127,6 +127,8 @@ SOONER_INLINE unsigned lanes_at_least(Floats a, Floats b) {
   return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(Floats(a >= b));
+#elif defined(__aarch64__)
+  return vaddvq_u32(Bits(a >= b) & Bits{1, 2, 4, 8});
 #else
   const Ints set = (a >= b) & Ints{1, 2, 4, 8};
   return set[0] | set[1] | set[2] | set[3];
@@ -151,6 +153,8 @@ SOONER_INLINE Floats load(const Bfloat16* from) {
   Floats twice;
   asm("vbroadcastf128 %1, %0" : "=x"(twice) : "m"(*reinterpret_cast<const Bfloat16(*)[kLanes]>(from)));
   return Floats(_mm256_shuffle_epi8(__m256i(twice), __m256i(order)));
+#elif defined(__aarch64__)
+  return Floats(vshll_n_u16(read<uint16x4_t>(from), 16));
 #else
   return Floats(widen(from) << 16);
 #endif

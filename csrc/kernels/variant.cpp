@@ -28,7 +28,7 @@ static float read_memory(const float* data, std::size_t count, int streams, int 
 
 extern const Kernels kernels{
     .name = SOONER_NAME(SOONER_VARIANT),
-    .panel = {kPanel, kPairsLines},
+    .panel = {kPanel, kPairsLines, ByteDot::kIsSigned},
     .packed_bytes = packed_bytes,
     .staged_bytes = staged_bytes,
     .pack = pack,
