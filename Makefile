@@ -61,6 +61,7 @@ test-wheel: install build/wheel/.torch
 # The same tests, with each requirement at its lower bound.
 test-lowest: install build/lowest/.built
 	build/lowest/bin/pip install -q --only-binary=:all: --no-build-isolation --config-settings=build-dir=build/lowest/native \
+		--config-settings=cmake.define.SOONER_VARIANTS=portable \
 		-c build/lowest/bounds.txt '.[plot,transformers]'
 	@grep '^torch==' build/lowest/bounds.txt
 	CUDA_VISIBLE_DEVICES= SOONER_INSTALLED=build/lowest $(BIN)/pytest -q tests/wheel -k "not missing_extra"

@@ -57,4 +57,4 @@ def _on_grid(rows: "torch.Tensor") -> "torch.Tensor":
     bits = (53 - rows.shape[1].bit_length()) // 2
     largest = rows.abs().amax(dim=1, keepdim=True).double().clamp(min=2.0**-200)
     step = largest / largest.frexp().mantissa / 2**bits
-    return (rows / step).round() * step
+    return rows.div(step).round().mul(step)

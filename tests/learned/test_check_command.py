@@ -1,5 +1,7 @@
 """`sooner check`."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -64,7 +66,18 @@ def fitted(target, tmp_path_factory):
 def test_the_text_is_the_same_and_acceptance_is_shown(check, target):
     status, out = check("--draft", "none", "--draft", f"{target}:weights=auto,tree=false", "--draft-tokens", 3)
     assert (status, out.count("same text and logprobs")) == (0, 4)
-    assert out.splitlines()[-1].split()[1::3] == ["100%"] * 3
+    assert out.splitlines()[-4].split()[1::3] == ["100%"] * 3
+
+
+def test_the_fingerprint_follows_the_weights_and_nothing_else(check):
+    def fingerprint(*arguments):
+        *_, line, scope = check("--max-tokens", 3, *arguments)[1].splitlines()
+        return re.fullmatch(r"Fingerprint: ((\w{4}-){3}\w{4})", line)[1], scope.startswith("Every CPU")
+
+    first = fingerprint("--weights", "int8")
+    assert fingerprint("--weights", "int8", "--draft", "none", "--threads", 2, "--raw") == (first[0], True)
+    assert fingerprint("--weights", "int16")[0] != first[0]
+    assert not fingerprint("--backend", "reference")[1]
 
 
 def test_it_fails_when_the_text_differs(check, target):
