@@ -12,9 +12,9 @@
 #include <string_view>
 
 // CMake writes a SOONER_BUILT(name) for each variant that it builds.
-#define SOONER_BUILT(name)        \
-  namespace sooner::name {        \
-  extern const Kernels kernels;   \
+#define SOONER_BUILT(name)      \
+  namespace sooner::name {      \
+  extern const Kernels kernels; \
   }
 #include "built_variants.h"
 #undef SOONER_BUILT

@@ -1,5 +1,6 @@
 // Arm's i8mm multiplies eight inputs of two rows by those of two columns at once. Each two lines of a panel's words are
-// then interleaved, so that a vector holds two columns: the first line has the panel's left half, and the second its right.
+// then interleaved, so that a vector holds two columns: the first line has the panel's left half, and the second its
+// right.
 #pragma once
 
 #include "byte_dot.h"

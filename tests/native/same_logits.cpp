@@ -1,7 +1,8 @@
 // Runs a tiny model of each kind in each layout of weights, on every variant that this processor has, and compares the
 // hashes of their logits and draws with those in a file. Without a file, it prints the first variant's.
 //
-// Each call that draws random numbers is a statement of its own, since compilers evaluate arguments in different orders.
+// Each call that draws random numbers is a statement of its own, since compilers evaluate arguments in different
+// orders.
 #include <cstdio>
 #include <deque>
 #include <fstream>
@@ -33,7 +34,8 @@ constexpr Plane kByte16{Entry::int8, 4}, kByte32{Entry::int8, 5}, kByte128{Entry
 constexpr Layout coded(const char* name, Codes codes, int spread, Plane scales, Plane subscales = kNone,
                        bool has_minimums = false, Plane zeros = kNone) {
   Layout layout{name, Format::blocks, {}, spread};
-  layout.blocks = {codes, {scales, subscales, has_minimums ? scales : kNone, has_minimums ? subscales : kNone, zeros}, {}};
+  layout.blocks = {
+      codes, {scales, subscales, has_minimums ? scales : kNone, has_minimums ? subscales : kNone, zeros}, {}};
   for (int code = 0; code < 16; ++code) {
     const int levels = 1 << (has_table(codes) ? bits_of(codes) : 4), most = is_small(codes) ? kSmallLevel : 127;
     layout.blocks.table[code] = std::int8_t(code % levels * 2 * most / (levels - 1) - most);
@@ -137,7 +139,8 @@ class Model {
       std::vector<Segment> segments = chain(start, count);
       for (std::int32_t& token : segments[0].tokens) token = generator() % kVocabulary;
       segments[0].state = {0, count, {}, {}};
-      if (count == 7) segments[0].parents = {-1, -1, 1, 1, 2, 3, 0}, segments[0].state = {0, 0, {}, {0, 1, 2, 3, 4, 5, 6}};
+      if (count == 7)
+        segments[0].parents = {-1, -1, 1, 1, 2, 3, 0}, segments[0].state = {0, 0, {}, {0, 1, 2, 3, 4, 5, 6}};
       const Floats logits = bench_.run(segments, Floats(count).data(), 1);
       if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return "not-finite";
       absorb(logits.data(), logits.size());
@@ -159,10 +162,12 @@ class Model {
 
   const Matrix& matrix(int outputs, int inputs, Gate gate = kNoGate, int experts = 1) {
     const BlockLayout* blocks = layout_.format == Format::blocks ? &layout_.blocks : nullptr;
-    Matrix& made = matrices_.emplace_back(Matrix{layout_.format, outputs, inputs, gate, experts, nullptr, nullptr, blocks});
+    Matrix& made =
+        matrices_.emplace_back(Matrix{layout_.format, outputs, inputs, gate, experts, nullptr, nullptr, blocks});
     made.panels = bench_.memory.emplace_back(zeros(kernels_.packed_bytes(made))).get();
     for (int expert = 0; expert < experts; ++expert) {
-      for (int is_up = 0; is_up <= made.gated(); ++is_up) (this->*(blocks ? &Model::fill_codes : &Model::fill))(made, expert, is_up);
+      for (int is_up = 0; is_up <= made.gated(); ++is_up)
+        (this->*(blocks ? &Model::fill_codes : &Model::fill))(made, expert, is_up);
     }
     return made;
   }
@@ -211,8 +216,19 @@ class Model {
     const int qkv = product(x_, kWidth, (kHeads + 2 * kKvHeads) * kHeadDim), out = value(kHeads * kHeadDim);
     const Floats head = norm(kHeadDim).weights, sinks = random_floats(kHeads);
     program_.attention(qkv, rotations_, out,
-                       {layer, kHeads, Projections::keys_and_values, {window, 0, false}, head, head, {}, 1e-6f, {0.3f}, 1,
-                        sinks, chosen, 4});
+                       {layer,
+                        kHeads,
+                        Projections::keys_and_values,
+                        {window, 0, false},
+                        head,
+                        head,
+                        {},
+                        1e-6f,
+                        {0.3f},
+                        1,
+                        sinks,
+                        chosen,
+                        4});
     add(out, kHeads * kHeadDim);
   }
 
