@@ -34,18 +34,19 @@ class Tile(NamedTuple):
     chunk: int
     """The dimensions that one product takes."""
     warps: int
+    stages: int = 2
 
     @property
     def options(self) -> dict[str, int]:
         """Left to itself, the assembler may spill registers to make room for another program."""
-        return dict(zip(("QUERIES", "KEYS", "D", "CHUNK", "num_warps"), self, strict=True), num_stages=2, maxnreg=255)
+        return dict(zip(("QUERIES", "KEYS", "D", "CHUNK", "num_warps", "num_stages"), self, strict=True), maxnreg=255)
 
 
 def tile_for(spec: KvSpec, chip: Chip) -> Tile:
     """The largest that stays in the registers, and in 99 KB of shared memory."""
     size = head_tile(spec.head_dim)[1]
     if spec.dtype.itemsize == 4 and size > 16:  # Without tensor cores, a product holds both operands in registers.
-        return Tile(32, 32, size, 32, 4) if size <= 64 else Tile(16, 16, size, 16, 8)
+        return Tile(32, 32, size, 32, 8, 1) if size <= 64 else Tile(16, 16, size, 16, 8, 1)
     if size <= 128:
         return Tile(32 if size == 128 and chip.multiplies_by_warp else 64, 64, size, size, 4)
     return Tile(32, 64, size, size, 8) if size == 256 else Tile(16, 32, size, size, 8)
