@@ -12,8 +12,7 @@ import torch
 
 from gpu_report.results import Result, check
 from sooner.backends.base import Backend, ForwardPass, KvStore, Ops, Segment
-from sooner.backends.eager import Weights
-from sooner.backends.reference import ReferenceBackend
+from sooner.models.gpu_check import ReferenceInFloats
 
 TOLERANCE = 0.05
 """Of a row. Rounding stays well below this, and a wrong index far above."""
@@ -26,7 +25,7 @@ Network = Callable[[Ops[Any]], Sequence[Any]]
 class Lockstep:
     def __init__(self, backend: Backend) -> None:
         """Whatever runs on `ours` must run on `theirs` next."""
-        self.ours, self.theirs = _Wrapped(backend, self._copying), _Wrapped(_InFloats(), self._judging)
+        self.ours, self.theirs = _Wrapped(backend, self._copying), _Wrapped(ReferenceInFloats(), self._judging)
         self._copies: Iterator[torch.Tensor] = iter(())
         self._errors: dict[str, float] = {}
 
@@ -65,13 +64,6 @@ class Lockstep:
             return actual
 
         return backend.compile(lambda ops: network(_Watched(ops, judge)), store)
-
-
-class _InFloats(ReferenceBackend):
-    """Beside quantised weights, it would round the inputs as the CPU's kernels do. A GPU's do not."""
-
-    def load_matrix(self, *arguments: Any) -> Weights:
-        return super().load_matrix(*arguments)._replace(format=None)
 
 
 class _Wrapped:

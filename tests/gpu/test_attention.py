@@ -111,7 +111,7 @@ CASES = {
     "later start": Case(RAGGED, Reach(0, 1)),
     "looks ahead": Case(GROUPED, Reach(0, 0, True)),
     "looks ahead in a window": Case(RAGGED, Reach(3, 0, True)),
-    "reader": Case(RAGGED, reader_heads=14),
+    "reader": Case(KvSpec(2, 1, 16, torch.float16), reader_heads=14),
     "sparse": Case(RAGGED, turned=0.5, indexer=(12, 4, 9)),
     "sparse from a later start": Case(KvSpec(18, 1, 16, torch.float32), Reach(0, 1), indexer=(3, 3, 85)),
     "sparse, with ties": Case(RAGGED, indexer=(1, 2, 100)),
@@ -140,6 +140,7 @@ def test_attention_gives_the_same_bits_however_it_is_batched(backend, name, monk
     for spare in (batch.SPARE_PARTIALS, 8, 0):  # With room for every run's sum, for some, and for none.
         monkeypatch.setattr(batch, "SPARE_PARTIALS", spare)
         monkeypatch.setattr(sparse_attention, "MOST_FANNED_ROWS", spare)
+        backend.drop_graphs()
         in_chunk = layer(tree(0, [1, 2], first_page=52), tree(start, [*text, INFINITE]))[2:]
         assert torch.equal(in_chunk[:-1], expected)
         assert in_chunk[-1].isnan().any()

@@ -3,14 +3,16 @@
 Each gets random inputs of its own and a corner of the model's weights, so errors do not add up, and a fault has a name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import count
 from typing import Any
 
 import torch
 
-from sooner.backends.base import Backend, Ops, Segment
+from sooner.backends.base import Backend, MatrixSpec, Ops, Segment
+from sooner.backends.blocks import Rows
+from sooner.backends.eager import Weights
 from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
@@ -39,7 +41,7 @@ def find_fault(backend: TritonBackend, layout: DecoderLayout) -> str | None:
     length = SPLIT - 2 if backend.device.type == "cuda" else 4
     trials, end = list_trials(layout, length), length + len(_PATH) + 1
     try:
-        ours, reference = (_Rig(one, layout, trials, end + 1) for one in (backend, ReferenceBackend()))
+        ours, reference = (_Rig(one, layout, trials, end + 1) for one in (backend, ReferenceInFloats()))
         at_once = ours.run(ours.chain(0, 0, length, outputs=0), ours.chain(1, 0, end, outputs=end))
         expected, guessed = reference.run(reference.chain(0, 0, end, outputs=end)), ours.guess(length)
         for (name, _), actual, right, again in zip(trials, at_once, expected, guessed, strict=True):
@@ -52,6 +54,13 @@ def find_fault(backend: TritonBackend, layout: DecoderLayout) -> str | None:
         raise
     except Exception as error:
         return f"{type(error).__name__}: {one_line(error)[:300]}"
+
+
+class ReferenceInFloats(ReferenceBackend):
+    """Beside quantised weights, `reference` rounds the inputs as the CPU's kernels do. A GPU's do not."""
+
+    def load_matrix(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> Weights:
+        return super().load_matrix(spec, parts, bias)._replace(format=None)
 
 
 class _Rig:

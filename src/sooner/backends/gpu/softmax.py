@@ -47,8 +47,8 @@ def tile_for(spec: KvSpec, chip: Chip) -> Tile:
     size = head_tile(spec.head_dim)[1]
     if spec.dtype.itemsize == 4 and size > 16:  # Without tensor cores, a product holds both operands in registers.
         return Tile(32, 32, size, 32, 8, 1) if size <= 64 else Tile(16, 16, size, 16, 8, 1)
-    if size <= 128:
-        return Tile(32 if size == 128 and chip.multiplies_by_warp else 64, 64, size, size, 4)
+    if size <= 128:  # `mma.sync` takes its operands from registers too.
+        return Tile(32 if chip.multiplies_by_warp else 64, 64, size, size, 4)
     return Tile(32, 64, size, size, 8) if size == 256 else Tile(16, 32, size, size, 8)
 
 
