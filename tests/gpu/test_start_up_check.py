@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,6 +12,7 @@ import torch
 from sooner import LLM, SamplingParams
 from sooner.backends.base import Reach
 from sooner.backends.gpu import attention
+from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.gpu.store import GpuKvStore
@@ -23,6 +24,7 @@ from sooner.models.registry import families
 from sooner.models.trials import list_trials
 from sooner.weights.opening import open_checkpoint
 from sooner.weights.wanted import WantedMatrix
+from support.simulated_device import DEVICE, SimulatedDevice
 from support.tiny import save_tiny_model
 
 SAMPLES = [(kind, name) for kind, (family, _) in families().items() for name in family.samples or ["plain"]]
@@ -47,9 +49,10 @@ def only(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("gemma4_text", "int4"), ("qwen4_exp_text", "auto")])
-def test_sound_kernels_pass(backend, tmp_path, kind, weights):
-    with laid_out(tmp_path, kind, weights=weights) as layout:
-        assert gpu_check.find_fault(backend, layout) is None
+def test_sound_kernels_pass(device, tmp_path, monkeypatch, kind, weights):
+    simulated = SimulatedDevice(monkeypatch) if device.type == "cpu" else None
+    with laid_out(tmp_path, kind, weights=weights) as layout, simulated or nullcontext():
+        assert gpu_check.find_fault(TritonBackend(DEVICE if simulated else device), layout) is None
 
 
 @pytest.mark.parametrize(("kind", "name"), SAMPLES)
