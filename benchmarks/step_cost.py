@@ -18,7 +18,7 @@ from sooner.backends.base import Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, pages_for
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.models.architecture import Architecture
 from sooner.models.base import KeptPath
 from sooner.models.layout import DecoderLayout

@@ -12,7 +12,7 @@ from gpu_report.lockstep import Lockstep
 from gpu_report.results import Case, Result, check
 from gpu_report.shapes import Config
 from sooner.backends.base import Backend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.models import gpu_check
 from sooner.models.base import KeptPath
 from sooner.models.decoder import Decoder

@@ -16,7 +16,7 @@ from gpu_report.shapes import Config
 from sooner import SamplingParams
 from sooner.backends.base import Backend, Segment
 from sooner.backends.gpu.backend import TritonBackend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
 from sooner.loading import assembly, models

@@ -8,7 +8,7 @@
 
 namespace sooner {
 
-// As cache/states.py describes it.
+// As cache/paging.py describes it.
 struct StateUse {
   int slot, committed;
   std::vector<std::pair<int, int>> snapshots;

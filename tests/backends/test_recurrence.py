@@ -18,7 +18,7 @@ from sooner.backends.base import (
 )
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from support.decoders import chain, path_to, random_parents, relative_error
 
 # The ragged ones fill no vector and no strip, and have several strips.

@@ -9,7 +9,7 @@ from sooner.backends.base import Reach, Segment
 from sooner.backends.memory import map_zeros
 from sooner.backends.variants import VARIANT_VARIABLE, choose_variant
 from sooner.cache.pages import PAGE_TOKENS
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.errors import OptionError
 from sooner.models.base import KeptPath
 from support.decoders import load_decoder

@@ -15,7 +15,7 @@ from gpu_report.loading import load_engine, text_segment, tree_segment, with_lay
 from gpu_report.random_models import STORED
 from gpu_report.specialisations import CARDS, Collector, inspect
 
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.models.base import KeptPath
 
 IS_WHOLE = bool(os.environ.get("SOONER_COMPILE_ALL"))

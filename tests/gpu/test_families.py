@@ -7,7 +7,7 @@ import torch
 
 from sooner.backends.base import Segment
 from sooner.backends.reference import ReferenceBackend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.models.base import KeptPath
 from sooner.models.registry import families
 from support.decoders import load_decoder, random_tokens, relative_error

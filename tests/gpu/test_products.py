@@ -8,7 +8,7 @@ import torch
 
 from sooner.backends.base import GELU, PRODUCT, SIGMOID, SILU, Gate, KvSpec, MatrixSpec, Norm, Routing
 from sooner.backends.block_formats import Band, MixedFormat
-from sooner.backends.blocks import Blocks, dequantised
+from sooner.backends.blocks import dequantised
 from sooner.backends.gpu import product, tile_check, tiles
 from sooner.backends.gpu.chips import Chip
 from sooner.backends.gpu.packing import pack, packed_bytes
@@ -79,12 +79,10 @@ def test_stored_values_are_the_ones_multiplied(backend, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_layout_takes_about_its_stored_size_and_can_be_tried_at_random(name):
+def test_a_layout_takes_about_its_stored_size(name):
     format = random_blocks(name, 1, 256)[0].stored
     spec = MatrixSpec(4096, 4096, format)
     assert 0 < 8 * (packed_bytes(spec) - spec.bytes) / 4096**2 < 0.26
-    weights = Blocks.at_random(format, (64, 128), 0.1, torch.Generator().manual_seed(0)).dequantise()
-    assert 0.07 < weights.square().mean().sqrt() < 0.15
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q5_K", "Q6_K", "Q3_K", "IQ2_S", "MXFP4", "AWQ"])

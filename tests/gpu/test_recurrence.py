@@ -18,7 +18,7 @@ from sooner.backends.base import (
 )
 from sooner.backends.gpu import walks
 from sooner.backends.reference import ReferenceBackend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from support.decoders import path_to, random_parents, relative_error
 
 CONVOLUTION, DELTA = ConvolutionShape(38, 4), DeltaShape(1, 1, 6, 5)

@@ -2,7 +2,7 @@
 
 from sooner.backends.base import Segment
 from sooner.backends.cpu import CpuBackend
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.models.architecture import Architecture
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout

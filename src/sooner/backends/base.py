@@ -10,7 +10,7 @@ import torch
 from sooner.backends.block_formats import MatrixFormat, bytes_per_weight
 from sooner.backends.blocks import Rows
 from sooner.cache.disk.entries import Bytes
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 
 class Segment(NamedTuple):

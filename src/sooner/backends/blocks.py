@@ -51,24 +51,6 @@ class Blocks:
         places = torch.arange(0, codes.shape[1], format.scales.span) // group
         return cls.from_planes(format, codes, **{name: plane[:, places] for name, plane in planes.items()})
 
-    @classmethod
-    def at_random(
-        cls, format: BlockFormat, shape: tuple[int, int], spread: float, generator: torch.Generator
-    ) -> "Blocks":
-        """Weights around zero, whose standard deviation is about `spread`."""
-        codes = torch.randint(2**format.bits, shape, generator=generator, dtype=torch.uint8)
-        codes &= 0xBF if format.codes == "fp8" else 0xFF  # No NaN.
-
-        def with_planes(scale: float, minimum: float) -> Blocks:
-            entries = {"scales": scale, "minimums": minimum, "zeros": 0}
-            if format.scales.dtype == EXPONENT:
-                entries["scales"] = round(math.log2(scale)) + 128
-            planes = {name: torch.tensor([[entries.get(name, 1)]]).to(own.dtype) for name, own in format.planes.items()}
-            return cls.from_planes(format, codes, **planes)
-
-        deviation, mean = map(float, torch.std_mean(with_planes(1, 0).dequantise()))
-        return with_planes(spread / deviation, mean * spread / deviation)
-
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
 

@@ -7,7 +7,7 @@ import numpy as np
 from sooner import _kernels
 from sooner.backends.base import ConvolutionShape, StateShape, StateStore
 from sooner.backends.memory import map_zeros
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 
 class CpuStateStore(StateStore):

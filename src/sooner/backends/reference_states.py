@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from sooner.backends.base import ConvolutionShape, DeltaRule, DeltaShape, Segment, StateShape, StateStore
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 
 class ReferenceStates(StateStore):

@@ -3,12 +3,23 @@
 import bisect
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, PagePool, PrefixDigests, pages_for
 
-if TYPE_CHECKING:
-    from sooner.cache.states import StateUse
+
+class StateUse(NamedTuple):
+    """What one pass does with a text's state."""
+
+    slot: int
+    committed: int = 0
+    """How many of its first tokens are text, and advance the state. Guesses only read it."""
+    snapshots: Sequence[tuple[int, int]] = ()
+    """After how many of those the state is copied, and into which slot."""
+    source: int = -1
+    """A snapshot to start from."""
+    trail: Sequence[int] = ()
+    """For each guess, the row that keeps its inputs. The model fills this in."""
 
 
 class PagedText:
@@ -89,7 +100,7 @@ class Paging:
         """The pages under whose digests a hit of `count` pages needs something in the `side_pool`."""
         return range(0)
 
-    def use_state(self, text: PagedText, start: int, end: int) -> "StateUse | None":
+    def use_state(self, text: PagedText, start: int, end: int) -> StateUse | None:
         """For a recurrent model to work through these tokens."""
         return None
 

@@ -2,29 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, PagePool, pages_for
-from sooner.cache.paging import PagedText, Paging
+from sooner.cache.paging import PagedText, Paging, StateUse
 
 FEWEST_SLOTS = 2
 """A text needs one of its own beside the snapshot that it starts from."""
 _TURN_TOKENS = 8
 """Enough for what templates put before an answer. Each further page would cost a snapshot."""
-
-
-class StateUse(NamedTuple):
-    """What one pass does with a text's state."""
-
-    slot: int
-    committed: int = 0
-    """How many of its first tokens are text, and advance the state. Guesses only read it."""
-    snapshots: Sequence[tuple[int, int]] = ()
-    """After how many of those the state is copied, and into which slot."""
-    source: int = -1
-    """A snapshot to start from."""
-    trail: Sequence[int] = ()
-    """For each guess, the row that keeps its inputs. The model fills this in."""
 
 
 @dataclass

@@ -22,8 +22,8 @@ from sooner.cli.results import FORMAT, Results
 from sooner.cli.resuming import Resumption, continued
 from sooner.data import Record, read_records
 from sooner.data.lines import describe
-from sooner.data.record import PROMPT_KEYS, normalise_key
-from sooner.data.template import Template
+from sooner.data.record import PROMPT_KEYS
+from sooner.data.template import Template, normalise_key
 from sooner.errors import FileError, OptionError, RequestError
 from sooner.replies import Reply, Stats
 

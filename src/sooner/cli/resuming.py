@@ -8,7 +8,8 @@ from sooner.chat.entries import OPTION_KEYS, SAMPLING_KEYS, Entry
 from sooner.cli.answers import parsed_field
 from sooner.cli.asking import Asking, Question
 from sooner.cli.results import FORMAT, Results
-from sooner.data.record import make_record, normalise_key
+from sooner.data.record import make_record
+from sooner.data.template import normalise_key
 
 _IGNORED_IN_FORMAT_1 = (OPTION_KEYS - SAMPLING_KEYS) | {"system_prompt"}
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from sooner.data.json_entries import json_entries
 from sooner.data.lines import JSON_SUFFIXES, Lines, describe, read_lines, undecoded
-from sooner.data.record import PROMPT_COLUMNS, PROMPT_KEYS, Record, make_record, normalise_key
+from sooner.data.record import PROMPT_COLUMNS, PROMPT_KEYS, Record, make_record
 from sooner.data.table_entries import parse_header, table_entries
-from sooner.data.template import Template
+from sooner.data.template import Template, normalise_key
 from sooner.errors import FileError
 
 _TABLE_SUFFIXES = (".csv", ".tsv")

@@ -1,14 +1,12 @@
 """One entry of a user's file, whichever convention its fields follow."""
 
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from sooner.data.template import Template
+from sooner.data.template import Template, normalise_key
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "conversations", "conversation", "turns")
 _QUESTION_KEYS = ("instruction", "question", "text")
@@ -43,16 +41,12 @@ class Record:
     """Names the file, the line and the cause."""
 
 
-def normalise_key(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
-
-
 def is_message(item: Any) -> bool:
     keys = {normalise_key(key) for key in item} if isinstance(item, dict) else set()
     return bool(keys & {"role", "from"}) and keys.isdisjoint(PROMPT_KEYS)
 
 
-def make_record(source: str, line: int, entry: Any, template: "Template | None" = None) -> Record:
+def make_record(source: str, line: int, entry: Any, template: Template | None = None) -> Record:
     """`entry` is a JSON value, a row's cells by column, or the ValueError that reading one met."""
     labels: dict[str, Any] = {}
     try:

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from sooner.data.lines import Lines, undecoded
-from sooner.data.record import normalise_key
+from sooner.data.template import normalise_key
 from sooner.errors import FileError
 
 _DELIMITERS = "\t,;|"

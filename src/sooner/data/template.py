@@ -1,12 +1,16 @@
-"""A prompt made from an entry's columns."""
+"""The names of an entry's columns, and a prompt made from them."""
 
 import json
+import re
 import string
 from collections.abc import Mapping
 from typing import Any
 
-from sooner.data.record import normalise_key
 from sooner.errors import OptionError, suggest
+
+
+def normalise_key(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 class Template:

@@ -16,8 +16,8 @@ from sooner.loading.catalogue import count_weights
 from sooner.loading.pairing import PADDING, SMALLER_BY, lay_out_head, stored_vocabulary
 from sooner.loading.partners import find_partner, words_of
 from sooner.models.architecture import Architecture
+from sooner.models.assistant import AssistantLayout, is_assistant
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.checkpoints import is_learned_drafter
 from sooner.models.learned.layout import LearnedLayout
 from sooner.models.sources import Source, inspect_model

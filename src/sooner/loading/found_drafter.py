@@ -12,9 +12,9 @@ from sooner.loading.budget import Demand, Pools
 from sooner.loading.candidates import Candidate, Candidates
 from sooner.loading.models import Loaded, progress_bar
 from sooner.loading.sharing import Sharing
+from sooner.models.assistant import AssistantLayout
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.assistant import AssistantLayout
 from sooner.models.sources import Source
 from sooner.options import Options
 from sooner.speculation.draft_choices import ModelChoice, Search

@@ -8,7 +8,7 @@ from pathlib import Path
 from sooner.errors import SoonerError
 from sooner.loading.catalogue import Entry, Native
 from sooner.models.architecture import Architecture
-from sooner.models.learned.assistant import AssistantLayout, is_assistant
+from sooner.models.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.checkpoints import open_checkpoint
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.layout import LearnedLayout

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from sooner.backends.base import Segment
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 
 class KeptPath(NamedTuple):

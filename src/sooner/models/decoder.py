@@ -10,12 +10,12 @@ import torch
 from sooner.backends.base import Backend, ForwardPass, Matrix, Segment
 from sooner.cache.disk.shelf import Tables
 from sooner.cache.pages import physical_slots
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.layers.forward import Forward
+from sooner.models.assistant import AssistantLayout
 from sooner.models.base import KeptPath, Model
 from sooner.models.features import FeatureStore
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.assistant import AssistantLayout
 from sooner.models.recent_tokens import RecentTokens
 from sooner.models.trails import Trails
 from sooner.weights.lora.products import unadapted

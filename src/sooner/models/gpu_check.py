@@ -17,7 +17,7 @@ from sooner.backends.gpu.backend import TritonBackend
 from sooner.backends.gpu.batch import SPLIT
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.pages import pages_for
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.errors import SoonerError, one_line
 from sooner.models.layout import DecoderLayout
 from sooner.models.trails import Trails

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sooner.backends.base import Segment, StateStore
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 
 class Trails:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from sooner.backends.base import Backend, ForwardPass, Segment
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
+from sooner.models.assistant import AssistantLayout
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.assistant import AssistantLayout
 from sooner.parallel import torchrun
 from sooner.parallel.group import Group
 from sooner.parallel.leader import STOP, Leader

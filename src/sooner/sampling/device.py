@@ -24,15 +24,13 @@ class DeviceSampler(Sampler):
     Guesses can be made ahead of the host: they stay in `guesses`, where the next pass finds entry i as token -1 - i.
     """
 
+    is_on_device = True
+
     def __init__(self, guesses: torch.Tensor, threads: int = 1) -> None:
         super().__init__(threads)
         self._device = guesses.device
         self._guesses, self._chances = guesses, torch.zeros_like(guesses, dtype=torch.float32)
         self._unrevealed = 0
-
-    @property
-    def on_device(self) -> "DeviceSampler":
-        return self
 
     def draw(self, logits: Logits, draws: Sequence[Draw]) -> list[int]:
         if isinstance(logits, np.ndarray) or logits.device != self._device:

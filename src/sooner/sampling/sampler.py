@@ -1,7 +1,7 @@
 """Drawing tokens from rows of logits, on the native kernels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 
 from sooner.backends.host_views import host_view
 from sooner.backends.variants import choose_variant
-
-if TYPE_CHECKING:
-    from sooner.sampling.device import DeviceSampler
 
 Row = NDArray[np.float32]
 Logits = torch.Tensor | Row
@@ -34,9 +31,8 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    @property
-    def on_device(self) -> "DeviceSampler | None":
-        return None
+    is_on_device = False
+    """Whether it is a `DeviceSampler`, which cannot be imported without Triton."""
 
     def __init__(self, threads: int = 1) -> None:
         self._variant = choose_variant()

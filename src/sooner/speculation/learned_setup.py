@@ -11,9 +11,9 @@ from sooner.drafters.neural.block_drafter import BlockDrafter
 from sooner.drafters.neural.eagle_drafter import EagleDrafter
 from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from sooner.errors import ModelError, OptionError
+from sooner.models.assistant import AssistantLayout, is_assistant
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
-from sooner.models.learned.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.models.learned.block_network import BlockNetwork
 from sooner.models.learned.checkpoints import is_learned_drafter, open_checkpoint

@@ -1,7 +1,7 @@
 """The default verifier: sample as plain decoding would, for as long as the logits are already there."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -19,8 +19,9 @@ class MatchVerifier(Verifier):
     keeps_text = True
 
     def verify(self, claims: Sequence[Claim], logits: torch.Tensor) -> list[Verdict]:
-        sampler = claims[0].policy.sampler.on_device if claims else None
-        decided = self._decide_on_device(claims, logits, sampler) if sampler else {}
+        decided = {}
+        if claims and (sampler := claims[0].policy.sampler).is_on_device:
+            decided = self._decide_on_device(claims, logits, cast("DeviceSampler", sampler))
         walked = iter(self._walk([claim for index, claim in enumerate(claims) if index not in decided], logits))
         return [decided.get(index) or next(walked) for index in range(len(claims))]
 

@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from sooner.errors import ModelError
 
+MAGIC = b"GGUF"
+"""The first bytes of a file, whatever its name."""
 DEFAULT_TAG = "Q4_K_M"
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANTISATION = re.compile(

@@ -1,10 +1,11 @@
 """Finds the weights that a checkpoint holds and its configuration leaves out."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from sooner.errors import ModelError
+from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import model_name
 from sooner.weights.gguf.model import unsupported
 
@@ -38,3 +39,16 @@ def refuse_unused(
             f"{model_name(folder)} holds the tensor {unused[0]}{others}, which its config.json leaves unused; "
             "use the config.json that belongs to these weights"
         )
+
+
+def require_exactly(
+    checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], kind: str, others: tuple[str, ...]
+) -> None:
+    """The checkpoint must hold these weights, and beside them only tensors whose names end as `others`."""
+    checkpoint.require(shapes)
+    for name in checkpoint.names:
+        if name not in shapes and not name.endswith(others):
+            raise ModelError(
+                f"drafter {model_name(checkpoint.folder)} has the tensor {name}, which plain {kind} does not use; "
+                "that variant is not supported, so use another drafter"
+            )

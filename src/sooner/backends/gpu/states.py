@@ -9,7 +9,7 @@ from sooner.backends.gpu import convolution, delta, walks
 from sooner.backends.gpu.launch import running_on
 from sooner.backends.gpu.state_memory import StatePlace
 from sooner.backends.memory import upload
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 
 _TRAIL_STEP = 32
 """The trail grows by so many rows. To double it would take memory that the budget has not counted."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import triton.language as tl
 
 from sooner.backends.base import Segment
-from sooner.cache.states import StateUse
+from sooner.cache.paging import StateUse
 from sooner.tree import ROOT
 
 # The header: two counts, and where three lists begin. The tokens follow it: the batch's rows, then earlier guesses.

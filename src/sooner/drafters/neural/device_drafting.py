@@ -3,13 +3,13 @@
 import time
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from sooner.drafters.neural.tree_builder import DRAW_CHANCES, TreeBuilder, sites_of, weigh
 from sooner.sampling.noise import Stream
-from sooner.sampling.sampler import Ranking
+from sooner.sampling.sampler import Ranking, Sampler
 from sooner.tree import ROOT, DeviceProposals
 
 if TYPE_CHECKING:
@@ -21,10 +21,10 @@ _SMOOTHING = 0.1
 class DeviceDrafting:
     """Until `settle`, a node holds a placeholder token, and the chance that children of its rank usually have."""
 
-    def __init__(self, sampler: "DeviceSampler", width: int, vocab_size: int) -> None:
+    def __init__(self, sampler: Sampler, width: int, vocab_size: int) -> None:
         self.wait_seconds = 0.0
         """For each pass, beyond the time that it took to queue."""
-        self._sampler, self._vocab_size = sampler, vocab_size
+        self._sampler, self._vocab_size = cast("DeviceSampler", sampler), vocab_size
         self._usual = [*DRAW_CHANCES, *(DRAW_CHANCES[-1] / rank for rank in range(2, width))][:width]
         self.begin()
 

@@ -41,7 +41,7 @@ class NeuralDrafter(Drafter):
 
     def attach(self, host: DraftHost) -> None:
         self._shares_noise = host.shares_noise
-        sampler = host.sampler.on_device if host.sampler else None
+        sampler = host.sampler if host.sampler and host.sampler.is_on_device else None
         self._cost = PassCost(GPU_FIXED_ROWS if sampler else CPU_FIXED_ROWS)
         can_look_ahead = self.reads_placeholders and (host.takes_device_proposals or not self.samples)
         self._lookahead = DeviceDrafting(sampler, self.width, host.vocab_size) if sampler and can_look_ahead else None

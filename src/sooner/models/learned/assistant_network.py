@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from sooner.backends.base import Segment
+from sooner.models.assistant import AssistantLayout
 from sooner.models.decoder import Decoder
-from sooner.models.learned.assistant import AssistantLayout
 from sooner.models.learned.network import spread
 
 

@@ -1,7 +1,6 @@
 """Which tensors make up a learned drafter. All are accounted for, since a misread one would go unnoticed."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -14,20 +13,10 @@ from sooner.models.learned.passes import Passes
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import model_name
 from sooner.weights.reader import WeightReader
+from sooner.weights.unused import require_exactly
 from sooner.weights.wanted import Inventory, Supplier
 
 _TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
-
-
-def account(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], kind: str, others: tuple[str, ...]) -> None:
-    """The checkpoint must hold these weights, and beside them only tensors whose names end as `others`."""
-    checkpoint.require(shapes)
-    for name in checkpoint.names:
-        if name not in shapes and not name.endswith(others):
-            raise ModelError(
-                f"drafter {model_name(checkpoint.folder)} has the tensor {name}, which plain {kind} does not use; "
-                "that variant is not supported, so use another drafter"
-            )
 
 
 class LearnedLayout:
@@ -41,7 +30,7 @@ class LearnedLayout:
         self.tensors = self._head_tensors()
         """Those that are read as they are."""
         self.shapes = self.reader.shapes(inventory) | self.tensors
-        account(checkpoint, self.shapes, config.kind, ("d2t", "t2d", *_TRAINING_ONLY))
+        require_exactly(checkpoint, self.shapes, config.kind, ("d2t", "t2d", *_TRAINING_ONLY))
 
         fc = inventory.matrices[0]
         self.caches = [replace(cache, dtype=self.reader.kv_type(fc)) for cache in self.outline.builder.caches]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from sooner.sampling.budget import Budget
 from sooner.sampling.params import SamplingParams
@@ -14,8 +14,13 @@ from sooner.text.formats.chat_format import ChatFormat
 from sooner.text.formats.marks import Marks
 from sooner.text.formats.reasoning import Preamble
 
-if TYPE_CHECKING:
-    from sooner.text.tokenizer import Tokenizer
+
+class Encoder(Protocol):
+    """A tokenizer, as far as an outline needs it."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +68,7 @@ class Outline:
             return None
         return Preamble(thinking, is_open=self.reasoning == "open")
 
-    def prelude(self, tokenizer: Tokenizer) -> Prelude | None:
+    def prelude(self, tokenizer: Encoder) -> Prelude | None:
         """The reasoning, as what comes before a grammar's text."""
         if not (thinking := self.format.thinking) or self.reasoning == "over":
             return None
@@ -77,7 +82,7 @@ class Outline:
             gaps=() if thinking.bridge else tuple(gaps),
         )
 
-    def budget(self, tokens: int, tokenizer: Tokenizer) -> Budget | None:
+    def budget(self, tokens: int, tokenizer: Encoder) -> Budget | None:
         if not (thinking := self.format.thinking) or self.reasoning == "over":
             return None
         opening = "" if self.reasoning == "open" else thinking.opening
@@ -98,5 +103,5 @@ class Outline:
         has_headers = self.format.takes_tools and (self.has_call_grammar or bool(self.fixed_texts))
         return self.format.thinking.bridge + ("" if has_headers else self.format.thinking.answer_opening)
 
-    def _encode(self, literal: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    def _encode(self, literal: str, tokenizer: Encoder) -> tuple[int, ...]:
         return tuple(tokenizer.encode(literal, add_special_tokens=False))

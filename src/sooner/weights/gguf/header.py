@@ -13,8 +13,8 @@ from typing import NamedTuple
 from sooner.errors import ModelError
 from sooner.system.imports import require
 from sooner.weights.gguf.values import Cursor, DamageError, Metadata
+from sooner.weights.gguf_names import MAGIC
 
-MAGIC = b"GGUF"
 _OLDER_FORMATS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _VERSIONS = (2, 3)
 _MOST_ENTRIES, _MOST_DIMENSIONS, _MOST_SPLITS = 1 << 17, 4, 99_999

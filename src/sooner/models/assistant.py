@@ -14,12 +14,12 @@ from sooner.layers.rope import UnsupportedSettingError
 from sooner.models.architecture import Architecture
 from sooner.models.config import Config, refuse_quantised
 from sooner.models.families import gemma4
-from sooner.models.learned.layout import account
 from sooner.models.registry import families
 from sooner.models.transformer import EMBEDDING, HEAD
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.folder import model_name, read_json
 from sooner.weights.reader import WeightReader
+from sooner.weights.unused import require_exactly
 from sooner.weights.wanted import Inventory, Supplier
 
 KIND = "Gemma 4 assistant"
@@ -57,7 +57,7 @@ class AssistantLayout:
         except (OptionError, UnsupportedSettingError) as error:
             cause = error if isinstance(error, OptionError) else f"it has {error}, which is not supported"
             raise ModelError(f"drafter {self.name}: {cause}; use the assistant that was made for this model") from None
-        account(checkpoint, self.reader.shapes(inventory), KIND, (_ORDERING, *_MAY_BE_UNUSED))
+        require_exactly(checkpoint, self.reader.shapes(inventory), KIND, (_ORDERING, *_MAY_BE_UNUSED))
         self.bytes = sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices)
 
     def for_rank(self, shard: Shard) -> "AssistantLayout":
