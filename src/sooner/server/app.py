@@ -1,13 +1,10 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib import metadata, resources
+from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -32,6 +29,7 @@ from sooner.server.auth import guards
 from sooner.server.dialects import RESPONSES_PATH, dialect_of
 from sooner.server.errors import ApiError, json_response
 from sooner.server.metrics import Metrics
+from sooner.server.playground import playground
 from sooner.server.preparer import Preparer
 from sooner.server.recorder import Record
 from sooner.server.room import Room
@@ -173,7 +171,7 @@ class Service:
         app.post("/detokenize")(self.detokenize)
         app.get("/health")(self.health)
         app.get("/metrics")(self.metrics)
-        app.get("/", include_in_schema=False)(_playground)
+        app.get("/", include_in_schema=False)(playground)
         for kind in (SoonerError, RequestValidationError, HTTPException):
             app.add_exception_handler(kind, _report)
         return app
@@ -184,12 +182,3 @@ async def _report(request: Request, error: Exception) -> Response:
         paths = sorted([*(route.path_format for route in request.app.routes), f"{RESPONSES_PATH}/{{id}}"])
         error = ApiError(f"this server has no such route; use one of {', '.join(paths)}", 404, code="unknown_route")
     return dialect_of(request.scope["path"]).response(ApiError.of(error), getattr(error, "headers", None))
-
-
-async def _playground() -> Response:
-    page = resources.files("sooner.server").joinpath("playground.html").read_text(encoding="utf-8")
-    # Only the page's own script and style may run, whatever a model writes.
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
-    return Response(page, headers={"Content-Security-Policy": "; ".join(rules)}, media_type="text/html")

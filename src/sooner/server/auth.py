@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -42,7 +42,19 @@ def guards(settings: ServerSettings) -> list[Middleware]:
     return [Middleware(CORSMiddleware, allow_origins=origins, allow_methods=methods, allow_headers=["*"]), gate]
 
 
-async def until_disconnect(receive: Receive) -> None:
+async def unless_hung_up(work: Coroutine[None, None, None], receive: Receive) -> None:
+    """Does the work, and cancels it if the client leaves first."""
+    hang_up, task = asyncio.ensure_future(_until_disconnect(receive)), asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([hang_up, task], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            task.result()
+    finally:
+        hang_up.cancel()
+        task.cancel()
+
+
+async def _until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

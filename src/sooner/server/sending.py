@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from sooner.server.apis.exchange import Exchange
-from sooner.server.auth import until_disconnect
+from sooner.server.auth import unless_hung_up
 from sooner.server.bodies import object_fragments
 from sooner.server.dialects import dialect_of
 from sooner.server.errors import ApiError
@@ -45,18 +45,11 @@ class GenerationResponse(Response):
         self._reported = -1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        hang_up = asyncio.ensure_future(until_disconnect(receive))
-        answer = asyncio.ensure_future(
-            self._stream(send) if self._exchange.body.stream else self._send_whole(scope, receive, send)
-        )
         try:
             self._runner.submit(self._job)
-            await asyncio.wait([hang_up, answer], return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
+            answer = self._stream(send) if self._exchange.body.stream else self._send_whole(scope, receive, send)
+            await unless_hung_up(answer, receive)
         finally:
-            hang_up.cancel()
-            answer.cancel()
             self._runner.cancel(self._job)
             self._visit.end()
 

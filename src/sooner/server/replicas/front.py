@@ -16,7 +16,7 @@ from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from sooner.server.apis.responses_store import response_store
-from sooner.server.auth import KEY_HEADERS, guards, until_disconnect
+from sooner.server.auth import KEY_HEADERS, guards, unless_hung_up
 from sooner.server.errors import ApiError
 from sooner.server.recorder import Record
 from sooner.server.replicas.metrics import MergedMetrics
@@ -59,18 +59,12 @@ class Front:
         # With mail between them, a slow reader counts towards a replica's load only while its answer is held back.
         mail: Mail = asyncio.Queue()
         progress: asyncio.Queue[Progress] = asyncio.Queue()
-        hang_up = asyncio.ensure_future(until_disconnect(receive))
-        hang_up.add_done_callback(lambda _: progress.put_nowait(None))
-        sending = asyncio.ensure_future(_deliver(mail, send, progress))
         self._fetches.add(fetching := asyncio.ensure_future(self._fetch(scope, whole["body"], mail, progress)))
         fetching.add_done_callback(self._fetches.discard)
         try:
-            await asyncio.wait([sending, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
+            await unless_hung_up(_deliver(mail, send, progress), receive)
         finally:
-            sending.cancel()
-            hang_up.cancel()
+            progress.put_nowait(None)
 
     async def _fetch(self, scope: Scope, body: bytes, mail: Mail, progress: asyncio.Queue[Progress]) -> None:
         """It outlives a client that hangs up, until the replica has let go of the request."""
