@@ -70,7 +70,8 @@ def _step(engine: Engine, segments: Sequence[Segment]) -> None:
 def _time_steps(config: Config, weights: str) -> Iterator[Result]:
     layout, tokens, most = lay_out(config, weights), partial(random_tokens, config), bandwidth()
     with engine_of(config, weights=weights, **_OPTIONS) as engine:
-        pages = range(engine.scheduler.paging.pool.size)
+        pool = range(engine.scheduler.paging.pool.size)
+        pages = pool[: pages_for(_LONG_CONTEXT + 1)]  # Each step sends a request's whole list.
 
         def time_of(*segments: Segment) -> float:
             return seconds_of(partial(_step, engine, segments))
@@ -92,8 +93,8 @@ def _time_steps(config: Config, weights: str) -> Iterator[Result]:
 
         costs = {f"a tree of {nodes}": trees[nodes] for nodes in sorted(trees)}
         own = pages_for(_CONTEXT + 1)
-        for count in (min(count, engine.max_batch, len(pages) // own) for count in _BATCHES):
-            batch = [text_segment(pages[at * own :][:own], _CONTEXT, tokens(1, at), at) for at in range(count)]
+        for count in (min(count, engine.max_batch, len(pool) // own) for count in _BATCHES):
+            batch = [text_segment(pool[at * own :][:own], _CONTEXT, tokens(1, at), at) for at in range(count)]
             costs[f"{count} requests"] = time_of(*batch) / one
         costs[f"a row after {_LONG_CONTEXT}"] = time_of(text_segment(pages, _LONG_CONTEXT, tokens(1))) / one
         yield measure("in rows, " + "; ".join(f"{name}: {cost:.2f}" for name, cost in costs.items()), **costs)
@@ -121,7 +122,7 @@ def _profile(config: Config, weights: str) -> Iterator[Result]:
         (ProfilerActivity.CUDA, "self_device_time_total"), (ProfilerActivity.CPU, "self_cpu_time_total")
     )
     with engine_of(config, weights=weights, **_OPTIONS) as engine:
-        pages = range(engine.scheduler.paging.pool.size)
+        pages = range(pages_for(_CONTEXT + _GOAL_NODES))
         for nodes in sized((1, _GOAL_NODES), (1,)):
             segments = [tree_segment(pages, _CONTEXT, random_tokens(config, nodes))]
             for _ in range(sized(20, 0)):

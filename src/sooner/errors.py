@@ -16,6 +16,10 @@ class ModelError(SoonerError):
     """A model cannot be found, read or run."""
 
 
+class DeviceError(ModelError):
+    """A device cannot hold or run a model. Another may."""
+
+
 class RequestError(SoonerError, ValueError):
     """One request cannot be served; others are unaffected."""
 

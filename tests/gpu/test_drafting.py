@@ -10,8 +10,10 @@ import torch
 import transformers
 
 from sooner import LLM, SamplingParams
-from sooner.models import gpu_check
+from sooner.backends.gpu import backend
+from sooner.models import footprint, gpu_check
 from sooner.models.registry import families
+from sooner.weights import room
 from support.engines import Adversary
 from support.learned import KINDS, record_drafts, save_drafter
 from support.simulated_device import DEVICE, SimulatedDevice
@@ -129,6 +131,18 @@ def test_same_text_with_trees_prefix_hits_and_preemption(on_device, pairs, name)
     assert [one.cached_tokens for one in stats] == [16, 16]
     assert sum(one.preemptions for one in stats) == 1
     assert set(waits) <= {"_download", "on_host"}, "only tokens and the logprobs' rows are fetched"
+
+
+@pytest.mark.parametrize("name", [*KINDS, "mtp", "assistant"])
+def test_a_drafter_is_counted_as_the_gpu_keeps_it(on_device, pairs, monkeypatch, name):
+    counted, bands, pack = [], [], backend.pack
+    monkeypatch.setattr(footprint, "_LOGIT_BYTES", 0)
+    monkeypatch.setattr(room, "check_weights_fit", lambda _, needed, *__: counted.append(needed))
+    monkeypatch.setattr(backend, "pack", lambda *given: bands.extend((matrix := pack(*given)).bands) or matrix)
+    model, drafter = pairs[name]
+    with on_device(model, f"{drafter}weights=int8"):
+        taken = sum(band.weights.nbytes + band.bias.nbytes for band in bands)
+    assert taken <= counted[0] <= 1.1 * taken
 
 
 @pytest.mark.parametrize("name", [*KINDS, "mtp", "assistant", "recurrent", "ngrams"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sooner import LLM, ModelError, SamplingParams
+from sooner.backends.gpu.playback import BUCKETS
 from sooner.backends.reference import ReferenceBackend
 from sooner.loading import models
 from sooner.models.architecture import Architecture
@@ -59,6 +60,7 @@ def test_the_memory_that_weights_need_is_the_gpus(backend, shallow, monkeypatch)
     monkeypatch.setattr(backend, "loaded", {})
     load_decoder(shallow, "int8", backend=backend)
     taken = sum(band.weights.nbytes + band.bias.nbytes for one in backend.loaded.values() for band in one.bands)
+    taken += 4 * BUCKETS[-1] * layout.config.vocab_size  # The graphs' logits.
     gpu = torch.device("cuda")
     assert layout.bytes < layout.bytes_on(gpu) == taken
 

@@ -17,6 +17,7 @@ from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.states import GpuStateStore
 from sooner.backends.gpu.store import GpuKvStore
 from sooner.backends.reference import ReferenceBackend
+from sooner.errors import DeviceError
 from sooner.models import gpu_check
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
@@ -116,3 +117,13 @@ def test_failing_kernels_give_way_to_the_reference(shallow, monkeypatch, caplog)
     assert "no compiler" in caplog.text
     assert " on reference" in llm.settings
     assert len(llm.generate([1], SamplingParams(max_tokens=7, ignore_eos=True))[0].token_ids) == 7
+
+
+def test_a_device_that_a_kernel_has_broken_is_not_given_to_the_reference(shallow, monkeypatch):
+    def crash(*_, **__):
+        monkeypatch.setattr(torch, "ones", crash)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(gpu_check, "_Rig", crash)
+    with pytest.raises(DeviceError, match=r"a kernel broke it .*illegal memory access.*; use device=cpu"):
+        LLM(shallow, backend="triton", kv_cache_gb=0.002)

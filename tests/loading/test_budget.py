@@ -43,7 +43,7 @@ def test_pool_size(free_gb, options, pages, context):
     ],
 )
 def test_a_pool_that_cannot_fit(free_gb, options, message):
-    with pytest.raises(OptionError, match=message):
+    with pytest.raises(OptionError if options else ModelError, match=message):
         pool(free_gb, **options)
 
 

@@ -59,6 +59,19 @@ def test_an_unusable_gpu_is_explained(gpu, outline, monkeypatch, caplog, cause):
     assert devices.choose_device(Options(), []) == GPU
 
 
+def test_a_gpu_that_is_taken_is_passed_over(outline, monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: device is busy")
+
+    natives = [outline("llama")]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "empty", refuse)
+    assert devices.choose_device(Options(), natives) == devices.CPU
+    assert "device is busy" in caplog.text
+    with pytest.raises(OptionError, match="device is busy"):
+        devices.choose_device(Options(backend="triton"), natives)
+
+
 @pytest.mark.parametrize("name", ["cuda:99", "gpu"])
 def test_a_missing_device_is_named(name):
     with pytest.raises(OptionError, match=f"{name}' is not available"):

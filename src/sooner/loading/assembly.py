@@ -2,11 +2,13 @@
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.variants import choose_variant
@@ -22,12 +24,14 @@ from sooner.engine.engine import Engine
 from sooner.engine.intake import Intake
 from sooner.errors import OptionError, SoonerError, one_line
 from sooner.loading import budget, kv_store
+from sooner.loading.fallback import with_cpu_in_reserve
 from sooner.loading.found_drafter import attach_found, load_found
 from sooner.loading.models import explaining_memory, load_models
 from sooner.loading.sharing import Sharing
 from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.models.devices import CPU, choose_device, limit_pytorch
+from sooner.models.footprint import chunk_bytes
 from sooner.models.sources import check_tokenizers, inspect_model, read_rules
 from sooner.options import ALL_SETTINGS, CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.parallel import ranks, torchrun
@@ -68,13 +72,22 @@ def assemble(model: Any, options: Options, sharing: Sharing | None = None) -> As
         ranks.follow_torchrun()
         raise SystemExit
     limit_pytorch(options.threads)
-    with ExitStack() as undo:
-        assembly = _assemble(model, options, sharing or Sharing(), undo)
-        undo.pop_all()
-    return assembly
+
+    def start(own: Options, on_device: Callable[[torch.device], None]) -> Assembly:
+        with ExitStack() as undo:
+            assembly = _assemble(model, own, sharing or Sharing(), undo, on_device)
+            undo.pop_all()
+        return assembly
+
+    # Replicas and engines that are compared must all run alike, and a loaded model stays where it is.
+    if sharing or isinstance(model, torch.nn.Module):
+        return start(options, lambda _: None)
+    return with_cpu_in_reserve(start, options)
 
 
-def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -> Assembly:
+def _assemble(
+    model: Any, options: Options, sharing: Sharing, undo: ExitStack, on_device: Callable[[torch.device], None]
+) -> Assembly:
     verifier = read_verifier_option(options.verifier)
     choices = read_draft_option(options.draft, takes_samples=verifier.takes_samples)
     choose_variant()  # A wrong SOONER_KERNELS need not wait for a download.
@@ -97,6 +110,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
     for choice in filter(None, [*choices.models, choices.mtp]):
         check_shape(choice, verifier)
     device = choose_device(options, [one.architecture for one in (target, *drafts) if one.architecture])
+    on_device(device)
     if options.tensor_parallel > 1:
         ranks.check(target, device, options.tensor_parallel)
     folder = kv_store.open_folder(target, device, options)
@@ -122,7 +136,7 @@ def _assemble(model: Any, options: Options, sharing: Sharing, undo: ExitStack) -
         speculator = make_speculator(decoder, drafters, verifier, options.draft_tokens, options.max_draft_tokens)
         share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / sharing.engines
         chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
-        available = free - (0 if device == CPU else 4 * chunk_size * decoder.vocab_size)  # For logits.
+        available = free - chunk_bytes(device, options, decoder.vocab_size)
         ahead, most_guesses = max(chunk_size, speculator.slots + 1), 2 * max(speculator.slots, options.max_batch)
         cost = _page_cost(decoder, drafters, ahead, most_guesses if drafters else 0)
         pools = budget.size_pools(cost, decoder.max_positions, available, options, share)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.cache.states import FEWEST_SLOTS
-from sooner.errors import OptionError
+from sooner.errors import DeviceError, OptionError
 from sooner.options import MAX_DRAFT_TOKENS, Options
 from sooner.weights.room import GB, WORKING_BYTES
 
@@ -66,7 +66,7 @@ def size_pools(cost: PageCost, max_positions: int, available: int, options: Opti
     if cost.of_context(needed) > budget:
         remedies = ["raise kv_cache_gb" if options.kv_cache_gb else "free some memory"]
         remedies += ["lower max_model_len"] if options.max_model_len else []
-        raise OptionError(
+        raise (OptionError if options.kv_cache_gb or options.max_model_len else DeviceError)(
             f"a context of {needed:,} tokens needs {cost.of_context(needed) / GB:.3g} GB of KV cache, "
             f"and there is {budget / GB:.3g} GB; {' or '.join(remedies)}"
         )

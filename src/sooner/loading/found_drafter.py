@@ -63,7 +63,8 @@ def load_found(
     def load(candidate: Candidate) -> Found:
         stored, layout = candidate
         own_pages = 0 if isinstance(layout, AssistantLayout) else backend.kv_store(layout.caches).page_bytes
-        pools_for(Demand(layout.bytes, own_pages))  # The least that it can take, before anything is read.
+        weight_bytes = layout.bytes_on(backend.device)
+        pools_for(Demand(weight_bytes, own_pages))  # The least that it can take, before anything is read.
         is_model, page_bytes = isinstance(layout, DecoderLayout), decoder.page_bytes
         backend.loaded = matrices = sharing.matrices_with(None if is_model else target.adapter)
         with decoder.tentatively(), _tentatively(matrices), progress_bar(options.progress) as bar:
@@ -74,7 +75,7 @@ def load_found(
                 network = load_network(layout, decoder, whole, backend)
                 drafter = make_model_drafter(network, ModelChoice(stored.name), verifier)
             own_pages = drafter.page_bytes + decoder.page_bytes - page_bytes
-            pools = pools_for(Demand(layout.bytes, own_pages, drafter.state_bytes, drafter.guess_bytes))
+            pools = pools_for(Demand(weight_bytes, own_pages, drafter.state_bytes, drafter.guess_bytes))
         return Found(drafter, [] if is_model else [ModelChoice(stored.path)], pools)
 
     candidates, faults = Candidates(target, options), []

@@ -14,12 +14,13 @@ from rich.markup import escape
 from rich.progress import DownloadColumn, Progress
 
 from sooner.backends.base import Backend
-from sooner.errors import ModelError
+from sooner.errors import DeviceError
 from sooner.layers.builder import Shard
 from sooner.loading.sharing import Sharing
 from sooner.models.base import Model
 from sooner.models.decoder import Decoder
 from sooner.models.devices import CPU, free_memory, make_backend
+from sooner.models.footprint import chunk_bytes
 from sooner.models.layout import DecoderLayout
 from sooner.models.learned.assistant_network import AssistantNetwork
 from sooner.models.learned.mtp_network import MtpNetwork
@@ -89,13 +90,14 @@ def load_models(
             layout.bytes if layout else _stored_bytes(folder) for layout, folder in zip(layouts, folders, strict=True)
         ]
         names = " with ".join(source.name for source in sources)
-        needed = sum(sizes) + sum(one.bytes for one in learned_layouts)
+        needed = sum(sizes) + sum(one.bytes_on(device) for one in learned_layouts)
         needed += sum(layout.bytes_on(device) - layout.bytes for layout in layouts if layout)
+        needed += chunk_bytes(device, options, whole.config.vocab_size) if whole else 0
         needed += sizes[0] * (neighbours(count) - 1) if device == CPU else 0
         available = free_memory(device) + sharing.bytes
-        if mtp and mtp_layout and not mtp.model and not room.fits(needed + mtp_layout.bytes, available):
+        if mtp and mtp_layout and not mtp.model and not room.fits(needed + mtp_layout.bytes_on(device), available):
             mtp_layout = None  # Nobody asked for it.
-        needed += mtp_layout.bytes if mtp_layout else 0
+        needed += mtp_layout.bytes_on(device) if mtp_layout else 0
         savings = partial(_savings, layouts[0], neighbours(count) if device == CPU else 1)
         left = sharing.allotment.left_beside(names, needed, savings) if sharing.allotment else None
         room.check_weights_fit(names, needed, available, savings)
@@ -103,7 +105,9 @@ def load_models(
             logger.warning("weights=%s leaves %s as it is stored: %s", options.weights, sources[0].name, whole.formats)
 
         ranks = undo.enter_context(closing(Ranks(sources[0], whole, device, options))) if whole and count > 1 else None
-        backend = make_backend(device, options, threads, next(filter(None, layouts), None))
+        with progress_bar(options.progress and device != CPU) as bar:
+            bar.add_task("Checking the GPU's kernels; the first start compiles them", total=None)
+            backend = make_backend(device, options, threads, next(filter(None, layouts), None))
         bar = stack.enter_context(progress_bar(options.progress))
         task = bar.add_task(f"Loading {escape(Path(sources[0].name).name)}", total=sum(sizes))
         loaded: list[tuple[Model, str, str]] = []
@@ -148,7 +152,7 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
-        raise ModelError("memory ran out while loading; free some, lower kv_cache_gb or use smaller weights") from None
+        raise DeviceError("memory ran out while loading; free some, lower kv_cache_gb or use smaller weights") from None
 
 
 def _adapt(

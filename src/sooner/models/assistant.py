@@ -14,6 +14,7 @@ from sooner.layers.rope import UnsupportedSettingError
 from sooner.models.architecture import Architecture
 from sooner.models.config import Config, refuse_quantised
 from sooner.models.families import gemma4
+from sooner.models.footprint import extra_bytes
 from sooner.models.registry import families
 from sooner.models.transformer import EMBEDDING, HEAD
 from sooner.weights.checkpoint import Checkpoint
@@ -58,7 +59,11 @@ class AssistantLayout:
             cause = error if isinstance(error, OptionError) else f"it has {error}, which is not supported"
             raise ModelError(f"drafter {self.name}: {cause}; use the assistant that was made for this model") from None
         require_exactly(checkpoint, self.reader.shapes(inventory), KIND, (_ORDERING, *_MAY_BE_UNUSED))
-        self.bytes = sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices)
+        self._specs = [*map(self.reader.spec, inventory.matrices)]
+        self.bytes = sum(spec.bytes for spec in self._specs)
+
+    def bytes_on(self, device: torch.device) -> int:
+        return self.bytes + extra_bytes(device, self._specs, self.config.vocab_size)
 
     def for_rank(self, shard: Shard) -> "AssistantLayout":
         return AssistantLayout(self.checkpoint, self.target, self.weights, shard)

@@ -10,7 +10,7 @@ import torch
 from sooner.backends.base import Backend
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
-from sooner.errors import OptionError, one_line
+from sooner.errors import DeviceError, OptionError, one_line
 from sooner.models.architecture import Architecture
 from sooner.models.layout import DecoderLayout
 from sooner.options import Options
@@ -26,10 +26,7 @@ def choose_device(options: Options, natives: Sequence[Architecture]) -> torch.de
     """`natives` are the models that run on Sooner's own decoder."""
     needs_kernels = natives and options.backend not in ("reference", "transformers")
     is_automatic = options.device == "auto"
-    if is_automatic:
-        device = _available("cuda") if torch.cuda.is_available() and options.backend != "cpu" else CPU
-    else:
-        device = _available(options.device)
+    device = _automatic(options) if is_automatic else _available(options.device)
     if not needs_kernels or (device == CPU and options.backend != "triton"):
         return device
     if options.backend == "cpu" or device.type not in ("cpu", "cuda"):
@@ -56,11 +53,13 @@ def make_backend(device: torch.device, options: Options, threads: int, native: D
         return ReferenceBackend(device)
     if device == CPU and options.backend != "triton":
         return CpuBackend(threads)
+    _require_working(device, "PyTorch cannot compute on it")
     from sooner.backends.gpu.backend import TritonBackend
     from sooner.models.gpu_check import find_fault
 
     backend = TritonBackend(device)
     if fault := find_fault(backend, native):
+        _require_working(device, "a kernel broke it during the check")
         logger.warning("the GPU kernels failed their check, so plain PyTorch runs instead, far more slowly: %s", fault)
         return ReferenceBackend(device)
     return backend
@@ -72,6 +71,25 @@ def free_memory(device: torch.device) -> int:
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def _require_working(device: torch.device, cause: str) -> None:
+    """After an illegal address, CUDA refuses PyTorch's own kernels too."""
+    try:
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise DeviceError(f"{device} is unusable, since {cause} ({one_line(error)[:120]}); use device=cpu") from None
+
+
+def _automatic(options: Options) -> torch.device:
+    if torch.cuda.is_available() and options.backend != "cpu":
+        try:
+            return _available("cuda")
+        except OptionError as error:  # Another program may have filled it, or hold it alone.
+            if options.backend == "triton":
+                raise
+            logger.warning("running on the CPU, since %s", str(error).rpartition(";")[0])
+    return CPU
 
 
 def _available(name: str) -> torch.device:

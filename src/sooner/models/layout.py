@@ -10,10 +10,10 @@ import torch
 from sooner.backends.base import Backend, Matrix
 from sooner.backends.block_formats import Band, MatrixFormat, MixedFormat
 from sooner.backends.blocks import dequantised
-from sooner.backends.gpu.packing import packed_bytes
 from sooner.layers.builder import WHOLE, Shard
 from sooner.models.architecture import Architecture
 from sooner.models.base import ExpertShare
+from sooner.models.footprint import extra_bytes
 from sooner.models.transformer import EMBEDDING, HEAD, Transformer
 from sooner.weights import room
 from sooner.weights.checkpoint import Checkpoint
@@ -66,10 +66,8 @@ class DecoderLayout:
         return sum(self._sizes.values())
 
     def bytes_on(self, device: torch.device) -> int:
-        """A GPU's layouts are a little larger than the CPU's."""
-        if device.type != "cuda":
-            return self.bytes
-        return self.bytes + sum(packed_bytes(spec) - spec.bytes for spec in map(self.reader.spec, self._sizes))
+        logits = self.shard.most_tokens(self.config.vocab_size)
+        return self.bytes + extra_bytes(device, map(self.reader.spec, self._sizes), logits)
 
     @property
     def formats(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from sooner.errors import ModelError
+from sooner.errors import DeviceError, ModelError
 
 GB = 10**9
 WORKING_BYTES = 300 * 10**6
@@ -40,7 +40,7 @@ def fits(weight_bytes: int, available: int) -> bool:
 
 def check_weights_fit(name: str, weight_bytes: int, available: int, savings: Savings = dict) -> None:
     if not fits(weight_bytes, available):
-        raise ModelError(
+        raise DeviceError(
             f"{name} needs {(weight_bytes + WORKING_BYTES) / GB:.1f} GB of memory, "
             f"and {available / GB:.1f} GB is free; free some, or use {_smaller(weight_bytes, available, savings)}"
         )

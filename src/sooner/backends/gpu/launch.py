@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sooner.errors import ModelError
+from sooner.errors import DeviceError
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 _INTERPRETED = tl.constexpr(IS_INTERPRETED)
@@ -61,7 +61,7 @@ def running_on(device: torch.device) -> Iterator[None]:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), np.errstate(all="ignore"):
             yield
     except torch.OutOfMemoryError:
-        raise ModelError(
+        raise DeviceError(
             "the GPU's memory ran out; lower kv_cache_gb, max_batch or chunk_size, or use weights=int8"
         ) from None
 

@@ -14,9 +14,9 @@ from sooner.backends.gpu.launch import Call, Launch, running_on
 from sooner.backends.gpu.program import Program
 from sooner.backends.gpu.recording import Activations, Extent
 from sooner.backends.memory import send
-from sooner.options import GPU_CHUNK_SIZE
+from sooner.options import GPU_CHUNK_SIZE, GPU_GRAPH_ROWS
 
-BUCKETS = (8, 16, 32, *range(64, 513, 64))
+BUCKETS = (8, 16, 32, *range(64, GPU_GRAPH_ROWS + 1, 64))
 _FIRST_ROOM: dict[Extent, int] = {
     "table": 1 << 18,
     "rows": GPU_CHUNK_SIZE + BUCKETS[-1],

@@ -8,6 +8,7 @@ import torch
 from sooner.backends.base import MatrixSpec
 from sooner.errors import ModelError
 from sooner.models.config import Config
+from sooner.models.footprint import extra_bytes
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.passes import Passes
 from sooner.weights.checkpoint import Checkpoint
@@ -34,10 +35,14 @@ class LearnedLayout:
 
         fc = inventory.matrices[0]
         self.caches = [replace(cache, dtype=self.reader.kv_type(fc)) for cache in self.outline.builder.caches]
-        self.bytes = sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices)
-        self.bytes += 2 * sum(map(math.prod, self.tensors.values()))
+        self._specs = [*map(self.reader.spec, inventory.matrices)]
         if "head" not in self.outline.matrices:
-            self.bytes += MatrixSpec(self.vocab_size, config.hidden_size, self.reader.spec(fc).dtype).bytes
+            self._specs.append(MatrixSpec(self.vocab_size, config.hidden_size, self.reader.spec(fc).dtype))
+        self.bytes = sum(spec.bytes for spec in self._specs) + 2 * sum(map(math.prod, self.tensors.values()))
+
+    def bytes_on(self, device: torch.device) -> int:
+        passes_with_logits = 2 if self.config.kind == "EAGLE-3" or self.config.markov_rank else 1
+        return self.bytes + extra_bytes(device, self._specs, passes_with_logits * self.vocab_size)
 
     def build(self, supplier: Supplier) -> Passes:
         return Passes(self.config, self.target, supplier, self.checkpoint.names)

@@ -9,6 +9,7 @@ from sooner.layers.builder import Builder
 from sooner.layers.forward import Forward
 from sooner.layers.mtp import Mtp
 from sooner.models.decoder import Decoder
+from sooner.models.footprint import extra_bytes
 from sooner.models.layout import DecoderLayout
 from sooner.weights.reader import Loader
 from sooner.weights.wanted import Inventory, Supplier
@@ -27,9 +28,11 @@ class MtpLayout:
         head = self.reader.spec(replace(target.head, role="body"))
         self.copies_head = head.bytes < target.reader.spec(target.head).bytes
         """Reading the head is most of a guess's time, so a smaller copy pays."""
-        self.bytes = (
-            sum(self.reader.spec(wanted).bytes for wanted in inventory.matrices) + head.bytes * self.copies_head
-        )
+        self._specs = [*map(self.reader.spec, inventory.matrices), *[head] * self.copies_head]
+        self.bytes = sum(spec.bytes for spec in self._specs)
+
+    def bytes_on(self, device: torch.device) -> int:
+        return self.bytes + extra_bytes(device, self._specs, self.target.config.vocab_size)
 
     def build(self, supplier: Supplier) -> tuple[Mtp, Builder]:
         config, mtp = self.target.config, self.target.network.mtp
