@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from sooner import LLM, OptionError, Reply, RequestError, SamplingParams, SoonerError
-from sooner.llm import READ_AHEAD_BATCHES
+from sooner.library.orders import READ_AHEAD_BATCHES
 from support.tiny import save_tiny_model
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
@@ -67,7 +67,7 @@ def test_a_prompt_of_the_wrong_kind_raises(llm):
     with pytest.raises(RequestError, match="use chat"):
         llm.generate([{"role": "user", "content": "Hi"}], PARAMS)
     with pytest.raises(RequestError, match="role"):
-        llm.chat("Hi", PARAMS)
+        llm.chat([{"content": "Hi"}], PARAMS)
     with pytest.raises(RequestError, match="not bytes"):
         llm.stream(b"Hi", PARAMS)
 

@@ -12,11 +12,13 @@ from sooner.system.imports import without_collecting
 from sooner.tree import DraftTree
 
 if TYPE_CHECKING:
+    from sooner.async_llm import AsyncLLM
     from sooner.llm import LLM
     from sooner.verifiers import Verifier
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "DraftContext",
     "DraftHost",
     "DraftTree",
@@ -44,6 +46,10 @@ def __getattr__(name: str) -> Any:
         with without_collecting():
             from sooner.llm import LLM
         return LLM
+    if name == "AsyncLLM":
+        with without_collecting():
+            from sooner.async_llm import AsyncLLM
+        return AsyncLLM
     if name == "Verifier":
         from sooner.verifiers import Verifier
 

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
+from sooner.errors import RequestError
+from sooner.notebook import reply_html
+
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+_REPR_CHARACTERS = 60
 
 
 @dataclass(slots=True)
@@ -72,7 +77,7 @@ class ToolCall(NamedTuple):
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Reply:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -92,10 +97,46 @@ class Reply:
     """`text`, without a chat's reasoning and calls."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    _parsed: Any = field(default=None, compare=False)
+    """Or the error that says why there is none."""
+    _written: tuple[Sequence[str], Sequence[str | None]] | None = field(default=None, compare=False)
+    """Each token's text, and the drafter that guessed it."""
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as an instance of the Pydantic class that was its schema, or else as plain JSON values.
+
+        None if no JSON was asked for, or the model called tools. If it was cut short, this raises RequestError.
+        """
+        if self.error or isinstance(self._parsed, RequestError):
+            raise RequestError(self.error or str(self._parsed))
+        return self._parsed
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        if self.error:
+            return f"<Reply error={self.error!r}>"
+        text = self.content or self.text
+        return f"<Reply {text[:_REPR_CHARACTERS]!r}{'...' * (len(text) > _REPR_CHARACTERS)} ({self._summary})>"
+
+    def _repr_html_(self) -> str:
+        written = zip(*self._written, strict=True) if self._written else [(self.text, None)]
+        return reply_html(written, self.error or self._summary)
+
+    @property
+    def _summary(self) -> str:
+        count, calls = len(self.token_ids), [f"calls {call.name!r}" for call in self.tool_calls]
+        ending = ["cut short"] * (self.finish_reason in ("length", "abort"))
+        return ", ".join(
+            [f"{count:,} token{'s' * (count != 1)}", f"{self.stats.accepted_tokens:,} guessed", *calls, *ending]
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the derived figures, ready for JSON."""
-        fields = asdict(replace(self, logprobs=None, prompt_logprobs=None))
+        fields = asdict(replace(self, logprobs=None, prompt_logprobs=None, _parsed=None, _written=None))
+        del fields["_parsed"], fields["_written"]
         fields["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         has_parts = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
         has_content = any(has_parts.values()) or self.content not in ("", self.text)
@@ -122,6 +163,10 @@ class Piece(str):
     logprobs: Logprobs | None
     reply: Reply | None
     """Set on the last piece."""
+    content: str
+    """What it adds to the reply's `content`. Likewise the next two; a call comes once it is whole."""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
     def __new__(
         cls,
@@ -133,6 +178,7 @@ class Piece(str):
     ) -> Self:
         piece = super().__new__(cls, text)
         piece.token_id, piece.drafter, piece.logprobs, piece.reply = token_id, drafter, logprobs, reply
+        piece.content = str(text)
         return piece
 
     @property

@@ -43,7 +43,7 @@ def save_model(folder):
     backend.save(str(folder / "tokenizer.json"))
 
 
-class _Script(MultinomialProcessor):
+class Script(MultinomialProcessor):
     def __init__(self, folder):
         super().__init__(1.0)
         self._backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
@@ -73,5 +73,5 @@ def serve():
     from sooner.server import sending
 
     sending.KEEP_ALIVE_SECONDS = 0.2
-    command._read_defaults = lambda _: {"logits_processor": _Script(sys.argv[2])}
+    command._read_defaults = lambda _: {"logits_processor": Script(sys.argv[2])}
     sys.exit(execute(sys.argv[1:]))

@@ -5,12 +5,9 @@ from collections.abc import Iterable
 
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
-from sooner.sampling.prelude import Prelude
-from sooner.sampling.structure import StructuredOutputs
 from sooner.text.detokenizer import Detokenizer
-from sooner.text.events import Answer, CallBroken, CallEnd, CallStart, Event, Finish, joined
+from sooner.text.events import CallBroken, CallEnd, CallStart, Event, Finish, joined
 from sooner.text.formats.cursor import Cursor
-from sooner.text.formats.outline import Outline
 from sooner.text.formats.schemas import Schema
 from sooner.text.formats.scribe import Scribe
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
@@ -61,26 +58,6 @@ class AnswerReader:
             self._has_called |= isinstance(event, CallEnd)
             self._is_in_extra_call = False
         return is_wanted
-
-
-def tell_apart(reply: Reply, tokenizer: Tokenizer, outline: Outline, params: SamplingParams) -> None:
-    """Sets the reasoning, content and calls of a chat's reply."""
-    prompt = ChatPrompt(reply.prompt_token_ids, outline)
-    answer = Answer.of(AnswerReader(tokenizer, prompt, params).read(reply))
-    reply.reasoning, reply.content, reply.tool_calls = answer.reasoning, answer.content, answer.calls
-    if prelude := hidden_prelude(tokenizer, outline, params):
-        start = prelude.follow(0, reply.token_ids)[1]
-        decoder = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
-        reply.text = (
-            "" if start is None else reply.text[sum(len(decoder.push(one)) for one in reply.token_ids[:start]) :]
-        )
-
-
-def hidden_prelude(tokenizer: Tokenizer, outline: Outline, params: SamplingParams) -> Prelude | None:
-    """The library's text is what a caller's own grammar describes, so it leaves out the reasoning before that."""
-    structure = StructuredOutputs.from_option(params.structured_outputs)
-    is_hidden = structure and not structure.starts_after and not outline.has_call_grammar
-    return outline.prelude(tokenizer) if is_hidden else None
 
 
 class _Marker:

@@ -1,6 +1,5 @@
 """From a job to a prompt's token ids and options. This work is slow, and stays off the event loop."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +7,12 @@ from typing import Any
 
 from sooner.chat.errors import BodyError
 from sooner.chat.job import ChatJob, Tool
-from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN, check_json_shape
-from sooner.chat.tools import call_grammar, callable_tools, fixed_texts
+from sooner.chat.limits import MAX_CHARACTERS_PER_TOKEN
+from sooner.chat.tools import allows_text, call_grammar, callable_tools, fixed_texts
 from sooner.errors import PromptTooLongError
 from sooner.sampling.params import SamplingParams
 from sooner.text.formats.families import harmony
-from sooner.text.history.past_calls import check_calls
-from sooner.text.spelled_tools import function_of, spell_out_tools
+from sooner.text.spelled_tools import function_of, parse_arguments, spell_out_tools
 from sooner.text.substitutes import MaskedText, mended
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
@@ -51,7 +49,8 @@ class Prompter:
             prompt.outline, tools={tool.name: tool.parameters for tool in tools}, several_calls=job.several_calls
         )
         if grammar := call_grammar(job, tools, self._tokenizer):
-            params, outline = replace(params, structured_outputs=grammar), replace(outline, has_call_grammar=True)
+            params = replace(params, structured_outputs=grammar)
+            outline = replace(outline, has_call_grammar=True, may_be_text=allows_text(job))
         elif tools and not params.structured_outputs:
             outline = replace(outline, fixed_texts=fixed_texts(tools, self._tokenizer))
         elif job.tools and not tools:
@@ -64,9 +63,7 @@ class Prompter:
 
     def render(self, job: ChatJob) -> tuple[dict[str, Any], MaskedText]:
         """The chat as a recording holds it, and the prompt for `encode`."""
-        messages = mended(job.messages)
-        check_calls(messages)
-        messages = [_with_parsed_arguments(message) for message in messages]
+        messages = [_with_parsed_arguments(message) for message in job.messages]
         spells_tools = not self._tokenizer.format.takes_tools
         tools = [] if spells_tools and job.tool_choice == "none" else [tool.to_dict() for tool in job.tools]
         variables = {"tools": tools or None, **self._variables(job)}
@@ -125,24 +122,15 @@ def _with_mended_tools(job: ChatJob) -> ChatJob:
 
 
 def _with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
+    """What is no call is left for the template's fitting to refuse."""
+    given = message.get("tool_calls")
     calls = [
         {
-            "id": call.get("id"),
+            "id": call.get("id") if function else None,
             "type": "function",
-            "function": {"name": function["name"], "arguments": _parsed(function.get("arguments", {}))},
+            "function": {"name": function.get("name"), "arguments": parse_arguments(function.get("arguments", {}))},
         }
-        for call in message.get("tool_calls") or ()
+        for call in (given if isinstance(given, list | tuple) else ())
         for function in [function_of(call)]
     ]
     return {**message, "tool_calls": calls} if calls else dict(message)
-
-
-def _parsed(arguments: Any) -> Any:
-    """Templates want the arguments as an object."""
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        check_json_shape(arguments.encode())
-        return mended(json.loads(arguments or "{}"))
-    except ValueError:
-        return arguments

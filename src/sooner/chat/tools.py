@@ -21,19 +21,28 @@ _MOST_STRETCHES, _MOST_KEYS = 1024, 32
 
 def callable_tools(job: ChatJob) -> list[Tool]:
     tools = [tool for tool in job.tools if job.forced_tool in (None, tool.name)]
-    if not tools and (job.forced_tool is not None or job.tool_choice == "required"):
+    if not tools and _requires_call(job):
         raise BodyError(
             "tool_choice asks for a function that is not among the tools; add it there", param="tool_choice"
         )
     return [] if job.tool_choice == "none" else tools
 
 
+def allows_text(job: ChatJob) -> bool:
+    """Whether the answer may be any text at all."""
+    return not (_requires_call(job) or job.params.structured_outputs)
+
+
+def _requires_call(job: ChatJob) -> bool:
+    return job.tool_choice == "required" or job.forced_tool is not None
+
+
 def call_grammar(job: ChatJob, tools: Sequence[Tool], tokenizer: Tokenizer) -> StructuredOutputs | None:
     """A call if one is required. Otherwise a call may take the place of JSON, or of text if a tool is strict."""
     asked = StructuredOutputs.from_option(job.params.structured_outputs)
-    is_required = job.tool_choice == "required" or job.forced_tool is not None
+    is_required = _requires_call(job)
     answer = None if is_required or not asked else asked.json or (asked.json_object and '{"type": "object"}')
-    may_be_text = not (is_required or asked) and any(tool.strict for tool in tools)
+    may_be_text = allows_text(job) and any(tool.strict for tool in tools)
     if not tools or not (is_required or answer or may_be_text):
         return None
     calls, lark, rules = tokenizer.format.calls, Lark(tokenizer.marks), {}

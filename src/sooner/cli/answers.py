@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
@@ -11,48 +12,88 @@ from sooner.errors import FileError
 from sooner.replies import Piece, Reply, Stats
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
+from sooner.system.chatter import held_back, native_output_held_back
 
 _ANSI_COLOURS = (32, 36, 35, 33, 34, 31)
+_CUT_SHORT = "cut short by --max-tokens or the context's end"
 
 
 class AnswerPrinter:
+    """The answer goes to stdout, and its reasoning to stderr."""
+
     def __init__(self, *, as_json: bool, quiet: bool, show_guesses: bool) -> None:
         self.text = ""
-        """The latest answer, as far as it came."""
+        """The latest answer, as far as it came, without its reasoning."""
         self._as_json = as_json
         self._quiet = quiet
         self._is_coloured = show_guesses and not as_json and terminal.has_colour(sys.stdout)
+        self._dims_reasoning = terminal.has_colour(sys.stderr)
         self._colours: dict[str, int] = {}
+        self._is_reasoning = self._is_waiting = False
 
     def show(self, pieces: Generator[Piece, None, None], params: SamplingParams) -> None:
         reply = self._stream(pieces)
+        parsed = parsed_field(params, reply.content, reply.finish_reason)
         if self._as_json:
-            terminal.write(
-                json.dumps(reply.to_dict() | parsed_field(params, reply.content, reply.finish_reason)) + "\n"
+            terminal.write(json.dumps(reply.to_dict() | parsed) + "\n")
+        is_cut = reply.finish_reason == "length"
+        if is_cut and reply.reasoning and not reply.content:
+            terminal.note(
+                f"warning: the reasoning was {_CUT_SHORT}, so there is no answer; allow more, or use --no-thinking"
             )
+        elif is_cut and parsed and self._quiet:
+            terminal.note(f"warning: the JSON was {_CUT_SHORT}")
         if self._quiet:
             return
         if self._is_coloured and sys.stderr.isatty() and reply.stats.accepted_by:
             names = (self._paint(terminal.neutralise(name, sys.stderr), name) for name in reply.stats.accepted_by)
             print(f"guessed by: {', '.join(names)}", file=sys.stderr)
-        ending = "; cut short by --max-tokens or the context's end" if reply.finish_reason == "length" else ""
         stats = reply.stats
-        terminal.note(describe_speed(stats, stats.tokens_per_second, stats.tokens_per_step) + ending)
+        terminal.note(
+            describe_speed(stats, stats.tokens_per_second, stats.tokens_per_step) + f"; {_CUT_SHORT}" * is_cut
+        )
 
     def _stream(self, pieces: Generator[Piece, None, None]) -> Reply:
-        self.text = ""
-        try:
-            with closing(pieces):
-                for piece in pieces:
-                    self.text += piece
-                    if piece and not self._as_json:
-                        terminal.write(self._paint(terminal.neutralise(piece, sys.stdout), piece.drafter))
-        finally:
-            if self.text and not self.text.endswith("\n") and not self._as_json:
-                with suppress(BrokenPipeError, FileError):  # It must not hide what ended the answer.
-                    terminal.write("\n")
-        assert piece.reply is not None
-        return piece.reply
+        self.text, printer = "", threading.get_ident()
+        with (
+            native_output_held_back() as diverted,
+            held_back(lambda: self._is_waiting or threading.get_ident() != printer, to_stderr=True),
+            closing(pieces),
+        ):
+            try:
+                while True:
+                    self._is_waiting = True
+                    with diverted():
+                        piece = next(pieces)
+                    self._is_waiting = False
+                    self._print(piece)
+                    if piece.reply:
+                        return piece.reply
+            finally:
+                self._is_waiting = False
+                with suppress(OSError, FileError):  # It must not hide what ended the answer.
+                    self._end_reasoning()
+                    if self.text and not self.text.endswith("\n") and not self._as_json:
+                        terminal.write("\n")
+
+    def _print(self, piece: Piece) -> None:
+        self.text += piece.content
+        if self._as_json:
+            return
+        if piece.reasoning and not self._quiet:
+            text = "thinking: " * (not self._is_reasoning) + terminal.neutralise(piece.reasoning, sys.stderr)
+            self._is_reasoning = True
+            if self._dims_reasoning:
+                text = f"\x1b[2m{self._paint(text, piece.drafter)}\x1b[0m"
+            print(text, end="", file=sys.stderr, flush=True)
+        if piece.content:
+            self._end_reasoning()
+            terminal.write(self._paint(terminal.neutralise(piece.content, sys.stdout), piece.drafter))
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            print("\n", file=sys.stderr, flush=True)
 
     def _paint(self, text: str, drafter: str | None) -> str:
         if drafter is None or not self._is_coloured:
@@ -64,12 +105,10 @@ class AnswerPrinter:
 def parsed_field(params: SamplingParams, content: str, finish_reason: str) -> dict[str, Any]:
     """`parsed`, if JSON was asked for. An answer that was cut short has None, even if it happens to be valid."""
     structure = StructuredOutputs.from_option(params.structured_outputs)
-    if not structure or not (structure.json or structure.json_object):
+    if not structure or not structure.is_json:
         return {}
-    if structure.starts_after:
-        content = content.split(structure.starts_after, 1)[-1]
     with suppress(ValueError, RecursionError):
-        return {"parsed": None if finish_reason == "length" else json.loads(content)}
+        return {"parsed": None if finish_reason == "length" else structure.parse(content)}
     return {"parsed": None}
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sooner.chat.entries import Entry, read_entry
 from sooner.cli.flags import EngineFlags
 from sooner.data import Record
-from sooner.data.framing import Framing
+from sooner.data.framing import Framing, as_messages
 from sooner.errors import OptionError, RequestError
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
@@ -36,6 +36,7 @@ class Asking:
     engine: EngineFlags
     params: SamplingParams
     framing: Framing
+    thinking: bool | None = None
 
     def questions(self, records: Iterable[Record]) -> Iterator[Question]:
         for number, record in enumerate(records, 1):
@@ -50,6 +51,8 @@ class Asking:
             entry = read_entry(record, self.framing, self.params)
         except (OptionError, RequestError) as error:
             return [str(error)]
+        if self.thinking is not None and as_messages(entry.prompt) and "reasoning_effort" not in entry.shaping:
+            entry = replace(entry, shaping={"enable_thinking": self.thinking} | entry.shaping)
         params = entry.params
         if params.seed is None and (seed := self.engine.get("seed")) is not None:
             params = replace(params, seed=random.Random(f"{seed} {number}").getrandbits(52))  # It fits JSON.

@@ -28,7 +28,8 @@ from sooner.errors import FileError, OptionError, RequestError
 from sooner.replies import Reply, Stats
 
 if TYPE_CHECKING:
-    from sooner.llm import LLM, Job
+    from sooner.library.orders import Job
+    from sooner.llm import LLM
 
 logger = logging.getLogger("sooner")
 

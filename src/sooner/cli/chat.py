@@ -19,8 +19,11 @@ GREETING = "/clear forgets the conversation, Ctrl-C stops an answer, Ctrl-D leav
 _INVITATION = ">>> "
 
 
-def chat(llm: LLM, params: SamplingParams, framing: Framing, printer: AnswerPrinter) -> None:
-    """Where texts are not framed as chat, each line is continued on its own."""
+def chat(llm: LLM, params: SamplingParams, framing: Framing, printer: AnswerPrinter, thinking: bool | None) -> None:
+    """Where texts are not framed as chat, each line is continued on its own.
+
+    The history has each answer as it was printed, without its reasoning. A turn that got no answer is left out.
+    """
     with suppress(ImportError):
         import readline  # noqa: F401  # Importing it gives `input` line editing and history.
     history: Messages = []
@@ -32,7 +35,8 @@ def chat(llm: LLM, params: SamplingParams, framing: Framing, printer: AnswerPrin
             asked = [*history, {"role": "user", "content": line}]
             printer.text = ""
             try:
-                printer.show(llm.stream(framing.with_system(asked) if framing.is_chat else line, params), params)
+                prompt = framing.with_system(asked) if framing.is_chat else line
+                printer.show(llm.stream(prompt, params, enable_thinking=thinking), params)
             except KeyboardInterrupt:
                 terminal.note("stopped")
             except RequestError as error:

@@ -40,9 +40,17 @@ def run(
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(
+            "--thinking/--no-thinking",
+            help="Switch a model's reasoning on or off.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per reply.")] = False,
     show_guesses: Annotated[bool, typer.Option("--show-guesses", help="Colour guessed tokens by drafter.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No settings, progress bars or speed.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="No settings, progress, reasoning or speed.")] = False,
     prediction_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read --prediction from a file.")] = None,
     sampling: SamplingFlags,
     engine: EngineFlags,
@@ -53,6 +61,8 @@ def run(
     """
     _refuse_both("PROMPT", prompt is not None, "--input", input_file is not None)
     _refuse_both("--raw", raw, "--system", system is not None)
+    switch = "--thinking" if thinking else "--no-thinking"
+    _refuse_both("--raw", raw, switch, thinking is not None)
     _refuse_both("--prediction", "prediction" in sampling, "--prediction-file", prediction_file is not None)
     if output is not None and input_file is None:
         raise OptionError("--output holds the results of a batch; give --input FILE, or redirect the answer with >")
@@ -86,22 +96,23 @@ def run(
 
             batch = stack.enter_context(closing(Batch(input_file, records, output, filling, as_json=as_json)))
         llm = stack.enter_context(open_model(model, engine, quiet=quiet))
-        if system is not None and not llm.tokenizer.has_chat_template:
-            raise OptionError(f"{model} has no chat template; drop --system, or use its instruction-tuned version")
+        if (system is not None or thinking is not None) and not llm.tokenizer.has_chat_template:
+            flag = switch if system is None else "--system"
+            raise OptionError(f"{model} has no chat template; drop {flag}, or use its instruction-tuned version")
         params = replace(llm.default_params, **overrides)
         framing = Framing(is_chat=llm.tokenizer.has_chat_template and not raw, system=system)
         printer = AnswerPrinter(as_json=as_json, quiet=quiet, show_guesses=show_guesses)
         if batch is not None:
-            asking = Asking(model, engine, params, framing)
+            asking = Asking(model, engine, params, framing, thinking)
             if not batch.run(llm, asking, quiet=quiet, progress=engine.get("progress", not quiet)):
                 raise typer.Exit(1)
         elif prompt is not None:
             for one in params.split():
-                printer.show(llm.stream(framing.frame(prompt), one), one)
+                printer.show(llm.stream(framing.frame(prompt), one, enable_thinking=thinking), one)
         else:
             if not quiet:
                 terminal.note(GREETING)
-            chat(llm, params, framing, printer)
+            chat(llm, params, framing, printer, thinking)
 
 
 def _refuse_both(first: str, has_first: bool, second: str, has_second: bool) -> None:

@@ -48,7 +48,8 @@ class Intake:
     def prepare(self, prompt: Sequence[int], params: SamplingParams, *, stream: bool = False) -> Request:
         """A request for one reply, or RequestError. With `stream`, its pieces are kept for the caller to take."""
         self._check_length(len(prompt))
-        params = self._rules.complete(params, len(prompt))
+        may_be_text = isinstance(prompt, ChatPrompt) and prompt.outline.may_be_text
+        params = self._rules.complete(params, len(prompt), may_be_text=may_be_text)
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", params.logit_bias or ())
         if (params.stop or params.structured_outputs) and not self.tokenizer.vocab_size:
@@ -63,7 +64,9 @@ class Intake:
         grammar = budget = fixed_text = None
         if structure:
             prelude = outline.prelude(self.tokenizer) if outline and not structure.starts_after else None
-            grammar = Grammar(self._grammars.compile(structure, params.cache_salt), tokens, prelude, eos_token_ids)
+            stops = [token for token in params.stop_token_ids or () if may_be_text and token < self._vocab_size]
+            host = self._grammars.compile(structure, params.cache_salt)
+            grammar = Grammar(host, tokens, prelude, eos_token_ids, stops)
         if outline and params.thinking_token_budget is not None:
             budget = outline.budget(params.thinking_token_budget, self.tokenizer)
         if outline and outline.fixed_texts:

@@ -27,6 +27,11 @@ class Pieces:
         """Without taking them."""
         return (self._piece(place, with_logprobs=True) for place in range(self._taken, len(self._texts)))
 
+    @property
+    def written(self) -> tuple[list[str], list[str | None]]:
+        """The text of every piece, taken or not, and the drafter of each."""
+        return self._texts, self._drafters
+
     def append(self, text: str, token: int | None, drafter: str | None, reply: Reply | None = None) -> None:
         if not self._is_kept:
             return

@@ -51,9 +51,17 @@ class Grammar:
     """Follows what is appended to one request's `tokens`, and any guesses after it. Only the stepping thread may."""
 
     def __init__(
-        self, host: Host, tokens: Sequence[int], prelude: Prelude | None = None, endings: Iterable[int] = ()
+        self,
+        host: Host,
+        tokens: Sequence[int],
+        prelude: Prelude | None = None,
+        endings: Iterable[int] = (),
+        stops: Iterable[int] = (),
     ) -> None:
-        """The grammar's own `starts_after` takes the place of `prelude`. `endings` may not come within `prelude`."""
+        """The grammar's own `starts_after` takes the place of `prelude`. `endings` may not come within `prelude`.
+
+        `stops` may come wherever the endings may.
+        """
         self.host = host
         self.waits = True
         """Whether `at` waits for a slow mask. If not, such a mask fails."""
@@ -62,6 +70,7 @@ class Grammar:
         self._length = len(tokens)
         self._prelude = prelude if host.awaited is None else Prelude(closing=host.awaited)
         self._stage, self._endings = 0, tuple(endings) if host.awaited is None else ()
+        self._stops = tuple(stops)
         self._start = None if self._prelude else len(tokens)
         """Where the grammar's text starts, once that is known."""
         self._known: dict[tuple[int, ...], Allowed] = {} if self._prelude else {(): host.start}
@@ -94,6 +103,8 @@ class Grammar:
             if not self._wait(question := self._ask(key), math.inf if self.waits else None):
                 return Rule(_LATE)
             self._learn(key, question)
+        if self._stops and any(map(allowed.has_bit, self._endings)):
+            allowed = allowed._replace(also=allowed.also + self._stops)
         return Rule(allowed)
 
     def constrain(self, tree: DraftTree, max_nodes: int, max_depth: int, min_prob: float) -> DraftTree:

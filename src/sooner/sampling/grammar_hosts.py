@@ -166,7 +166,7 @@ class GrammarHosts:
         """Each salt has its own, or a quick answer would tell that another tenant uses the same schema."""
         if not self._eos_token_ids:
             raise RequestError("this model names no end-of-text token to end a structured answer; set eos_token_id")
-        key = (structure, cache_salt)
+        key = (structure.without_class(), cache_salt)
         try:
             host = self._recall(key)
         except KeyError:

@@ -23,6 +23,9 @@ class Allowed(NamedTuple):
     but: tuple[int, ...] = ()
     """Exceptions, for and against."""
 
+    def has_bit(self, token: int) -> bool:
+        return token >> 3 < len(self.bits) and bool(self.bits[token >> 3] >> (token & 7) & 1)
+
 
 class Place:
     """Moving on gives a new place, so that branches can share what lies above them.
@@ -58,8 +61,8 @@ class Place:
 
     def allows(self, token: int) -> bool:
         """Where nothing is forced."""
-        if bits := self.allowed.bits:
-            return bool(bits[token >> 3] >> (token & 7) & 1)
+        if self.allowed.bits:
+            return self.allowed.has_bit(token)
         return self._matcher.validate_tokens([token]) == 1
 
     def _forced_run(self) -> tuple[int, ...]:

@@ -34,10 +34,13 @@ class ModelRules:
         """Whether `apply` does anything."""
         return bool(self.sequence_bias or self.begin_suppress_tokens or self.no_repeat_ngram_size)
 
-    def complete(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
-        """Adds the model's stop strings, and its limit on the length if the request has none."""
+    def complete(self, params: SamplingParams, prompt_length: int, *, may_be_text: bool = False) -> SamplingParams:
+        """Adds the model's stop strings, and its limit on the length if the request has none.
+
+        `may_be_text` says that its grammar, if it has one, takes any text.
+        """
         # Like the end-of-text tokens, they must not cut a structured answer short.
-        if self.stop_strings and not (params.ignore_eos or params.structured_outputs):
+        if self.stop_strings and not params.ignore_eos and (may_be_text or not params.structured_outputs):
             ids = (*(params.stop_token_ids or ()), *self.stop_token_ids)
             params = replace(params, stop=(*(params.stop or ()), *self.stop_strings), stop_token_ids=ids)
         limit = self.max_new_tokens or (self.max_length or 0) - prompt_length

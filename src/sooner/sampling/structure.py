@@ -1,7 +1,7 @@
 """The form that a request's answer must take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from json import dumps, loads
 from typing import Any, Self
 
@@ -26,14 +26,18 @@ class StructuredOutputs:
     """In Lark or GBNF."""
     starts_after: str | None = None
     """A single token, such as `</think>`, up to which the answer is free."""
+    _model: Any = field(default=None, repr=False, compare=False)
+    """The Pydantic class that `json` was given as."""
 
     @classmethod
     def from_option(cls, option: Any) -> Self | None:
         if option is None or isinstance(option, cls):
             return option
+        if _is_model(option):
+            return cls(json=option)
         if not isinstance(option, Mapping):
             raise OptionError(f"structured_outputs must be a mapping such as {{'regex': '[0-9]+'}}, not {option!r}")
-        known = [field.name for field in fields(cls)]
+        known = [one.name for one in fields(cls) if one.name != "_model"]
         for name in option:
             if name not in known:
                 raise OptionError(f"structured_outputs has no key {name!r}; {suggest(str(name), known)}")
@@ -51,14 +55,34 @@ class StructuredOutputs:
             if not choices or not all(isinstance(choice, str) for choice in choices):
                 raise OptionError(f"choice must be a non-empty list of texts, not {self.choice!r}")
             object.__setattr__(self, "choice", tuple(choices))
+        if _is_model(self.json):
+            object.__setattr__(self, "_model", self.json)
         if self.json is not None:
             object.__setattr__(self, "json", _schema_text(self.json))
+
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or self.json_object
+
+    def without_class(self) -> Self:
+        """For another process, which may be unable to import the caller's class."""
+        return replace(self, _model=None) if self._model else self
+
+    def parse(self, answer: str) -> Any:
+        """A JSON answer's value, or ValueError."""
+        text = answer.split(self.starts_after, 1)[-1] if self.starts_after else answer
+        return self._model.model_validate_json(text) if self._model else loads(text)
+
+
+def _is_model(schema: Any) -> bool:
+    """Told without importing Pydantic."""
+    return hasattr(schema, "model_json_schema")
 
 
 def _schema_text(schema: Any) -> str:
     try:
         schema = loads(schema) if isinstance(schema, str) else schema
-        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        schema = schema.model_json_schema() if _is_model(schema) else schema
         if isinstance(schema, dict):
             return dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 
 from sooner.chat.protocol import Conversation, DetokenizeRequest, TokenizeText
 from sooner.engine.engine import Engine
+from sooner.engine.runner import EngineRunner
 from sooner.errors import PromptTooLongError, SoonerError
 from sooner.sampling.params import SamplingParams
 from sooner.server.apis.chat import Chat
@@ -26,6 +27,7 @@ from sooner.server.apis.messages import Messages
 from sooner.server.apis.responses import Responses
 from sooner.server.apis.responses_store import response_store
 from sooner.server.auth import guards
+from sooner.server.bodies import Pacer
 from sooner.server.dialects import RESPONSES_PATH, dialect_of
 from sooner.server.errors import ApiError, json_response
 from sooner.server.metrics import Metrics
@@ -33,7 +35,6 @@ from sooner.server.playground import playground
 from sooner.server.preparer import Preparer
 from sooner.server.recorder import Record
 from sooner.server.room import Room
-from sooner.server.runner import EngineRunner
 from sooner.server.sending import GenerationResponse
 from sooner.server.settings import ANY_MODEL, ServerSettings
 from sooner.text import sandbox
@@ -58,6 +59,7 @@ class Service:
         metrics = Metrics(engine, self._names[0])
         self.registry = metrics.registry
         self._runner = EngineRunner(engine, metrics)
+        self._pacer = Pacer(self._runner.is_busy)
         self._rooms = defaultdict[str | None, Room](partial(Room, engine.max_batch, settings.max_queue))
         self._started = int(time.time())
         self.app = self._route()
@@ -117,7 +119,7 @@ class Service:
         try:
             await run_in_threadpool(exchange.prepare, self._preparer, tenant)
             visit.hold_logprobs([output.request for output in exchange.outputs])
-            return GenerationResponse(exchange, self._runner, self._record, visit)
+            return GenerationResponse(exchange, self._runner, self._pacer, self._record, visit)
         except PromptTooLongError as error:
             visit.end()
             return exchange.too_long(ApiError.of(error))

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import hmac
 import logging
-import traceback
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 
@@ -18,6 +17,7 @@ from sooner.chat.limits import check_json_shape
 from sooner.server.dialects import dialect_of
 from sooner.server.errors import ApiError
 from sooner.server.settings import MAX_BODY_BYTES, ServerSettings
+from sooner.system.failures import log_failure
 
 logger = logging.getLogger("sooner")
 
@@ -25,12 +25,6 @@ OPEN_PATHS = ("/", "/health")
 KEY_HEADERS = (b"authorization", b"x-api-key")
 _LAST_WORD_SECONDS = 0.5
 """A client that has stopped reading must not hold up the end of the server."""
-
-
-def log_failure(what: str, error: BaseException) -> None:
-    """Without the error's message, which could quote a prompt."""
-    frames = " < ".join(f"{frame.name}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)[:-7:-1])
-    logger.error("%s failed with %s in %s", what, type(error).__name__, frames)
 
 
 def guards(settings: ServerSettings) -> list[Middleware]:

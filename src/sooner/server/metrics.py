@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from sooner.drafters.base import DraftContext, Outcome
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
+from sooner.engine.runner import Observer
 from sooner.replies import Stats
 
 _LABELS = ("model_name", "engine")
@@ -50,7 +51,7 @@ _HISTOGRAMS = {
 }
 
 
-class Metrics:
+class Metrics(Observer):
     """The engine's thread records; any may read `registry`."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:

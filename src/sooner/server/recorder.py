@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from sooner.errors import FileError
+from sooner.text.substitutes import mended
 
 logger = logging.getLogger("sooner")
 
@@ -29,7 +30,7 @@ class Recorder:
 
     def write(self, entry: dict[str, Any]) -> None:
         """A full disk costs this entry, and neither the request nor the entries before it."""
-        line, size = json.dumps(entry).encode() + b"\n", os.fstat(self._file).st_size
+        line, size = json.dumps(mended(entry)).encode() + b"\n", os.fstat(self._file).st_size
         with suppress(OSError):
             if os.write(self._file, line) == len(line):
                 self._is_failing = False

@@ -10,14 +10,14 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from sooner.engine.runner import EngineRunner, Job
 from sooner.server.apis.exchange import Exchange
 from sooner.server.auth import unless_hung_up
-from sooner.server.bodies import object_fragments
+from sooner.server.bodies import Pacer, object_fragments
 from sooner.server.dialects import dialect_of
 from sooner.server.errors import ApiError
 from sooner.server.recorder import Record
 from sooner.server.room import Visit
-from sooner.server.runner import EngineRunner, Job
 from sooner.server.usage import prompt_progress, speculation, usage
 
 logger = logging.getLogger("sooner.requests")
@@ -32,10 +32,12 @@ _EVENT_HEADERS = [
 
 
 class GenerationResponse(Response):
-    def __init__(self, exchange: Exchange[Any], runner: EngineRunner, record: Record | None, visit: Visit) -> None:
+    def __init__(
+        self, exchange: Exchange[Any], runner: EngineRunner, pacer: Pacer, record: Record | None, visit: Visit
+    ) -> None:
         super().__init__()
         self._exchange, self._outputs = exchange, exchange.outputs
-        self._runner = runner
+        self._runner, self._pacer = runner, pacer
         self._record = record
         self._visit = visit
         requests = [output.request for output in self._outputs]
@@ -62,7 +64,7 @@ class GenerationResponse(Response):
             await dialect_of(self._exchange.path).response(error)(scope, receive, send)
             return
         headers = [(b"content-type", b"application/json")]
-        async for part, has_more in self._runner.pacer.parts(self._noted(object_fragments(self._exchange.whole()))):
+        async for part, has_more in self._pacer.parts(self._noted(object_fragments(self._exchange.whole()))):
             if headers:
                 headers += [] if has_more else [(b"content-length", b"%d" % len(part))]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -78,7 +80,7 @@ class GenerationResponse(Response):
                 has_news = await self._await_news(self._seconds_to_pulse())
                 await self._write(send, self._progress())
                 if has_news:
-                    async for part, _ in self._runner.pacer.parts(self._noted(exchange.news())):
+                    async for part, _ in self._pacer.parts(self._noted(exchange.news())):
                         await self._write(send, part)
                     self._check()
                 if not exchange.has_ended and time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:

@@ -8,9 +8,13 @@ from sooner.errors import RequestError
 from sooner.text.tokenizer import ChatPrompt, Tokenizer
 
 
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
 def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) -> list[int]:
     """Text as it is, token ids, or messages through the chat template."""
-    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+    if is_conversation(prompt):
         return tokenizer.outlined_chat(prompt, template_kwargs)
     return encode_plain(tokenizer, prompt)
 

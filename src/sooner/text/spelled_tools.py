@@ -9,6 +9,7 @@ from typing import Any
 from sooner.text.formats.call import ID_LENGTH
 from sooner.text.formats.calls import Calls, WrittenCall
 from sooner.text.formats.families import hermes
+from sooner.text.json_shape import shape_fault
 from sooner.text.substitutes import mended
 
 Message = dict[str, Any]
@@ -66,10 +67,15 @@ def function_of(call: Any) -> Message:
     return function if isinstance(function, dict) else {}
 
 
+def parse_arguments(arguments: Any) -> Any:
+    """A call's arguments as templates want them. Text that cannot be parsed stays as it is."""
+    if isinstance(arguments, str) and not shape_fault(arguments.encode(errors="replace")):
+        with suppress(ValueError):
+            return mended(json.loads(arguments or "{}"))
+    return arguments
+
+
 def as_object(arguments: Any) -> Any:
     """Whatever else a broken call has is kept as one argument."""
-    parsed = {} if arguments in (None, "") else arguments
-    if isinstance(parsed, str):
-        with suppress(ValueError, RecursionError):
-            parsed = mended(json.loads(parsed))
+    parsed = {} if arguments is None else parse_arguments(arguments)
     return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}

@@ -36,6 +36,8 @@ class Outline:
     several_calls: bool = True
     has_call_grammar: bool = False
     """Whether the request's grammar was made from its tools."""
+    may_be_text: bool = False
+    """Whether that grammar also takes any text, and so binds only the calls."""
     fixed_texts: Sequence[Sequence[int]] = ()
     """The stretches that are the same in every call of one of its tools, if it is free to call them."""
 

@@ -1,4 +1,4 @@
-"""Runs the engine on a thread of its own, and wakes the responses that have news."""
+"""Runs the engine on a thread of its own, and wakes the coroutines whose requests have news."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from sooner.drafters.base import Outcome
 from sooner.engine.engine import Engine
 from sooner.engine.request import Request
-from sooner.server.auth import log_failure
-from sooner.server.bodies import Pacer
-from sooner.server.metrics import Metrics
+from sooner.system.failures import log_failure
 from sooner.system.openmp import release_threads
 
 logger = logging.getLogger("sooner")
@@ -21,12 +20,27 @@ FAILURES_TO_DIE = 3
 """Steps in a row. One may be a request's doing; several mean that the engine is broken."""
 SEND_PAUSE, SEND_PAUSE_PER_STREAM, MAX_SEND_PAUSE = 0.03, 0.005, 0.2
 """Tokens that come faster share a chunk: each chunk takes a core from the kernels, to write and to read."""
+_THREAD_NAME = "sooner-engine"
+
+
+class Observer:
+    """Is told, on the engine's thread, what happens. This one does nothing with it."""
+
+    def record_arrival(self, request: Request) -> None: ...
+
+    def record_step(self, outcomes: Sequence[Outcome], seconds: float) -> None: ...
+
+    def record_end(self, request: Request) -> None: ...
+
+    def record_call(self, requests: Sequence[Request]) -> None: ...
 
 
 class Job:
-    """The engine's requests for one response. Their pieces wait in the requests, so a slow reader holds up nobody."""
+    """The engine's requests for one caller. Their pieces wait in the requests, so a slow reader holds up nobody."""
 
-    def __init__(self, requests: Sequence[Request], *, on_end: Callable[[], None], streams: bool) -> None:
+    def __init__(
+        self, requests: Sequence[Request], *, streams: bool, on_end: Callable[[], None] = lambda: None
+    ) -> None:
         self.requests = requests
         self.on_end = on_end
         """Called on the loop once the engine is done with the requests."""
@@ -38,9 +52,9 @@ class Job:
 
 
 class EngineRunner:
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, observer: Observer | None = None) -> None:
         self._engine = engine
-        self._metrics = metrics
+        self._observer = observer or Observer()
         self._arrivals: deque[Job] = deque()
         self._jobs: list[Job] = []
         self._has_work = threading.Event()
@@ -48,8 +62,7 @@ class EngineRunner:
         self._failures = 0
         self._fault: str | None = None
         self._next_send = 0.0
-        self.pacer = Pacer(lambda: bool(self._jobs))
-        self._thread = threading.Thread(target=self._serve, name="sooner-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
         release_threads()
         self._thread.start()
 
@@ -60,6 +73,9 @@ class EngineRunner:
     @property
     def is_alive(self) -> bool:
         return self._thread.is_alive() and not self._is_stopping
+
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
 
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
@@ -103,7 +119,7 @@ class EngineRunner:
             self._jobs.append(job := self._arrivals.popleft())
             for request in job.requests:
                 self._engine.add(request)
-                self._metrics.record_arrival(request)
+                self._observer.record_arrival(request)
         started = time.perf_counter()
         try:
             outcomes = self._engine.step()
@@ -113,7 +129,7 @@ class EngineRunner:
             self._failures += 1
         else:
             self._failures *= not outcomes
-            self._metrics.record_step(outcomes, time.perf_counter() - started)
+            self._observer.record_step(outcomes, time.perf_counter() - started)
         self._deliver()
 
     def _deliver(self) -> None:
@@ -125,9 +141,9 @@ class EngineRunner:
             ended = [request for request in job.unfinished if request.reply is not None]
             for request in ended:
                 job.unfinished.remove(request)
-                self._metrics.record_end(request)
+                self._observer.record_end(request)
             if not job.unfinished:
-                self._metrics.record_call(job.requests)
+                self._observer.record_call(job.requests)
             if ended or (job.streams and (is_due or not job.has_sent) and any(one.pieces for one in job.unfinished)):
                 job.has_sent = True
                 ready.append(job)
@@ -135,13 +151,18 @@ class EngineRunner:
         _wake(ready)
 
 
-def _wake(jobs: Sequence[Job]) -> None:
-    def set_all() -> None:
-        for job in jobs:
-            job.news.set()
-            if not job.unfinished:
-                job.on_end()
+def is_engine_thread() -> bool:
+    return threading.current_thread().name == _THREAD_NAME
 
-    if jobs:
+
+def _wake(jobs: Sequence[Job]) -> None:
+    def set_all(loop: asyncio.AbstractEventLoop) -> None:
+        for job in jobs:
+            if job.loop is loop:
+                job.news.set()
+                if not job.unfinished:
+                    job.on_end()
+
+    for loop in {job.loop for job in jobs}:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
-            jobs[0].loop.call_soon_threadsafe(set_all)
+            loop.call_soon_threadsafe(set_all, loop)

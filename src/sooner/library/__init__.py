@@ -1,0 +1,1 @@
+"""What `LLM` and `AsyncLLM` share: all but the waiting."""
