@@ -99,6 +99,8 @@ def multiply(band: Packed, operands: Operands, rows: Counted | Grouped, how: Sch
         *(folds, tile.folds and not (folds or experts), ending.value),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # The assembler may spill to make room for another program, even where shared memory has none.
+        maxnreg=255 if band.layout.chip.shared_bytes < 100 << 10 else None,
     )
 
 

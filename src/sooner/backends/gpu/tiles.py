@@ -115,7 +115,8 @@ def _usable(band: Packed, dtype: torch.dtype, tiles: tuple[Tile, ...], *, must_f
     """With as many stages as fit."""
     layout, chip, usable = band.layout, band.layout.chip, []
     if dtype == torch.float32:  # It has no tensor cores, and its threads hold their operands.
-        return [Tile(16 if layout.is_quantised else min(tile.rows, 32), PANEL, 4, 2) for tile in tiles]
+        most = 16 if layout.is_quantised or chip.major == 12 else 32
+        return [Tile(min(tile.rows, most), PANEL, 4, 2) for tile in tiles]
     for tile in tiles:
         if (
             chip.multiplies_by_warp and layout.is_quantised
