@@ -1,6 +1,7 @@
 import json
 import shlex
 import xml.etree.ElementTree
+from dataclasses import replace
 
 import pytest
 
@@ -8,8 +9,10 @@ from sooner.bench import runs
 from sooner.bench.advice import advise
 from sooner.bench.configurations import Configuration, choose_configurations, parse_config
 from sooner.bench.figures import summarise
+from sooner.bench.prospects import Prospects
 from sooner.bench.runs import Run, Sample, interleave
 from sooner.bench.workload import Task, choose_records
+from sooner.cli.bench_report import _spell_advice
 from sooner.sampling.params import SamplingParams
 from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 
@@ -79,6 +82,7 @@ def test_changed_text_is_reported_and_never_recommended(bench, model):
     [report] = result.objects
     assert [configuration["different_texts"] > 0 for configuration in report["arms"]] == [False, True]
     assert report["advice"][0]["flags"] == "--threads 1 --draft none"
+    assert report["advice"][0]["changes"] == "--draft none"
     assert [prompt["seed"] for prompt in report["prompts"]] == [7, 8, 9, 10]
     assert report["hardware"]["cores"] >= 1
     assert "sooner" in report["versions"]
@@ -203,3 +207,37 @@ def test_advice_names_the_batch_that_was_measured(common, flags):
     assert [
         advice.flags for advice in advise(results_for([configuration.plain, configuration], [[9], [4]]), common)
     ] == [flags]
+
+
+def test_the_defaults_are_called_so_and_a_faster_row_is_explained():
+    others = [Configuration({"draft": ["ngram"]}), Configuration({"verifier": "synthetic:length=3"})]
+    results = results_for([Configuration().plain, Configuration(), *others], [[9], [4.15], [4], [1]])
+    verdict, ngram, synthetic = _spell_advice(*advise(results, {"threads": 1})).splitlines()
+    assert verdict.endswith("): keep the defaults, apart from your own --threads 1")
+    assert "--draft ngram was 3% faster, but up to 5% can be noise" in ngram
+    assert "only pretends" in synthetic
+
+
+def test_a_lead_that_one_repeat_lacks_is_doubted():
+    results = results_for([Configuration().plain, Configuration({"draft": ["ngram"]})], [[9], [1]], [[9], [10]])
+    verdict, doubt = _spell_advice(*advise(results, {"threads": 1})).splitlines()
+    assert verdict.endswith("): --draft ngram, beside the other flags that you gave")
+    assert "raise --repeats" in doubt
+
+
+@pytest.mark.parametrize(
+    ("drafters", "seconds", "can_train", "said", "unsaid"),
+    [
+        ("suffix, recycle", (9, 8), True, "try --draft org/small. Or train a drafter", "gained little"),
+        ("suffix, recycle", (9, 8), False, "try --draft org/small.", "sooner train"),
+        ("suffix, own (EAGLE-3 on [1, 2], 3 deep)", (9, 8), True, "`sooner train 'my model' --data", "org/small"),
+        ("suffix", (0.5, 0.5), True, "reading the prompts", "org/small"),
+        ("suffix", (9, 3), True, None, None),
+        ("none", (9, 9), True, None, None),
+    ],
+)
+def test_a_better_drafter_is_suggested_where_it_could_help(drafters, seconds, can_train, said, unsaid):
+    plain, auto = results_for([Configuration().plain, Configuration()], [[one] for one in seconds])
+    results = [plain, replace(auto, settings=f"model; drafters: {drafters}")]
+    suggestion = Prospects("my model", can_train, "org/small").suggest(results)
+    assert (said in suggestion and unsaid not in suggestion) if said else suggestion is None

@@ -1,3 +1,4 @@
+import itertools
 import json
 import logging
 import re
@@ -6,7 +7,7 @@ import socket
 import pytest
 import torch
 
-from sooner import LLM, SamplingParams
+from sooner import LLM, OptionError, SamplingParams
 from sooner.cli.main import execute
 from sooner.drafters.neural.draft_model import DraftModel
 from sooner.loading import budget, partners
@@ -202,3 +203,30 @@ def test_the_default_pool_yields_only_what_free_memory_cannot_give(page_bytes, l
     pools = budget.size_pools(cost, 8192, available, options)
     kept = budget.make_room(pools, cost, 0, available, options, budget.Demand(10**5, page_bytes))
     assert least <= kept.pages / pools.pages <= 1
+
+
+@pytest.mark.parametrize("kind", ["medium", "head"])
+@pytest.mark.parametrize("options", [{"kv_cache_gb": 0.0004}, {}])
+def test_a_named_drafter_that_shortens_the_context_comes_with_a_remedy(
+    load, made, tmp_path, monkeypatch, caplog, kind, options
+):
+    draft = (
+        made / kind
+        if kind == "medium"
+        else f"{save_drafter(tmp_path / 'head', 'eagle')}:layers=[2,4,5],rope_theta=10000"
+    )
+    free = itertools.cycle([10**9, WORKING_BYTES + (10**7 if options else 2_000_000)])
+    monkeypatch.setattr(hardware, "available_memory", lambda: next(free))
+    without, shortened = (load(draft=one, **options).max_model_len for one in ("suffix", draft))
+    [line] = caplog.messages
+    assert line.startswith(f"with the drafter {kind}, the context is {shortened} tokens instead of ")
+    remedy = {name: json.loads(value) for name, value in re.findall(r"(\w+) to ([\d.]+)", line)}
+    assert load(draft=draft, **options | remedy).max_model_len >= without > shortened
+    assert caplog.messages == [line]
+
+
+def test_a_context_that_only_the_drafter_prevents_is_blamed_on_it(load, made):
+    options = {"kv_cache_gb": 0.0004}
+    options["max_model_len"] = load(draft="suffix", **options).max_model_len
+    with pytest.raises(OptionError, match=r"lower max_model_len, or go without the drafter medium$"):
+        load(draft=made / "medium", **options)

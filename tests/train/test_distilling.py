@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -17,9 +16,9 @@ from sooner.replies import tokens_per_step
 from sooner.train import cache, job
 from sooner.train.batches import load_batch
 from sooner.train.distillation import Distillation
-from sooner.train.draft_model import DraftModel
 from sooner.train.recipe import Recipe
 from sooner.train.report import Gain, Measurement
+from sooner.train.tunable_model import TunableModel
 from support.learned import load, save_drafter
 from support.tiny import save_tiny_model
 
@@ -65,7 +64,7 @@ def test_padding_reaches_no_text_of_a_recurrent_model_with_fewer_tokens(target, 
         cache.Text(torch.arange(n) + n, torch.empty(n - 1, 0, 0), *(one.clone() for one in labels)) for n in lengths
     ]
     cache.Cache(shard.parent, {}).write(shard, texts)
-    draft = DraftModel(str(tmp_path / "draft"), inspect_model(target, "auto", Options()), Options())
+    draft = TunableModel(str(tmp_path / "draft"), inspect_model(target, "auto", Options()), Options())
     lessons = Distillation(draft, Recipe(model="", data="", out=tmp_path), 500, torch.device("cpu"))
     [part] = lessons._parts(cache.list_entries(shard))
     assert [entry.length for entry in part] == sorted(lengths)
@@ -75,15 +74,13 @@ def test_padding_reaches_no_text_of_a_recurrent_model_with_fewer_tokens(target, 
     assert lessons.learn(part, 0, 0).item() == pytest.approx(-(2 * logits).log_softmax(1)[:, 65].mean().item() / 2)
 
 
-def test_a_model_that_tuning_spoils_is_handed_back_as_it_was(command, tuned, tmp_path, capsys):
+def test_a_model_that_tuning_spoils_is_not_handed_over(command, tuned, tmp_path, capsys):
     flags = ("--method", "distill", "--init", tuned, "--cache", f"{tuned}.work/cache", "--epochs", 1)
-    assert execute(command(tmp_path / "out", *flags, "--learning-rate", 5, "--batch-tokens", 2000)) == 0
-    before, after = (safetensors.torch.load_file(one / "model.safetensors") for one in (tuned, tmp_path / "out"))
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
-    out = capsys.readouterr().out
-    assert "did not raise the agreement" in out
-    assert "Use it with" not in out
-    assert "did not raise the agreement" in (tmp_path / "out/README.md").read_text()
+    assert execute(command(tmp_path / "out", *flags, "--learning-rate", 5, "--batch-tokens", 2000)) == 1
+    out, err = capsys.readouterr()
+    assert f"did not make {tuned} guess better" in err
+    assert "use that as it is" in err
+    assert (out, (tmp_path / "out").exists()) == ("", False)
 
 
 def test_more_agreement_is_not_called_better_if_the_engine_accepts_no_more():

@@ -42,7 +42,7 @@ def test_acceptance_rises_from_chance_to_high(target, trained):
     chance = 2.05 if "dspark" in trained.parent.name else 1.15
     assert chain_speed(target, trained.with_name("drafter.work") / "start") < chance
     assert chain_speed(target, trained) > 3.3
-    assert "tokens per step with a tree of 16" in (trained / "README.md").read_text()
+    assert "tokens per step with 16 guesses a step" in (trained / "README.md").read_text()
     assert sorted(path.name for path in trained.iterdir()) == [
         "README.md",
         "config.json",

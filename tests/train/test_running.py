@@ -15,7 +15,7 @@ from sooner.options import Options
 from sooner.speculation.draft_choices import ModelChoice
 from sooner.speculation.learned_setup import open_layout
 from sooner.text.tokenizer import Tokenizer
-from sooner.train import cache, job, lessons, trainer
+from sooner.train import cache, trainer
 from sooner.train.corpus import Corpus
 from sooner.train.recipe import Recipe
 from support.learned import save_drafter
@@ -97,21 +97,6 @@ def test_two_ranks_share_the_answers_and_the_batches(command, tmp_path):
     assert two["losses"][-1] < 0.8 * two["losses"][0]
 
 
-def test_the_best_checkpoint_is_kept_and_a_poor_drafter_is_called_so(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(lessons, "count_accepted", lambda *_: 0)
-    monkeypatch.setattr(job.report, "measure", lambda *_: job.report.Measurement(1.0, 0.99, 8, "cpu"))
-    assert execute(command(tmp_path / "out", *SHORT)) == 0
-    kept, start = (cache.safetensors.torch.load(weights(tmp_path / name)) for name in ("out", "out.work/start"))
-    assert torch.equal(kept["layers.0.mlp.up_proj.weight"], start["layers.0.mlp.up_proj.weight"].bfloat16())
-    assert "does not pay" in capsys.readouterr().out
-
-
-def test_a_budget_cuts_the_answers_and_the_steps_short(command, tmp_path):
-    assert execute(command(tmp_path / "out", "--minutes", 1e-6, "--samples", 1000, "--epochs", 1000)) == 0
-    assert len(list((tmp_path / "out.work/cache").glob("training-*"))) == 1
-    assert history(tmp_path / "out")["steps"] == 1
-
-
 def test_recorded_answers_are_kept_with_the_models_own_features_and_labels(command, target, tmp_path):
     data = tmp_path / "data.csv"
     data.write_text("prompt;response\n" + "".join(f"question {n};{'long ' * 60}answer {n}\n" for n in range(4)))
@@ -139,6 +124,7 @@ def test_a_conversation_lies_on_one_side_of_the_split(target, tmp_path):
     )
     training = list(corpus.training())
     assert (len(corpus.held_out), len(training)) == (2, 3 * 32)
+    assert corpus.training_count == len(training)
     assert not any(one.prompt[: len(held.prompt)] == held.prompt for one in training for held in corpus.held_out)
 
 

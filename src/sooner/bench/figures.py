@@ -1,5 +1,6 @@
 """Turns a benchmark's samples into figures."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, quantiles
@@ -47,6 +48,12 @@ class Result:
     settings: str
     overall: Figures
     categories: dict[str, Figures]
+
+    @property
+    def drafters(self) -> list[str]:
+        """Those that ran. Of a server's, nothing is known."""
+        listed = re.sub(r" \(.*?\)", "", self.settings.partition("; drafters: ")[2])
+        return [name for name in listed.split(", ") if name not in ("", "none")]
 
 
 @dataclass(frozen=True)

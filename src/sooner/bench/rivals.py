@@ -4,8 +4,8 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from itertools import islice
 
-from sooner.loading.candidates import Candidates
-from sooner.loading.found_drafter import MOST_TRIED, suggest_partner
+from sooner.loading.candidates import DrafterSearch
+from sooner.loading.found_drafter import MOST_TRIED
 from sooner.models.sources import Source
 from sooner.options import Options
 from sooner.speculation.draft_choices import read_draft_option
@@ -20,11 +20,9 @@ def find_rivals(target: Source, options: Options, named: Collection[str]) -> lis
     """
     if not target.architecture or options.backend == "reference" or not read_draft_option("auto").search:
         return []
-    candidates = Candidates(target, options)
     with ExitStack() as stack:
-        names = [one.stored.name for one in islice(candidates.open(stack), MOST_TRIED)]
-    may_use_own_head = target.architecture.outline().network.mtp is not None
+        names = [one.stored.name for one in islice(DrafterSearch(target, options).open(stack), MOST_TRIED)]
     if not names:
-        suggest_partner(candidates, is_shown=not (named or may_use_own_head))
         return []
+    may_use_own_head = target.architecture.outline().network.mtp is not None
     return [WITHOUT_SEARCH, *(name for name in names[0 if may_use_own_head else 1 :] if name not in named)]

@@ -19,6 +19,7 @@ from sooner.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from sooner.bench.comparison import Comparison
+    from sooner.bench.prospects import Prospects
 
 logger = logging.getLogger("sooner")
 
@@ -80,10 +81,13 @@ def bench(
     shares = count_shares(clients, len(widths), repeats)
     records = choose_records(workload, (count or max(DEFAULT_COUNT, *widths)) * shares, category or ())
     if len(records) // shares < max(widths):
-        logger.warning("with so few different prompts, fewer than %d requests are in flight", max(widths))
-    is_chat, rivals = True, list[str]()
+        logger.warning(
+            "with so few different prompts, fewer than %d requests are in flight; add prompts, or raise --count",
+            max(widths),
+        )
+    is_chat, rivals, prospects = True, list[str](), None
     if not clients:  # Only now, since mistakes in the flags and the file need not wait for the model.
-        is_chat, rivals = _inspect(model, Options.from_keywords(options), drafting, searches=not config)
+        is_chat, rivals, prospects = _inspect(model, Options.from_keywords(options), drafting, searches=not config)
         configurations = choose_configurations(config or (), drafting, concurrency or (), rivals)
     tasks = make_tasks(records, Framing(not raw and is_chat), params, max_turns)
     comparison: Comparison = (
@@ -97,11 +101,11 @@ def bench(
     finally:
         if comparison.finished:
             results = summarise(configurations, comparison.finished)
-            advice = advise(results, options)
+            advice, suggestion = advise(results, options), prospects.suggest(results) if prospects else None
             if as_json:
-                terminal.write(bench_report.as_json(model, workload, comparison, options, results, advice))
+                terminal.write(bench_report.as_json(model, workload, comparison, options, results, advice, suggestion))
             else:
-                terminal.write(bench_report.as_text(comparison, results, advice))
+                terminal.write(bench_report.as_text(comparison, results, advice, suggestion))
             if plot_path:
                 from sooner.bench.plot import plot as draw
 
@@ -120,15 +124,21 @@ def _refuse_what_cannot_be_measured(
         raise OptionError(f"a server runs as it was started; drop --{flag}, or --url")
 
 
-def _inspect(model: str, options: Options, drafting: Mapping[str, Any], *, searches: bool) -> tuple[bool, list[str]]:
-    """Whether the model chats, and the rivals of the drafter that `auto` finds for it."""
+def _inspect(
+    model: str, options: Options, drafting: Mapping[str, Any], *, searches: bool
+) -> tuple[bool, list[str], "Prospects"]:
+    """Whether the model chats, the rivals of the drafter that `auto` finds for it, and what else it could have."""
     interrupts.import_torch()
+    from sooner.bench.prospects import Prospects
     from sooner.bench.rivals import find_rivals
+    from sooner.loading.candidates import DrafterSearch
     from sooner.models.sources import inspect_model
 
     target = inspect_model(model, options.weights, options, options.tokenizer)
     rivals = find_rivals(target, options, drafting.get("draft", ())) if searches else []
-    return target.tokenizer.has_chat_template or options.chat_template is not None, rivals
+    is_native = target.architecture is not None
+    prospects = Prospects(model, is_native, DrafterSearch(target, options).partner if is_native else None)
+    return target.tokenizer.has_chat_template or options.chat_template is not None, rivals, prospects
 
 
 def _run(comparison: "Comparison", shows_progress: bool) -> None:

@@ -25,7 +25,7 @@ _LEGEND = (
 )
 
 
-def as_text(comparison: Comparison, results: Sequence[Result], advice: Sequence[Advice]) -> str:
+def as_text(comparison: Comparison, results: Sequence[Result], advice: Sequence[Advice], suggestion: str | None) -> str:
     sections = []
     for concurrency, group in by_concurrency(results).items():
         rows = [[one.configuration.name, *_cells(one.overall)] for one in group]
@@ -40,11 +40,10 @@ def as_text(comparison: Comparison, results: Sequence[Result], advice: Sequence[
     counts = (
         f"{terminal.counted(len(comparison.tasks), 'prompt')}, {terminal.counted(len(comparison.finished), 'repeat')}"
     )
-    of_auto = [
-        one.settings.rpartition("; drafters: ")[2] for one in results if one.configuration.name == "--draft auto"
-    ]
-    sections.append(f"{counts}. {_LEGEND}" + "".join(f"auto drafts with {names}.\n" for names in of_auto[:1]))
-    return "\n".join([*sections, "".join(_spell_advice(one, bool(results[0].configuration.url)) for one in advice)])
+    of_auto = [", ".join(one.drafters) or "nothing" for one in results if one.configuration.name == "--draft auto"]
+    defaults = "".join(f"--draft auto is the default, and drafts with {names}.\n" for names in of_auto[:1])
+    sections += [f"{counts}. {_LEGEND}{defaults}", "".join(map(_spell_advice, advice))]
+    return "\n".join(filter(None, [*sections, suggestion and f"{suggestion}\n"]))
 
 
 def as_json(
@@ -54,6 +53,7 @@ def as_json(
     options: Mapping[str, Any],
     results: Sequence[Result],
     advice: Sequence[Advice],
+    suggestion: str | None,
 ) -> str:
     report = {
         "versions": {"sooner": version("sooner"), "torch": version("torch"), "python": platform.python_version()},
@@ -83,6 +83,7 @@ def as_json(
             for one in results
         ],
         "advice": [asdict(one) for one in advice],
+        "suggestion": suggestion,
     }
     return json.dumps(report) + "\n"
 
@@ -111,9 +112,11 @@ def _spell_speedup(speedup: Speedup | None) -> str:
     return f"{speedup.overall:.2f}x" + f" [{speedup.low:.2f}, {speedup.high:.2f}]" * (speedup.low < speedup.high)
 
 
-def _spell_advice(advice: Advice, is_server: bool) -> str:
+def _spell_advice(advice: Advice) -> str:
     figures = f"{advice.tokens_per_second:,.1f} tokens/s" + (f", {advice.speedup:.2f}x" if advice.speedup else "")
-    verdict = "Fastest" if is_server else "Recommended"
-    return (
-        f"{verdict} for {advice.concurrency} at a time ({figures}): {advice.flags or 'the defaults, with no flags'}\n"
-    )
+    if advice.changes:
+        verdict = advice.changes + ", beside the other flags that you gave" * (advice.flags != advice.changes)
+    else:
+        verdict = "keep the defaults" + f", apart from your own {advice.flags}" * bool(advice.flags)
+    lines = [f"Recommended for {advice.concurrency} at a time ({figures}): {verdict}", *advice.reasons]
+    return "\n  ".join(lines) + "\n"

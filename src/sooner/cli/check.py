@@ -1,14 +1,16 @@
 """`sooner check`: is the text the same on this machine, and do the drafters work?"""
 
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sooner.checks import check_integer
-from sooner.cli import terminal
+from sooner.cli import check_report, terminal
 from sooner.cli.flags import EngineFlags
 from sooner.cli.model import open_engine
 from sooner.data import read_records
@@ -33,7 +35,6 @@ PROMPTS = (
 MAX_PROMPTS = 32
 DRAFT_TOKENS = 8
 """Fixed, so that every drafter runs in every step, whether or not it pays."""
-SHOWN_DEPTHS = 8
 
 
 def check(
@@ -56,21 +57,46 @@ def check(
     engine.pop("draft_store", None)  # These answers are not worth keeping, and each run starts cold anyway.
     engine.pop("kv_store", None)  # What is compared must have been computed.
     engine.pop("kv_store_gb", None)
-    with open_engine(model, engine) as assembly:
-        has_template = assembly.engine.tokenizer.has_chat_template
+    with _without_pointers_here(), open_engine(model, engine) as assembly:
+        has_template, names = assembly.engine.tokenizer.has_chat_template, assembly.engine.speculator.ensemble.names
         is_same, acceptance = _compare(assembly.engine, prompts, has_template and not raw, max_tokens)
-        _show_acceptance(assembly.engine.speculator.ensemble.names, acceptance)
+        terminal.write(check_report.acceptance_table(names, acceptance))
         learned = _learned_drafters(assembly)
         _show_fingerprint(assembly)
     from sooner.bench.diagnosis import Diagnosis
 
+    findings = [
+        check_report.judge_text(
+            is_same=is_same,
+            has_guessed=bool(acceptance.offered),
+            keeps_text=assembly.engine.verifier.keeps_text,
+            is_batch_invariant=assembly.is_batch_invariant,
+        )
+    ]
+    findings += [check_report.judge_guesses(names, acceptance)] if acceptance.offered else []
     diagnosis = Diagnosis(model, engine, prompts, max_tokens, has_template, has_template and not raw)
     for name, choice, config in learned:
         terminal.write(f"\nFirst guesses of {name} that pass, alone and greedy:\n")
-        for line in diagnosis.report(choice, config):
-            terminal.write(f"{line}\n")
+        findings.append(diagnosis.examine(name, choice, config, lambda line: terminal.write(f"{line}\n")))
+    terminal.write("\nConclusion: " + "".join(f"{finding}\n" for finding in findings))
     if not is_same:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _without_pointers_here() -> Iterator[None]:
+    """Some warnings end by sending their reader to this command."""
+
+    def shorten(record: logging.LogRecord) -> bool:
+        record.msg = str(record.msg).partition("; `sooner check`")[0]
+        return True
+
+    logger = logging.getLogger("sooner")
+    logger.addFilter(shorten)
+    try:
+        yield
+    finally:
+        logger.removeFilter(shorten)
 
 
 def _read_prompts(path: str) -> list[Any]:
@@ -108,31 +134,7 @@ def _compare(
             per_step = tokens_per_step([reply.stats for reply in replies])
             terminal.write(f"{label}, {manner}: {verdict}; {per_step:.2f} tokens/step\n")
             is_same &= not differences
-    if not engine.verifier.keeps_text:
-        terminal.write("Only the match verifier promises the same text.\n")
     return is_same, acceptance
-
-
-def _show_acceptance(names: Sequence[str], acceptance: "Acceptance") -> None:
-    if not acceptance.offered:
-        return
-    depths = range(1, min(max(depth for _, depth in acceptance.offered), SHOWN_DEPTHS) + 1)
-    rows = [["depth", *map(str, depths)]]
-    for name in names:
-        offered = [acceptance.offered[name, depth] for depth in depths]
-        rows.append(
-            [
-                name,
-                *(
-                    f"{acceptance.rate(name, depth):.0%} of {count}" if count else "-"
-                    for depth, count in enumerate(offered, 1)
-                ),
-            ]
-        )
-    width = max(len(row[0]) for row in rows)
-    lines = ["", "Steps in which a drafter's guess passed, of those in which it had one at that depth:"]
-    lines += [row[0].ljust(width) + "".join(cell.rjust(13) for cell in row[1:]) for row in rows]
-    terminal.write("".join(f"{line}\n" for line in lines))
 
 
 def _show_fingerprint(assembly: "Assembly") -> None:

@@ -10,7 +10,7 @@ import typer
 from sooner.cli import interrupts, terminal
 from sooner.cli.flags import EngineFlags, option
 from sooner.data import read_records
-from sooner.errors import OptionError
+from sooner.errors import ModelError, OptionError
 from sooner.options import Options
 from sooner.parallel import torchrun
 from sooner.train.recipe import DISTILL_EPOCHS, EPOCHS, Recipe
@@ -35,7 +35,7 @@ _LINE_SECONDS = 60
 class RecipeFlags(TypedDict, total=False):
     method: Annotated[str, option("NAME", "eagle3 (the default), dflash, dspark, or distill for a draft model.")]
     init: Annotated[str, option("DRAFTER", "The drafter or draft model to fine-tune. It keeps its shape.")]
-    minutes: Annotated[float, option("N", "A budget for the whole job.")]
+    minutes: Annotated[float, option("N", "A time limit for the whole job. Raise it later to go on.")]
     samples: Annotated[int, option("N", "Answers that the model writes to each prompt. Default: 1.")]
     temperature: Annotated[float, option("T", f"For those answers. Default: {Recipe.temperature}.")]
     max_tokens: Annotated[int, option("N", f"The longest of them. Default: {Recipe.max_tokens}.")]
@@ -51,7 +51,7 @@ class RecipeFlags(TypedDict, total=False):
     epochs: Annotated[int, option("N", f"The most passes over the data. Default: {EPOCHS}; distill: {DISTILL_EPOCHS}.")]
     batch_tokens: Annotated[int, option("N", f"Answer tokens per step and rank. Default: {Recipe.batch_tokens}.")]
     learning_rate: Annotated[float, option("X", "Default: 0.004; with --init 0.0003; distill: by its weights.")]
-    unroll: Annotated[int, option("N", f"Levels that eagle3 is trained on. Default: {Recipe.unroll}.")]
+    unroll: Annotated[int, option("N", f"Tokens ahead that eagle3 is trained on. Default: {Recipe.unroll}.")]
 
 
 def train(
@@ -74,22 +74,21 @@ def train(
     Options.from_keywords(options)
     next(read_records(data))  # A missing file need not wait for torch.
     interrupts.import_torch()
-    from sooner.train import job, report
+    from sooner.train import job
 
     leads = torchrun.rank() == 0
     with terminal.progress_bar(leads and engine.get("progress", True)) as bar:
-        measurement = job.train(asked, {**options, "progress": False}, _Display(bar, leads))
-    if measurement is None:
+        outcome = job.train(asked, {**options, "progress": False}, _Display(bar, leads))
+    if outcome is None:
         return
-    terminal.write(f"{measurement}\n")
-    if measurement.setback:
-        terminal.write(f"{measurement.setback} More prompts, or a lower --learning-rate, may change that.\n")
-    elif measurement.speedup < report.PAYS_FROM:
-        terminal.write("This drafter does not pay here. More prompts, --samples or --epochs may change that.\n")
-    else:
+    if outcome.measurement is None:
+        raise ModelError(outcome.failure)
+    terminal.write("".join(f"{line}\n" for line in (outcome.measurement, *outcome.advice())))
+    if outcome.is_recommended:
         lora = ["--lora", engine["lora"]] if "lora" in engine else []
         terminal.write(f"Use it with: sooner serve {shlex.join([model, *lora, '--draft', out])}\n")
-    terminal.note(f"{asked.work} is needed only to resume, and can be deleted.")
+    need = "is needed to go on with this run" if outcome.is_cut_short else "is no longer needed, and can be deleted"
+    terminal.note(f"{asked.work} {need}.")
 
 
 class _Display:

@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from sooner.loading.catalogue import count_weights
-from sooner.loading.pairing import PADDING, SMALLER_BY, lay_out_head, stored_vocabulary
+from sooner.loading.catalogue import measure
+from sooner.loading.pairing import PADDING, SMALLER_BY, lay_out_head, may_serve, stored_vocabulary
 from sooner.loading.partners import find_partner, words_of
 from sooner.models.architecture import Architecture
 from sooner.models.assistant import AssistantLayout, is_assistant
@@ -31,8 +31,6 @@ from sooner.weights.stores import Stored, stored_models
 BEST_SMALLER_BY = 20
 _MOST_BYTES_PER_WEIGHT = 5
 """float32, with a tied head stored twice."""
-_LEAST_BODY = 0.1
-"""Of its head's size. Random models for tests have a real tokenizer, and next to no layers."""
 _OWN_HEAD, _PARTNER, _SMALL_MODEL, _LIKELY_HEAD = range(4)
 
 
@@ -47,18 +45,18 @@ class _Ranked(NamedTuple):
     is_head: bool
 
 
-class Candidates:
+class DrafterSearch:
     def __init__(self, target: Source, options: Options) -> None:
         """The target runs on the native decoder."""
         assert target.architecture
         self._target, self._architecture, self._options = target, target.architecture, options
-        self._weights, self._vocab_size = count_weights(target.architecture), target.architecture.config.vocab_size
+        self._size = measure(target.architecture)
         names = [target.name]
         if target.folder and target.folder.is_file():
             names.append(str(read_header(target.folder).metadata.get("general.name", "")))
         self._words = [words for words in map(words_of, names) if words]
-        partners = filter(None, (find_partner(name, self._vocab_size) for name in names))
-        self.partner = next((one.name for one in partners if one.weights * SMALLER_BY <= self._weights.step), None)
+        partners = filter(None, (find_partner(name, self._size.vocab_size) for name in names))
+        self.partner = next((one.name for one in partners if one.weights * SMALLER_BY <= self._size.step), None)
         """A published drafter that is known to suit the target."""
 
     def open(self, stack: ExitStack, only: str | None = None) -> Iterator[Candidate]:
@@ -87,7 +85,7 @@ class Candidates:
             weight_files(path)  # Refuses pickles, which are not opened unasked.
             config = read_json(path / "config.json")
             sizes = [level["vocab_size"] for level in config_levels(config) if "vocab_size" in level]
-        if sizes and abs(sizes[-1] - self._vocab_size) > PADDING:
+        if sizes and abs(sizes[-1] - self._size.vocab_size) > PADDING:
             return None
         if is_learned_drafter(path):
             made_for = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
@@ -95,7 +93,7 @@ class Candidates:
         return self._rank_model(stored) if self._may_be_small(stored) else None
 
     def _may_be_small(self, stored: Stored) -> bool:
-        return stored.bytes * SMALLER_BY <= self._weights.total * _MOST_BYTES_PER_WEIGHT
+        return stored.bytes * SMALLER_BY <= self._size.total * _MOST_BYTES_PER_WEIGHT
 
     def _rank_head(self, stored: Stored, made_for: str | None) -> _Ranked | None:
         """Shapes cannot tell a head's own model from that model's relatives, but names mostly can."""
@@ -109,14 +107,11 @@ class Candidates:
         return None
 
     def _rank_model(self, stored: Stored) -> _Ranked | None:
-        architecture = Architecture.from_folder(stored.path)
-        weights, config, words = count_weights(architecture), architecture.config, words_of(stored.name)
-        is_small = weights.step * SMALLER_BY <= self._weights.step and weights.total * SMALLER_BY <= self._weights.total
-        is_toy = weights.step < (1 + _LEAST_BODY) * config.vocab_size * config.hidden_size
-        if not is_small or is_toy:
+        size, words = measure(Architecture.from_folder(stored.path)), words_of(stored.name)
+        if not may_serve(size, self._size):
             return None
         is_partner = self.partner and words_of(self.partner) - {"instruct", "it"} <= words
-        doublings = round(abs(math.log2(weights.step * BEST_SMALLER_BY / self._weights.step)))
+        doublings = round(abs(math.log2(size.step * BEST_SMALLER_BY / self._size.step)))
         rank = (_PARTNER if is_partner else _SMALL_MODEL, doublings, -self._shared(words), -stored.bytes)
         return _Ranked(rank, stored, is_head=False)
 

@@ -22,13 +22,33 @@ from sooner.weights.opening import open_checkpoint
 from sooner.weights.stores import Stored, stored_models
 
 
+class Size(NamedTuple):
+    """In weights, without tables that are only looked up."""
+
+    total: int
+    step: int
+    """Those that a token reads."""
+    head: int
+    vocab_size: int
+
+
+def measure(architecture: Architecture) -> Size:
+    read = [matrix for matrix in architecture.outline().inventory.matrices if matrix.role != "table"]
+    sizes = [(sum(part.outputs for part in one.parts) * one.inputs, one) for one in read]
+    return Size(
+        total=sum(size * (one.experts or 1) for size, one in sizes),
+        step=sum(size * (one.chosen or 1) for size, one in sizes),
+        head=architecture.config.vocab_size * architecture.config.hidden_size,
+        vocab_size=architecture.config.vocab_size,
+    )
+
+
 @dataclass(frozen=True)
 class Native:
     """What pairing needs to know of a model that the native decoder runs."""
 
     architecture: Architecture
-    step_weights: float
-    """How many of them a token reads."""
+    size: Size
     has_mtp: bool
     vocabulary_digest: bytes
     """Models that share it have the same vocabulary, though others may too."""
@@ -42,23 +62,6 @@ class Entry:
     native: Native | None = None
     note: str | None = None
     """Why it does not run natively, what it needs to, or what an adapter is for."""
-
-
-class Weights(NamedTuple):
-    """Without tables that are only looked up."""
-
-    total: int
-    step: int
-    """Those that a token reads."""
-
-
-def count_weights(architecture: Architecture) -> Weights:
-    read = [matrix for matrix in architecture.outline().inventory.matrices if matrix.role != "table"]
-    sizes = [(sum(part.outputs for part in one.parts) * one.inputs, one) for one in read]
-    return Weights(
-        total=sum(size * (one.experts or 1) for size, one in sizes),
-        step=sum(size * (one.chosen or 1) for size, one in sizes),
-    )
 
 
 def read_catalogue() -> list[Entry]:
@@ -140,7 +143,7 @@ def _inspect(path: Path) -> Native:
         mtp = None
         with suppress(ModelError):  # The model runs without a head that does not fit.
             mtp = MtpLayout(layout, "auto") if has_mtp(layout) else None
-    return Native(architecture, count_weights(architecture).step, mtp is not None, digest)
+    return Native(architecture, measure(architecture), mtp is not None, digest)
 
 
 def _check_settings(stored: Stored) -> None:

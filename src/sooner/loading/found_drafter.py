@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sooner.drafters.base import Drafter, DraftHost
 from sooner.errors import one_line
 from sooner.loading.budget import Demand, Pools
-from sooner.loading.candidates import Candidate, Candidates
+from sooner.loading.candidates import Candidate, DrafterSearch
 from sooner.loading.models import Loaded, progress_bar
 from sooner.loading.sharing import Sharing
 from sooner.models.assistant import AssistantLayout
@@ -78,7 +78,7 @@ def load_found(
             pools = pools_for(Demand(weight_bytes, own_pages, drafter.state_bytes, drafter.guess_bytes))
         return Found(drafter, [] if is_model else [ModelChoice(stored.path)], pools)
 
-    candidates, faults = Candidates(target, options), []
+    candidates, faults = DrafterSearch(target, options), []
     with ExitStack() as stack:
         for candidate in islice(candidates.open(stack, search.only), MOST_TRIED):
             try:
@@ -91,8 +91,9 @@ def load_found(
             faults.append((candidate.stored.name, cause))
     if faults:
         _report(*faults[0])
-    elif not search.only:
-        suggest_partner(candidates, is_shown=options.progress)
+    elif candidates.partner and not search.only:
+        message = "this machine has no drafter for the model; for more speed, fetch one with --draft %s"
+        logger.log(logging.WARNING if options.progress else logging.INFO, message, candidates.partner)
     return None
 
 
@@ -103,12 +104,6 @@ def attach_found(found: Found, host: DraftHost) -> bool:
         _report(found.drafter.name, one_line(error))
         return False
     return True
-
-
-def suggest_partner(candidates: Candidates, *, is_shown: bool) -> None:
-    if candidates.partner:
-        message = "this machine has no drafter for the model; for more speed, fetch one with --draft %s"
-        logger.log(logging.WARNING if is_shown else logging.INFO, message, candidates.partner)
 
 
 def _report(name: str, cause: str) -> None:

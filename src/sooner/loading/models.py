@@ -54,6 +54,8 @@ class Loaded(NamedTuple):
     backend: Backend
     layout: DecoderLayout | None
     """Of the whole first model, if it runs natively."""
+    drafter_bytes: int
+    """Of all other weights."""
 
 
 def load_models(
@@ -134,7 +136,8 @@ def load_models(
     if left is not None:  # What is free just now depends on how far the other replicas have loaded.
         free = left // neighbours(count)
     models = [model for model, _, _ in loaded]
-    return Loaded(runner, models, networks, head, sampler or Sampler(threads), free, backend, whole)
+    drafter_bytes = sum(sizes[1:]) + sum(one.bytes for one in (*learned_layouts, mtp_layout) if one)
+    return Loaded(runner, models, networks, head, sampler or Sampler(threads), free, backend, whole, drafter_bytes)
 
 
 def _savings(layout: DecoderLayout | None, ranks: int) -> dict[str, float]:

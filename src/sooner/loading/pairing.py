@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from sooner.errors import SoonerError
-from sooner.loading.catalogue import Entry, Native
+from sooner.loading.catalogue import Entry, Native, Size
 from sooner.models.architecture import Architecture
 from sooner.models.assistant import AssistantLayout, is_assistant
 from sooner.models.learned.checkpoints import open_checkpoint
@@ -22,6 +22,8 @@ SMALLER_BY = 4
 """A draft model reads at most this fraction of its target's weights for a token."""
 PADDING = 2048
 """Vocabularies whose matrices differ by more rows are not compared."""
+_LEAST_BODY = 0.1
+"""Of its head's size. Random models for tests have a real tokenizer, and next to no layers."""
 
 
 def find_drafters(targets: Iterable[Entry], candidates: Sequence[Entry]) -> dict[Entry, list[str]]:
@@ -42,19 +44,21 @@ def find_drafters(targets: Iterable[Entry], candidates: Sequence[Entry]) -> dict
         target, draft = read(ours), read(theirs)
         return target is not None and draft is not None and target.explain_mismatch(draft) is None
 
-    for draft, own in sorted(small.items(), key=lambda pair: (pair[1].step_weights, pair[0].stored.bytes)):
+    for draft, own in sorted(small.items(), key=lambda pair: (pair[1].size.step, pair[0].stored.bytes)):
         for target, native in natives.items():
-            if _may_serve(own, native) and match(native.vocabulary_digest, own.vocabulary_digest):
+            if may_serve(own.size, native.size) and match(native.vocabulary_digest, own.vocabulary_digest):
                 drafters[target].append(draft.stored.name)
     return drafters
 
 
-def _may_serve(draft: Native, target: Native) -> bool:
-    is_small = draft.step_weights * SMALLER_BY <= target.step_weights
-    return is_small and abs(draft.architecture.config.vocab_size - target.architecture.config.vocab_size) <= PADDING
+def may_serve(draft: Size, target: Size) -> bool:
+    """Whether a model's size suits it to draft for another. Their tokenizers are still to be compared."""
+    is_small = draft.step * SMALLER_BY <= target.step and draft.total * SMALLER_BY <= target.total
+    is_toy = draft.step < (1 + _LEAST_BODY) * draft.head
+    return is_small and not is_toy and abs(draft.vocab_size - target.vocab_size) <= PADDING
 
 
-def _fitted_by(learned: Entry, targets: dict[Entry, Native]) -> list[Entry]:
+def _fitted_by(learned: Entry, targets: dict[Entry, Native, Size]) -> list[Entry]:
     """By the checks of loading. They cannot tell the model that it was trained on from another of the same shape."""
     fitted = []
     with suppress(SoonerError, OSError), open_checkpoint(learned.stored.path) as checkpoint:

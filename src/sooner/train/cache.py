@@ -53,7 +53,7 @@ class Cache:
     def __init__(self, folder: Path, origin: Mapping[str, Any]) -> None:
         """`origin` is what the content depends on. A cache of another origin is refused."""
         self.folder = folder
-        claim_folder(folder / "cache.json", "sooner_training_cache", FORMAT, origin)
+        claim_folder(folder / "cache.json", "sooner_training_cache", FORMAT, origin, "--cache")
 
     def path(self, part: str, number: int) -> Path:
         return self.folder / f"{part}-{number:06}.safetensors"

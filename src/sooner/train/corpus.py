@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class Corpus:
         self.count = self.most_tokens = 0
         """Over all samples, with every answer at its full length."""
         self._too_long = entries = 0
-        digest, firsts = hashlib.sha256(), dict[bytes, Example]()
+        digest, firsts, sizes = hashlib.sha256(), dict[bytes, Example](), Counter[bytes]()
         for example in self._examples():
             digest.update(repr(example[:2]).encode())
             copies = 1 if example.answer else recipe.samples
@@ -47,8 +48,9 @@ class Corpus:
                 len(example.prompt) + len(example.answer or range(recipe.max_tokens)), max_length
             )
             firsts.setdefault(example.group, example)
+            sizes[example.group] += copies
             if len(firsts) > MOST_HELD_OUT + 1:
-                del firsts[max(firsts)]
+                del firsts[last := max(firsts)], sizes[last]
         self.fingerprint = digest.hexdigest()
 
         if len(firsts) < 2:
@@ -60,6 +62,7 @@ class Corpus:
             )
         size = min(max(round(HELD_OUT_SHARE * entries), 1), len(firsts) - 1)
         self.held_out = [firsts[group] for group in heapq.nsmallest(size, firsts)]
+        self.training_count = self.count - sum(sizes[example.group] for example in self.held_out)
 
     def training(self) -> Iterator[Example]:
         """Every prompt once before any comes again, so that a run that is cut short has seen the most."""

@@ -7,10 +7,10 @@ import torch
 
 from sooner.train.batches import Batch, count_anchors, load_batch
 from sooner.train.cache import Entry
-from sooner.train.draft_model import DraftModel
 from sooner.train.lessons import mixed_precision
 from sooner.train.optimiser import Optimiser
 from sooner.train.recipe import Recipe
+from sooner.train.tunable_model import TunableModel
 
 SHARPNESS = 2.0
 """Both distributions are raised to this power. The top choices then count most, and equal ones still do best."""
@@ -23,7 +23,7 @@ _PART_TOKENS = {"cpu": 768, "cuda": 4096}
 class Distillation:
     checks = 6
 
-    def __init__(self, draft: DraftModel, recipe: Recipe, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, draft: TunableModel, recipe: Recipe, vocab_size: int, device: torch.device) -> None:
         """`vocab_size` is the target's. Either vocabulary may be padded further than the other."""
         self._module, self._device = draft.module.to(device), device
         self._vocab_size = min(vocab_size, len(self._module.get_input_embeddings().weight))

@@ -21,11 +21,12 @@ def make_folder(folder: Path) -> None:
         raise FileError(f"cannot make the folder {folder} ({error.strerror}); choose another") from None
 
 
-def claim_folder(marker: Path, kind: str, version: int, origin: Mapping[str, Any]) -> None:
+def claim_folder(marker: Path, kind: str, version: int, origin: Mapping[str, Any], flag: str) -> None:
+    """`flag` is how the user chose it."""
     folder, wanted = marker.parent, json.loads(json.dumps({kind: version, **origin}))
     if not marker.exists():
         if has_content(folder):
-            raise FileError(f"{folder} holds other files; choose an empty or new folder")
+            raise FileError(f"{folder} holds other files; choose an empty or new folder for {flag}")
         make_folder(folder)
         write_atomically(marker, json.dumps(wanted, indent=2).encode())
         return
@@ -38,4 +39,4 @@ def claim_folder(marker: Path, kind: str, version: int, origin: Mapping[str, Any
     for name, value in wanted.items():
         if found.get(name, value if name == "weight format" else None) != value:  # Older markers lack that.
             was = "" if name in ("model", "data") else f" ({found.get(name)}, not {value})"
-            raise FileError(f"{folder} was made with another {name}{was}; repeat that to resume, or delete the folder")
+            raise FileError(f"{folder} was made with another {name}{was}; repeat that to resume, or give a new {flag}")

@@ -13,30 +13,36 @@ from sooner.models.devices import limit_pytorch
 from sooner.train import blueprint, report
 from sooner.train.cache import HELD_OUT, Cache, list_entries, read_texts
 from sooner.train.distillation import Distillation
-from sooner.train.draft_model import DraftModel
 from sooner.train.export import Exporter
+from sooner.train.history import History
 from sooner.train.lessons import FeatureLessons, Lessons
+from sooner.train.outcome import Outcome
 from sooner.train.plan import Display, Plan, open_trainable
-from sooner.train.preparation import fill_cache
+from sooner.train.preparation import count_answers, fill_cache, is_disk_full, listed_shards
 from sooner.train.recipe import KINDS, Recipe
 from sooner.train.student import Student
 from sooner.train.team import Team, joining, local_device
-from sooner.train.trainer import History, Trainer
+from sooner.train.trainer import Trainer
+from sooner.train.tunable_model import TunableModel
 
 TRAINING_UNTIL = 0.95
 """A share of the time budget."""
 MEASURED_PROMPTS, MEASURED_TOKENS = 8, 96
 
 
-def train(recipe: Recipe, engine: Mapping[str, Any], display: Display) -> report.Measurement | None:
-    """`engine` holds the target's options. Under `torchrun`, only the first rank gets a measurement."""
+def train(recipe: Recipe, engine: Mapping[str, Any], display: Display) -> Outcome | None:
+    """`engine` holds the target's options. Under `torchrun`, only the first rank gets an outcome."""
     with ExitStack() as stack:
         plan = Plan(recipe, {**engine, "device": local_device(engine.get("device", "auto"))}, display, stack)
         with joining(plan.device) as team:
             history = _fit(plan, team, fill_cache(plan, team))
     if plan.draft_model:  # The engines that measure it need the memory.
         plan.draft_model.module.to("meta")
-    return _conclude(plan, history) if team.leads else None
+    if not team.leads:
+        return None
+    measurement = _measure(plan, history) if history.kept_score else None
+    answers = count_answers(plan), plan.corpus.training_count
+    return Outcome(recipe, history, *answers, is_disk_full(recipe.cache_folder), measurement)
 
 
 class _Course(NamedTuple):
@@ -49,7 +55,7 @@ class _Course(NamedTuple):
 
 def _fit(plan: Plan, team: Team, cache: Cache) -> History:
     recipe, held_out = plan.recipe, cache.shards(HELD_OUT)
-    shards = [cache.folder / name for name in (recipe.work / "shards.txt").read_text().split()]
+    shards = listed_shards(recipe)
     if not any(map(list_entries, shards)):
         raise FileError(f"{recipe.data} has nothing to learn from, since every answer ends at once; check its prompts")
     if not any(map(list_entries, held_out)):
@@ -58,7 +64,6 @@ def _fit(plan: Plan, team: Team, cache: Cache) -> History:
     course = _distil(plan, plan.draft_model) if plan.draft_model else _teach_features(plan, team, shards)
     trainer = Trainer(course.lessons, recipe, team, shards, held_out)
     history, size = trainer.history, sum(one.numel() for one in course.lessons.parameters.values())
-    plan.started -= history.seconds
     resuming = f"; resuming at step {history.step:,}" * (history.step > 0)
     plan.display.note(f"{course.summary}; {size / 1e6:.1f}M parameters to train{resuming}")
 
@@ -70,7 +75,7 @@ def _fit(plan: Plan, team: Team, cache: Cache) -> History:
     return history
 
 
-def _distil(plan: Plan, draft: DraftModel) -> _Course:
+def _distil(plan: Plan, draft: TunableModel) -> _Course:
     lessons = Distillation(draft, plan.recipe, plan.config.vocab_size, plan.device)
     summary = f"{draft.name}: learning rate {lessons.rate:.2g}"
     return _Course(lessons, lambda: draft.write(plan.recipe.out), summary, "{:.1%} agreement")
@@ -95,7 +100,7 @@ def _teach_features(plan: Plan, team: Team, shards: Sequence[Path]) -> _Course:
     )
 
 
-def _conclude(plan: Plan, history: History) -> report.Measurement:
+def _measure(plan: Plan, history: History) -> report.Measurement:
     recipe, prompts = plan.recipe, [example.prompt for example in plan.corpus.held_out[:MEASURED_PROMPTS]]
     if plotting.can_plot():
         report.plot_curves(history, plan.method, recipe.out / "curves.svg")

@@ -15,10 +15,10 @@ from sooner.speculation.draft_choices import ModelChoice
 from sooner.speculation.learned_setup import is_learned, open_layout
 from sooner.train import blueprint
 from sooner.train.corpus import Corpus
-from sooner.train.draft_model import DraftModel
 from sooner.train.export import settings_of
 from sooner.train.folders import has_content
 from sooner.train.recipe import DISTILL, KINDS, Recipe
+from sooner.train.tunable_model import TunableModel
 from sooner.weights.opening import open_checkpoint
 
 
@@ -48,7 +48,7 @@ class Plan:
 
         self.init = self.draft_model = None
         if recipe.init and recipe.method == DISTILL:
-            self.draft_model = DraftModel(recipe.init, source, options)
+            self.draft_model = TunableModel(recipe.init, source, options)
             self.draft_model.check_room(self.device)
         elif recipe.init:
             self.init = open_trainable(recipe.init, source, stack, options.progress)

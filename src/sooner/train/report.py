@@ -14,8 +14,8 @@ from sooner.sampling.params import SamplingParams
 from sooner.speculation.draft_choices import ModelChoice
 from sooner.system import hardware
 from sooner.system.files import write_atomically
+from sooner.train.history import History
 from sooner.train.recipe import DISTILL, KINDS, Recipe
-from sooner.train.trainer import History
 
 TREE_NODES = 16
 PAYS_FROM = 1.05
@@ -47,15 +47,14 @@ class Measurement(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.gain}; after, " * bool(self.gain) + (
-            f"{self.tokens_per_step:.2f} tokens per step with a tree of {TREE_NODES}, and {self.speedup:.2f}x plain "
-            f"speed at the planner's size (alone, greedy, on {self.prompts} held-out prompt{'s' * (self.prompts > 1)})"
+            f"{self.tokens_per_step:.2f} tokens per step with {TREE_NODES} guesses a step, and {self.speedup:.2f}x the "
+            "speed of plain decoding when Sooner chooses how many to make "
+            f"(this drafter alone, greedy, on {self.prompts} held-out prompt{'s' * (self.prompts > 1)})"
         )
 
     @property
     def setback(self) -> str | None:
         """Why a tuned draft model is not to be preferred to its start."""
-        if self.gain and self.gain.agreement <= self.gain.agreement_before:
-            return "Tuning did not raise the agreement, so these are the weights that it started from."
         if self.gain and self.tokens_per_step <= self.gain.tokens_per_step_before:
             return "Agreement rose, but tokens per step did not, so this is not shown to be better than its start."
         return None
@@ -75,9 +74,9 @@ def measure(
     plain, planned, tree, *start = summarise(configurations, comparison.finished)
     speedup = planned.overall.decode_speedup
     engine = f"{plain.settings.partition(';')[0].rpartition(': ')[2]}; {hardware.processor_name()}"
-    scores, gain = history.acceptance, None
+    gain = None
     if start:
-        gain = Gain(scores[0], scores[history.best_step], start[0].overall.tokens_per_step or 1.0)
+        gain = Gain(history.acceptance[0], history.kept_score, start[0].overall.tokens_per_step or 1.0)
     tokens_per_step = tree.overall.tokens_per_step or 1.0
     return Measurement(tokens_per_step, speedup.overall if speedup else 1.0, len(prompts), engine, gain)
 
@@ -85,6 +84,7 @@ def measure(
 def write_card(recipe: Recipe, method: str, source: Source, history: History, measurement: Measurement) -> None:
     lora, name, is_local = " --lora ITS_ADAPTER" * bool(source.adapter), *_public_name(source.name)
     base, is_base_local = _public_name(str(recipe.init)) if method == DISTILL else (name, is_local)
+    kept = f"step {history.kept_step:,}" if history.kept_step else "an earlier run on fewer answers"
     lines = [
         "---",
         f"library_name: {'transformers' if method == DISTILL else 'speculators'}",
@@ -103,9 +103,9 @@ def write_card(recipe: Recipe, method: str, source: Source, history: History, me
         f"Measured: {measurement}. Engine: {measurement.engine}.",
         *filter(None, [measurement.setback]),
         "",
-        f"Trained with Sooner on {'recorded' if recipe.keep_answers else 'generated'} answers, in {history.step:,} "
-        f"steps and {history.seconds / 60:.0f} minutes. These are the weights of step {history.best_step:,}, which did "
-        "best on the held-out prompts. A drafter can reproduce phrases of its training data.",
+        f"Trained with Sooner on {'recorded' if recipe.keep_answers else 'generated'} answers, for {history.step:,} of "
+        f"{history.planned_steps:,} planned steps, in {history.seconds / 60:.1f} minutes. These are the weights of "
+        f"{kept}, which did best on the held-out prompts. A drafter can reproduce phrases of its training data.",
         *["", "![Loss and held-out acceptance](curves.svg)"] * plotting.can_plot(),
     ]
     write_atomically(recipe.out / "README.md", "".join(f"{line}\n" for line in lines).encode())

@@ -27,7 +27,7 @@ _TRAINING_BYTES = 16
 """For each trained weight, beside itself: its gradient, two moments, and the copy that is saved."""
 
 
-class DraftModel:
+class TunableModel:
     """transformers runs it, since that has gradients for every family, and writes what it can read again."""
 
     def __init__(self, name: str, target: Source, options: Options) -> None:
