@@ -1,6 +1,7 @@
 """What lies in an adapter's folder: what is taken from it, and what is refused."""
 
 import importlib.util
+import itertools
 import json
 import shutil
 
@@ -131,7 +132,9 @@ def test_its_template_tokenizer_and_defaults_come_first(base, own):
     assert prompt_and_ends() == ("User: Hi", 256, 7)
 
 
-def test_results_and_caches_of_another_adapter_are_not_used(base, own, tmp_path, capsys):
+def test_results_and_caches_of_another_adapter_are_not_used(base, own, tmp_path, capsys, monkeypatch):
+    scores = itertools.count(1)  # One step teaches nothing, and only a drafter that improves is written.
+    monkeypatch.setattr("sooner.train.lessons.FeatureLessons.score", lambda *_: next(scores))
     (data := tmp_path / "data.jsonl").write_text("".join(f'{{"prompt": "{word}"}}\n' for word in "abcdefgh"))
     flags = ["--raw", "--max-tokens", 6, "--threads", 1, "--kv-cache-gb", 0.01]
     batch = ["run", base()[0], "--input", data, "--output", tmp_path / "out.jsonl", *flags]

@@ -1,5 +1,6 @@
 """Each method's weights against its own dequantiser's, and the logits against transformers' on those."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -146,7 +147,9 @@ def test_a_table_of_ngrams_in_fp8(tmp_path):
     load(folder).close()
 
 
-def test_a_drafter_is_trained_for_a_quantised_head_and_embedding(made, tmp_path):
+def test_a_drafter_is_trained_for_a_quantised_head_and_embedding(made, tmp_path, monkeypatch):
+    scores = itertools.count(1)  # One step teaches nothing, and only a drafter that improves is written.
+    monkeypatch.setattr("sooner.train.lessons.FeatureLessons.score", lambda *_: next(scores))
     (data := tmp_path / "data.jsonl").write_text("".join(f'{{"prompt": "{word}"}}\n' for word in "abcdefgh"))
     flags = ["--out", tmp_path / "drafter", "--raw", "--max-tokens", 6, "--epochs", 1, "--kv-cache-gb", 0.01]
     folder, twin = made("several groups")

@@ -19,14 +19,14 @@ logger = logging.getLogger("sooner")
 
 class MemoryPlan:
     def __init__(self, loaded: Loaded, slots: int, options: Options, engines: int, *, is_cpu: bool) -> None:
-        """Make it before the model keeps features for drafters. `slots` is the most guesses for one text in a step."""
+        """`slots` is the most guesses for one text in a step."""
         self._model, self._options, self._engines = loaded.models[0], options, engines
         self._share = (budget.KV_SHARE if is_cpu else budget.GPU_KV_SHARE) / engines
         self.chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if is_cpu else GPU_CHUNK_SIZE)
         self.ahead, self.most_guesses = max(self.chunk_size, slots + 1), 2 * max(slots, options.max_batch)
         logits_bytes = 0 if is_cpu else 4 * self.chunk_size * self._model.vocab_size
         self._available, self._drafter_bytes = loaded.free_memory - logits_bytes, loaded.drafter_bytes
-        self._own_page_bytes = self._model.page_bytes
+        self._own_page_bytes = loaded.bare_page_bytes
 
     def size_pools(self, drafters: Sequence[Drafter], costly: Sequence[str]) -> budget.Pools:
         """`costly` names those of the drafters that take memory."""

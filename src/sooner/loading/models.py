@@ -56,6 +56,8 @@ class Loaded(NamedTuple):
     """Of the whole first model, if it runs natively."""
     drafter_bytes: int
     """Of all other weights."""
+    bare_page_bytes: int
+    """Of the first model's pages, without the features that it keeps for drafters."""
 
 
 def load_models(
@@ -123,6 +125,7 @@ def load_models(
                 loaded.append(_adapt(source, folder, str(device), sharing, is_draft=bool(loaded)))
                 bar.advance(task, size)
         target, formats, runner = loaded[0]
+        page_bytes = target.page_bytes
         networks, head, backend.loaded = [], None, sharing.matrices_with(sources[0].adapter)
         if isinstance(target, Decoder) and whole:
             networks = [load_network(one, target, whole, backend) for one in learned_layouts]
@@ -137,7 +140,8 @@ def load_models(
         free = left // neighbours(count)
     models = [model for model, _, _ in loaded]
     drafter_bytes = sum(sizes[1:]) + sum(one.bytes for one in (*learned_layouts, mtp_layout) if one)
-    return Loaded(runner, models, networks, head, sampler or Sampler(threads), free, backend, whole, drafter_bytes)
+    sampler = sampler or Sampler(threads)
+    return Loaded(runner, models, networks, head, sampler, free, backend, whole, drafter_bytes, page_bytes)
 
 
 def _savings(layout: DecoderLayout | None, ranks: int) -> dict[str, float]:

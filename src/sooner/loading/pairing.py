@@ -58,7 +58,7 @@ def may_serve(draft: Size, target: Size) -> bool:
     return is_small and not is_toy and abs(draft.vocab_size - target.vocab_size) <= PADDING
 
 
-def _fitted_by(learned: Entry, targets: dict[Entry, Native, Size]) -> list[Entry]:
+def _fitted_by(learned: Entry, targets: dict[Entry, Native]) -> list[Entry]:
     """By the checks of loading. They cannot tell the model that it was trained on from another of the same shape."""
     fitted = []
     with suppress(SoonerError, OSError), open_checkpoint(learned.stored.path) as checkpoint:
