@@ -1,5 +1,6 @@
 """The manual's examples run as they are printed, on tiny models that stand under the names they use."""
 
+import itertools
 import json
 import re
 import shlex
@@ -102,6 +103,9 @@ def test_commands(page, workspace, url, monkeypatch, capsys):
     listener = serve.Listener
     monkeypatch.setattr(serve, "Listener", lambda host, port, *keys: listener(host, 0, *keys))
     monkeypatch.setattr(listener, "serve", lambda *_: None)
+    scores = itertools.count(1)  # A random model teaches nothing, and only a drafter that improves is written.
+    for lessons in ("lessons.FeatureLessons", "distillation.Distillation"):
+        monkeypatch.setattr(f"sooner.train.{lessons}.score", lambda *_: next(scores) / 100)
     for words, is_launched in commands(page):
         words = [LOCAL_URL.sub(url, word) for word in words if word not in ("<", "question.txt")]
         if is_launched or "--replicas" in words:

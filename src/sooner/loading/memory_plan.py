@@ -5,12 +5,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from sooner.cache.windows import window_span
 from sooner.drafters.base import Drafter
-from sooner.errors import OptionError
+from sooner.errors import DeviceError, OptionError
 from sooner.loading import budget
 from sooner.loading.models import Loaded
 from sooner.models.base import Model
+from sooner.models.devices import CPU
+from sooner.models.footprint import chunk_bytes
 from sooner.options import CPU_CHUNK_SIZE, GPU_CHUNK_SIZE, Options
 from sooner.weights.room import GB
 
@@ -18,15 +22,14 @@ logger = logging.getLogger("sooner")
 
 
 class MemoryPlan:
-    def __init__(self, loaded: Loaded, slots: int, options: Options, engines: int, *, is_cpu: bool) -> None:
+    def __init__(self, loaded: Loaded, slots: int, options: Options, engines: int, device: torch.device) -> None:
         """`slots` is the most guesses for one text in a step."""
         self._model, self._options, self._engines = loaded.models[0], options, engines
-        self._share = (budget.KV_SHARE if is_cpu else budget.GPU_KV_SHARE) / engines
-        self.chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if is_cpu else GPU_CHUNK_SIZE)
+        self._share = (budget.KV_SHARE if device == CPU else budget.GPU_KV_SHARE) / engines
+        self.chunk_size = options.chunk_size or (CPU_CHUNK_SIZE if device == CPU else GPU_CHUNK_SIZE)
         self.ahead, self.most_guesses = max(self.chunk_size, slots + 1), 2 * max(slots, options.max_batch)
-        logits_bytes = 0 if is_cpu else 4 * self.chunk_size * self._model.vocab_size
-        self._available, self._drafter_bytes = loaded.free_memory - logits_bytes, loaded.drafter_bytes
-        self._own_page_bytes = loaded.bare_page_bytes
+        self._available = loaded.free_memory - chunk_bytes(device, options, self._model.vocab_size)
+        self._drafter_bytes, self._own_page_bytes = loaded.drafter_bytes, loaded.bare_page_bytes
 
     def size_pools(self, drafters: Sequence[Drafter], costly: Sequence[str]) -> budget.Pools:
         """`costly` names those of the drafters that take memory."""
@@ -36,10 +39,10 @@ class MemoryPlan:
         culprit = f"the drafter{'s' * (len(costly) > 1)} {' and '.join(costly)}"
         try:
             pools = budget.size_pools(cost, self._model.max_positions, self._available, options, self._share)
-        except OptionError as error:
+        except (OptionError, DeviceError) as error:
             if not without:
                 raise
-            raise OptionError(f"{error}, or go without {culprit}") from None
+            raise type(error)(f"{error}, or go without {culprit}") from None
         if pools.max_model_len < without and self._engines == 1:  # Engines that are compared each have a part only.
             logger.warning(
                 "with %s, the context is %s tokens instead of %s; %s",
@@ -68,7 +71,7 @@ class MemoryPlan:
         """0 if the options cannot be met."""
         try:
             return budget.size_pools(cost, self._model.max_positions, available, options, self._share).max_model_len
-        except OptionError:
+        except (OptionError, DeviceError):
             return 0
 
     def _remedy(self, cost: budget.PageCost, context: int) -> str:
