@@ -24,7 +24,7 @@ def test_flags_mirror_the_options():
 
 
 def test_the_reference_names_every_flag(sooner):
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/command-line.md").read_text()
     flags = set(re.findall(r"--[a-z-]+[a-z]\b", sooner("run", "--help").out + sooner("replay", "--help").out))
     assert "--kv-cache-gb" in flags
     assert not [flag for flag in flags if flag not in reference]
