@@ -18,8 +18,8 @@ import harness
 from llama_cpp_peer import IkLlamaCpp, LlamaCpp
 from race import SOONER, WARM_UP
 
+from sooner.finding.lookup import find_model
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 MODES = ("plain", "short n-gram", "both")
 _SPEAKER = re.compile(r"(?:^|\n\n)(user|assistant|tool):\n")

@@ -10,8 +10,8 @@ from sooner import SamplingParams
 from sooner.bench.comparison import EngineComparison
 from sooner.bench.configurations import choose_configurations
 from sooner.bench.workload import Task
+from sooner.finding.lookup import find_model
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 FILE_TOKENS = 2000
 TURNS = (

@@ -20,11 +20,11 @@ import torch
 from sooner import SamplingParams
 from sooner.bench.configurations import parse_config
 from sooner.engine.engine import Engine
+from sooner.finding.lookup import find_model
 from sooner.loading.assembly import assemble
 from sooner.loading.sharing import Sharing
 from sooner.options import Options
 from sooner.system import hardware
-from sooner.weights.folder import find_model
 
 
 class Runner:

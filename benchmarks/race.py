@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import harness
 from llama_cpp_peer import FORMATS, IkLlamaCpp, LlamaCpp
 
+from sooner.finding.lookup import find_model
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 SOONER = "Sooner"
 OWN_MODES = {

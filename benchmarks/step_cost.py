@@ -19,12 +19,12 @@ from sooner.backends.memory import map_zeros
 from sooner.backends.variants import choose_variant
 from sooner.cache.pages import PAGE_TOKENS, pages_for
 from sooner.cache.paging import StateUse
+from sooner.finding.lookup import find_model
 from sooner.models.architecture import Architecture
 from sooner.models.base import KeptPath
 from sooner.models.layout import DecoderLayout
 from sooner.system.hardware import physical_cores
 from sooner.tree import DraftTree
-from sooner.weights.folder import find_model
 from sooner.weights.opening import open_checkpoint
 
 READ_PATTERNS = ((1, 0), (1, 2048), (4, 0), (4, 1024))  # (streams per thread, bytes of prefetch)

@@ -6,8 +6,8 @@ import torch
 from hypothesis import settings
 
 from sooner.backends.variants import VARIANT_VARIABLE, variant_names
+from sooner.finding.lookup import find_model
 from sooner.speculation.draft_choices import SEARCH_VARIABLE
-from sooner.weights.folder import find_model
 from support.stores import Stores
 from support.tiny import save_tiny_model
 

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from sooner.weights.folder import find_model
+from sooner.finding.lookup import find_model
 from support.gguf_models import convert, save
 from support.learned import save_drafter
 from support.stores import write

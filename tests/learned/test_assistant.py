@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from sooner import LLM, ModelError, OptionError, SamplingParams
 from sooner.cli.main import execute
+from sooner.finding.stores import Stored
 from sooner.loading.catalogue import describe
 from sooner.loading.pairing import find_drafters
 from sooner.models.registry import families
-from sooner.weights.stores import Stored
 from support.decoders import random_tokens, relative_error
 from support.engines import Adversary
 from support.kv_store import assert_guesses_alike_after_a_hit

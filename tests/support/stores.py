@@ -12,7 +12,7 @@ class Stores:
         self.ollama, self.lm_studio = self.home / ".ollama/models", self.home / ".lmstudio/models"
         monkeypatch.setenv("HOME", str(self.home))
         monkeypatch.delenv("OLLAMA_MODELS", raising=False)
-        monkeypatch.setattr("sooner.weights.ollama.SERVICE_STORE", self.service)
+        monkeypatch.setattr("sooner.finding.ollama.SERVICE_STORE", self.service)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(self.cache))
 
     def pull(self, path, store=None, *, made_from=None, config=None, **layers):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from sooner.finding.lookup import find_model
 from sooner.text.detokenizer import Detokenizer
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 seeded = settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 texts = st.lists(st.sampled_from(["a", "b", " ", "\n", "é", "한", "🙂", "\ufffd", "</s>"])).map("".join)

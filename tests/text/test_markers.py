@@ -12,10 +12,10 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from sooner.errors import RequestError
+from sooner.finding.lookup import find_model
 from sooner.text import markers, substitutes
 from sooner.text.chat_template import ChatTemplate
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 SPECIAL = ["<|go|>", "<|end|>", "[SEP]"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]

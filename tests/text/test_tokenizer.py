@@ -8,8 +8,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from sooner.errors import ModelError, RequestError
+from sooner.finding.lookup import find_model
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import find_model
 
 FRAGMENTS = ["a", "b", " ", " ab", "\n", "é", "한국어", "🙂", "\0", "<s>", "</s>", "<|im_end|>", "<new>", " .", "'s"]
 CHAT = [{"role": "user", "content": "ab é"}, {"role": "assistant", "content": " b"}, {"role": "user", "content": "a"}]

@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from sooner import LLM, SamplingParams
 from sooner.errors import ModelError
-from sooner.weights.folder import find_model, model_name, read_json
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import find_model, model_name
 from support.decoders import relative_error
 from support.lora import logits_of, our_logits, save_adapter
 from support.tiny import save_tiny_model
@@ -122,7 +123,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, fault):
     folder = find_model("org/model")
     for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
         monkeypatch.setattr(constants, setting, 10**6)
-    monkeypatch.setattr("sooner.weights.hub._REVALIDATION_SECONDS", 0.2)
+    monkeypatch.setattr("sooner.finding.hub._REVALIDATION_SECONDS", 0.2)
     hub.hangs, hub.status = fault == "hangs", fault
     if fault == "gone":
         hub.shutdown()

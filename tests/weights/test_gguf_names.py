@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import constants
 
 from sooner.errors import ModelError, OptionError
+from sooner.finding import gguf_names
+from sooner.finding.lookup import find_model, find_tokenizer, model_name
 from sooner.speculation.draft_choices import ModelChoice, read_draft_option
-from sooner.weights import gguf_names
-from sooner.weights.folder import find_model, find_tokenizer, model_name
 from support.stores import write
 
 SPLIT = ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]

@@ -5,9 +5,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from sooner.chat.conversation import text_of
 from sooner.chat.errors import BodyError
 from sooner.chat.limits import check_json_shape, check_schema_size
-from sooner.chat.protocol import Generation, Sampling, text_of
+from sooner.chat.protocol import Generation, Sampling
 from sooner.sampling.params import SamplingParams
 from sooner.sampling.structure import StructuredOutputs
 

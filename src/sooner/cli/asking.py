@@ -12,10 +12,10 @@ from sooner.cli.flags import EngineFlags
 from sooner.data import Record
 from sooner.data.framing import Framing, as_messages
 from sooner.errors import OptionError, RequestError
+from sooner.finding import ollama
+from sooner.finding.lookup import find_model
 from sooner.options import Options
 from sooner.sampling.params import SamplingParams
-from sooner.weights import ollama
-from sooner.weights.folder import find_model
 from sooner.weights.lora.adapter import find_adapted
 from sooner.weights.opening import open_checkpoint
 

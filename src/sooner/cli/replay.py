@@ -36,8 +36,8 @@ def replay(
     interrupts.import_torch()
     from sooner.bench.replay_drafters import check_replayable, drafter_factory
     from sooner.bench.traces import tokenise_traces
+    from sooner.finding.lookup import find_tokenizer
     from sooner.text.tokenizer import Tokenizer
-    from sooner.weights.folder import find_tokenizer
 
     drafts = draft or ["suffix"]
     check_replayable(drafts)

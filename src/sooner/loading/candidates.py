@@ -12,6 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from sooner.finding.folder import config_levels, read_json, weight_files
+from sooner.finding.stores import Stored, stored_models
 from sooner.loading.catalogue import measure
 from sooner.loading.pairing import PADDING, SMALLER_BY, lay_out_head, may_serve, stored_vocabulary
 from sooner.loading.partners import find_partner, words_of
@@ -23,10 +25,8 @@ from sooner.models.learned.layout import LearnedLayout
 from sooner.models.sources import Source, inspect_model
 from sooner.options import ALL_SETTINGS, Options
 from sooner.text.vocabulary import Vocabulary
-from sooner.weights.folder import config_levels, read_json, weight_files
 from sooner.weights.gguf.header import count_tokens, read_header
 from sooner.weights.opening import open_checkpoint
-from sooner.weights.stores import Stored, stored_models
 
 BEST_SMALLER_BY = 20
 _MOST_BYTES_PER_WEIGHT = 5

@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sooner.errors import ModelError, SoonerError, one_line
+from sooner.finding import gguf_names, hub, ollama
+from sooner.finding.folder import PICKLED_FILE, config_levels, read_json, stated_dtype, weight_files
+from sooner.finding.lookup import model_name
+from sooner.finding.stores import Stored, stored_models
 from sooner.models import modelfile
 from sooner.models.architecture import Architecture
 from sooner.models.generation import GenerationDefaults
@@ -15,11 +19,8 @@ from sooner.models.learned.checkpoints import is_learned_drafter
 from sooner.models.learned.mtp_network import MtpLayout, has_mtp
 from sooner.text.gguf.reader import check_supported
 from sooner.text.gguf.stored import StoredTokenizer
-from sooner.weights import gguf_names, hub, ollama
-from sooner.weights.folder import PICKLED_FILE, config_levels, model_name, read_json, stated_dtype, weight_files
 from sooner.weights.gguf.header import read_header
 from sooner.weights.opening import open_checkpoint
-from sooner.weights.stores import Stored, stored_models
 
 
 class Size(NamedTuple):

@@ -15,6 +15,7 @@ from rich.progress import DownloadColumn, Progress
 
 from sooner.backends.base import Backend
 from sooner.errors import DeviceError
+from sooner.finding.folder import weight_files
 from sooner.layers.builder import Shard
 from sooner.loading.sharing import Sharing
 from sooner.models.base import Model
@@ -33,7 +34,6 @@ from sooner.sampling.sampler import Sampler
 from sooner.speculation.draft_choices import ModelChoice
 from sooner.speculation.learned_setup import load_network, open_layout, open_mtp
 from sooner.weights import room
-from sooner.weights.folder import weight_files
 from sooner.weights.opening import open_checkpoint
 
 logger = logging.getLogger("sooner")

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from sooner.weights import gguf_names
+from sooner.finding import gguf_names
 
 _PACKAGING = re.compile(r"\b(?:gguf|awq|gptq|qat|int[48]|fp8|dynamic|w\d+a\d+|latest|meta)\b")
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from sooner.backends.base import Backend
 from sooner.errors import ModelError, OptionError
+from sooner.finding.folder import read_json, read_optional_json
+from sooner.finding.hub import GENERATION_CONFIG
 from sooner.layers.builder import Shard
 from sooner.layers.rope import UnsupportedSettingError
 from sooner.models.architecture import Architecture
@@ -14,8 +16,6 @@ from sooner.models.layout import DecoderLayout
 from sooner.models.transformer import EMBEDDING, HEAD
 from sooner.text.chat_template import ChatTemplate
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights.folder import read_json, read_optional_json
-from sooner.weights.hub import GENERATION_CONFIG
 from sooner.weights.lora.adapter import Adapter
 from sooner.weights.lora.checkpoint import AdaptedCheckpoint
 from sooner.weights.lora.config import unsupported

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from sooner.errors import ModelError, OptionError
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import model_name
 from sooner.layers.builder import WHOLE, Builder, Shard
 from sooner.layers.rope import UnsupportedSettingError
 from sooner.models.config import Config
 from sooner.models.registry import Build, Family, families
 from sooner.models.transformer import Transformer
-from sooner.weights.folder import model_name, read_json
 from sooner.weights.gguf import model as gguf
 from sooner.weights.quantised.config import read_quantisation
 from sooner.weights.wanted import Inventory, Supplier

@@ -6,6 +6,8 @@ import torch
 
 from sooner.backends.base import Matrix, Value
 from sooner.errors import ModelError, OptionError
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import model_name
 from sooner.layers.builder import WHOLE, Builder, Shard
 from sooner.layers.forward import Forward
 from sooner.layers.mlp import Mlp
@@ -18,7 +20,6 @@ from sooner.models.footprint import extra_bytes
 from sooner.models.registry import families
 from sooner.models.transformer import EMBEDDING, HEAD
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import model_name, read_json
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import require_exactly
 from sooner.weights.wanted import Inventory, Supplier

@@ -8,10 +8,10 @@ from typing import Any
 from sooner.backends.base import GELU, SILU, DeltaShape, Gate, Rope
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
+from sooner.finding.lookup import model_name
 from sooner.layers.attention import Heads
 from sooner.layers.experts import MAX_CHOSEN, MAX_EXPERTS, Mixture
 from sooner.layers.rope import UnsupportedSettingError, context_length, read_rope, stored_rope
-from sooner.weights.folder import model_name
 from sooner.weights.quantised.config import read_quantisation
 
 SLIDING, FULL = "sliding_attention", "full_attention"

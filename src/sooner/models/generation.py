@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from sooner.checks import check_integer, check_number, check_switch
 from sooner.errors import ModelError, OptionError
+from sooner.finding.folder import config_levels, read_json
+from sooner.finding.lookup import model_name
 from sooner.options import ALL_SETTINGS
 from sooner.sampling.params import MAX_BIAS, SamplingParams
 from sooner.sampling.rules import Ids, ModelRules
-from sooner.weights.folder import config_levels, model_name, read_json
 from sooner.weights.gguf.generation import read_generation, unsupported_sampling
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sooner.errors import ModelError
+from sooner.finding import ollama
 from sooner.models.generation import GenerationDefaults, refuse_setting
 from sooner.options import ALL_SETTINGS
 from sooner.text.chat_template import Opening
 from sooner.text.gguf.stand_ins import find_stand_in
-from sooner.weights import ollama
 from sooner.weights.gguf.header import read_header
 
 _RENAMED = {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens", "stop": "stop_strings"}

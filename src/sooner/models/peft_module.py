@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sooner.errors import ModelError, one_line
-from sooner.weights.hub import ADAPTER_CONFIG
+from sooner.finding.hub import ADAPTER_CONFIG
 from sooner.weights.lora.adapter import Adapter
 from sooner.weights.lora.contents import is_idle
 

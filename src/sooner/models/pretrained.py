@@ -13,8 +13,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from sooner.errors import ModelError, one_line
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import model_name
 from sooner.models.config import refuse_quantised
-from sooner.weights.folder import model_name, read_json
 from sooner.weights.unused import refuse_unused
 
 

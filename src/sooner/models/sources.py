@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from sooner.errors import ModelError, OptionError
+from sooner.finding import ollama
+from sooner.finding.lookup import find_model, find_tokenizer, model_name
 from sooner.models import modelfile
 from sooner.models.adapted import adapt_architecture, adapt_defaults, adapt_layout, adapt_tokenizer
 from sooner.models.architecture import Architecture, UnsupportedArchitectureError
@@ -21,9 +23,7 @@ from sooner.models.peft_module import require_peft
 from sooner.options import QUANTISED, Options
 from sooner.sampling.rules import ModelRules
 from sooner.text.tokenizer import Tokenizer
-from sooner.weights import ollama
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import find_model, find_tokenizer, model_name
 from sooner.weights.lora.adapter import NO_ADAPTER, Adapter, find_adapted
 
 

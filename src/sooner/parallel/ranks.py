@@ -12,6 +12,7 @@ from torch import distributed
 
 from sooner.backends.base import Backend, DeltaShape
 from sooner.errors import ModelError, OptionError, SoonerError, one_line
+from sooner.finding.lookup import find_model
 from sooner.layers.builder import Shard
 from sooner.models.adapted import adapt_layout
 from sooner.models.architecture import Architecture
@@ -25,7 +26,6 @@ from sooner.parallel.leader import Leader
 from sooner.parallel.sharded import DecoderShard, LeadingDecoder
 from sooner.system import hardware, signals
 from sooner.weights import room
-from sooner.weights.folder import find_model
 from sooner.weights.lora.adapter import find_adapter
 from sooner.weights.opening import open_checkpoint
 

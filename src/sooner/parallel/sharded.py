@@ -9,6 +9,7 @@ import torch
 
 from sooner.backends.base import Backend, ForwardPass, Segment
 from sooner.cache.paging import StateUse
+from sooner.finding.lookup import find_model
 from sooner.models.assistant import AssistantLayout
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
@@ -16,7 +17,6 @@ from sooner.parallel import torchrun
 from sooner.parallel.group import Group
 from sooner.parallel.leader import STOP, Leader
 from sooner.system import signals
-from sooner.weights.folder import find_model
 from sooner.weights.opening import open_checkpoint
 
 _ALLOCATE, _ALLOCATE_STATES, _FORWARD = "allocate", "allocate_states", "forward"

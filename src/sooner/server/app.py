@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from sooner.chat.protocol import Conversation, DetokenizeRequest, TokenizeText
+from sooner.chat.conversation import Conversation
+from sooner.chat.protocol import DetokenizeRequest, TokenizeText
 from sooner.engine.engine import Engine
 from sooner.engine.runner import EngineRunner
 from sooner.errors import PromptTooLongError, SoonerError

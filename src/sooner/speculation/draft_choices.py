@@ -14,9 +14,9 @@ from sooner.drafters.prediction import PredictionDrafter
 from sooner.drafters.recycle import RecycleDrafter
 from sooner.drafters.suffix import SuffixDrafter
 from sooner.errors import OptionError, suggest
+from sooner.finding import gguf_names, ollama
 from sooner.options import WEIGHTS
 from sooner.speculation.plugins import check_settings, construct, construct_from_file, split_settings
-from sooner.weights import gguf_names, ollama
 
 WEIGHTLESS: dict[str, Callable[..., Drafter]] = {
     "ngram": NgramDrafter,

@@ -11,6 +11,7 @@ from sooner.drafters.neural.block_drafter import BlockDrafter
 from sooner.drafters.neural.eagle_drafter import EagleDrafter
 from sooner.drafters.neural.neural_drafter import NeuralDrafter
 from sooner.errors import ModelError, OptionError
+from sooner.finding.lookup import find_model
 from sooner.models.assistant import AssistantLayout, is_assistant
 from sooner.models.decoder import Decoder
 from sooner.models.layout import DecoderLayout
@@ -24,7 +25,6 @@ from sooner.models.learned.mtp_network import MtpLayout, MtpNetwork, has_mtp
 from sooner.models.learned.network import Network
 from sooner.models.sources import Source
 from sooner.speculation.draft_choices import ModelChoice
-from sooner.weights.folder import find_model
 
 logger = logging.getLogger("sooner")
 

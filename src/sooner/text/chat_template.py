@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from sooner.data.lines import read_lines
 from sooner.errors import ModelError, OptionError, RequestError, one_line, suggest
+from sooner.finding.folder import read_optional_json
 from sooner.text import sandbox
-from sooner.weights.folder import read_optional_json
 
 ROLES = ("system", "user", "assistant", "tool", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from sooner.errors import ModelError, one_line
+from sooner.finding.folder import explain_damage, read_json, read_optional_json
 from sooner.text.vocabulary import Vocabulary
-from sooner.weights.folder import explain_damage, read_json, read_optional_json
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

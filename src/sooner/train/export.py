@@ -11,11 +11,12 @@ import safetensors.torch
 import torch
 
 from sooner.errors import ModelError
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import model_name
 from sooner.models.config import Config
 from sooner.models.learned.layout import LearnedLayout
 from sooner.system.files import write_atomically
 from sooner.train.folders import make_folder
-from sooner.weights.folder import model_name, read_json
 
 FORMAT = 1
 _CLASSES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}

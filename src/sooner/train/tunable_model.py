@@ -11,14 +11,15 @@ import torch
 from safetensors import SafetensorError
 
 from sooner.errors import FileError, ModelError, OptionError, one_line
+from sooner.finding.folder import read_optional_json
+from sooner.finding.hub import ADAPTER_CONFIG
+from sooner.finding.lookup import find_model
 from sooner.models.devices import free_memory
 from sooner.models.learned.checkpoints import is_learned_drafter
 from sooner.models.sources import Source, check_tokenizers, inspect_model
 from sooner.options import ALL_SETTINGS, Options
 from sooner.system.files import replacing
 from sooner.train.folders import make_folder
-from sooner.weights.folder import find_model, read_optional_json
-from sooner.weights.hub import ADAPTER_CONFIG
 from sooner.weights.quantised.config import read_quantisation
 from sooner.weights.room import GB
 

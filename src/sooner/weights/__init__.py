@@ -1,1 +1,1 @@
-"""Where tensors come from: the Hub and local folders, safetensors files, and how layers ask for them."""
+"""Reads tensors from safetensors and GGUF files, as layers ask for them."""

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from sooner.errors import ModelError
+from sooner.finding.lookup import model_name
 from sooner.weights.checkpoint import Checkpoint
 from sooner.weights.disk_table import DiskTable
-from sooner.weights.folder import model_name
 from sooner.weights.reader import WeightReader
 from sooner.weights.wanted import WantedNgrams
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from sooner.finding.folder import read_optional_json
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import read_optional_json
 from sooner.weights.gguf.checkpoint import GgufCheckpoint
 from sooner.weights.gguf.model import GgufModel
 from sooner.weights.quantised.checkpoint import QuantisedCheckpoint

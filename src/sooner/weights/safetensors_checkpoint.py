@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sooner.errors import ModelError, one_line
+from sooner.finding.folder import explain_damage, weight_files
 from sooner.weights.checkpoint import TYPES, Checkpoint
 from sooner.weights.disk_table import StoredRows
-from sooner.weights.folder import explain_damage, weight_files
 
 _SAMPLED_BYTES = 4096
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from sooner.errors import ModelError
+from sooner.finding.lookup import model_name
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import model_name
 from sooner.weights.gguf.model import unsupported
 
 _LAYER = re.compile(r"(.*?\.)\d+\.")

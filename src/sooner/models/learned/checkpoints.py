@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from sooner.errors import ModelError, one_line
+from sooner.finding.folder import PICKLED_FILE, read_json, weight_files
 from sooner.weights import opening
 from sooner.weights.checkpoint import TYPES, Checkpoint
-from sooner.weights.folder import PICKLED_FILE, read_json, weight_files
 
 _TELLING_KEYS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config", "target_layer_ids")
 _TELLING_CLASSES = ("eagle", "dflash", "dspark", "gemma4assistant", "gemma4unifiedassistant")

@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple, Self
 from sooner.backends.base import Reach, Rope
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
+from sooner.finding.folder import read_json
+from sooner.finding.lookup import model_name
 from sooner.layers.attention import Heads
 from sooner.layers.rope import UnsupportedSettingError, read_rope
 from sooner.models.config import Config, refuse_quantised
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import model_name, read_json
 
 Json = Mapping[str, Any]
 Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "DSpark"]

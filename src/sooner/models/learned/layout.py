@@ -7,12 +7,12 @@ import torch
 
 from sooner.backends.base import MatrixSpec
 from sooner.errors import ModelError
+from sooner.finding.lookup import model_name
 from sooner.models.config import Config
 from sooner.models.footprint import extra_bytes
 from sooner.models.learned.config import LearnedConfig
 from sooner.models.learned.passes import Passes
 from sooner.weights.checkpoint import Checkpoint
-from sooner.weights.folder import model_name
 from sooner.weights.reader import WeightReader
 from sooner.weights.unused import require_exactly
 from sooner.weights.wanted import Inventory, Supplier

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import Field, StrictInt
 
 from sooner.chat import limits
-from sooner.chat.protocol import Body, LoneGeneration
+from sooner.chat.fields import Body
+from sooner.chat.protocol import LoneGeneration
 from sooner.chat.sampling import read_params
 from sooner.engine.call import Call
 from sooner.server.apis.choices import KEEP_ALIVE

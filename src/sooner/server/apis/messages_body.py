@@ -8,8 +8,9 @@ from pydantic import Discriminator, Field, StrictInt, model_validator
 
 from sooner.chat import limits
 from sooner.chat.errors import BodyError
+from sooner.chat.fields import ONLY_TEXT, UNTAGGED, Body, Unsupported, of_type
 from sooner.chat.job import ChatJob, Tool
-from sooner.chat.protocol import ONLY_TEXT, UNTAGGED, Body, LoneChat, ResponseFormat, Stop, Unsupported, of_type
+from sooner.chat.protocol import LoneChat, ResponseFormat, Stop
 from sooner.sampling.params import SamplingParams
 from sooner.server.apis import history
 

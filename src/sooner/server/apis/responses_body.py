@@ -8,22 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Discriminator, Field, StrictInt, model_validator
 
 from sooner.chat import limits
+from sooner.chat.conversation import Content, Function, text_of
 from sooner.chat.errors import BodyError
+from sooner.chat.fields import HOSTED, ONLY_TEXT, UNTAGGED, Body, Unsupported, of_type, refused
 from sooner.chat.job import ChatJob, Tool
-from sooner.chat.protocol import (
-    HOSTED,
-    ONLY_TEXT,
-    UNTAGGED,
-    Body,
-    Content,
-    Function,
-    LoneChat,
-    ResponseFormat,
-    Unsupported,
-    of_type,
-    refused,
-    text_of,
-)
+from sooner.chat.protocol import LoneChat, ResponseFormat
 from sooner.sampling.params import SamplingParams
 from sooner.server.apis import history
 

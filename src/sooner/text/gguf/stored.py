@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sooner.errors import ModelError
+from sooner.finding.lookup import model_name
 from sooner.text.vocabulary import Vocabulary
-from sooner.weights.folder import model_name
 from sooner.weights.gguf.header import read_header
 
 T = TypeVar("T")

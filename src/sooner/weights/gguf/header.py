@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sooner.errors import ModelError
+from sooner.finding.gguf_names import MAGIC
 from sooner.system.imports import require
 from sooner.weights.gguf.values import Cursor, DamageError, Metadata
-from sooner.weights.gguf_names import MAGIC
 
 _OLDER_FORMATS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _VERSIONS = (2, 3)

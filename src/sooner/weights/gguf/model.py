@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sooner.errors import ModelError, OptionError
+from sooner.finding.lookup import model_name
 from sooner.weights.checkpoint import TYPES
-from sooner.weights.folder import model_name
 from sooner.weights.gguf.architectures import DIALECTS
 from sooner.weights.gguf.header import Header, read_header
 from sooner.weights.gguf.keys import Keys, UnsupportedError

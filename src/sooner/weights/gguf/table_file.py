@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sooner.errors import ModelError
-from sooner.weights.folder import model_name
+from sooner.finding.lookup import model_name
 from sooner.weights.gguf.header import Header, read_header
 
 TABLE = "per_layer_token_embd.weight"

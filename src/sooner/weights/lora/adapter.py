@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sooner.errors import ModelError, OptionError
-from sooner.weights import hub
-from sooner.weights.folder import PICKLED_FILE, SHARD_INDEX, SINGLE_FILE, find_model, model_name
+from sooner.finding import hub
+from sooner.finding.folder import PICKLED_FILE, SHARD_INDEX, SINGLE_FILE
+from sooner.finding.lookup import find_model, model_name
 from sooner.weights.lora.config import LoraConfig
 from sooner.weights.safetensors_checkpoint import SafetensorsCheckpoint
 

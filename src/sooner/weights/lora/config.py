@@ -8,8 +8,9 @@ from typing import Any
 
 from sooner.checks import check_integer, check_number
 from sooner.errors import ModelError, OptionError
-from sooner.weights.folder import model_name, read_json
-from sooner.weights.hub import ADAPTER_CONFIG
+from sooner.finding.folder import read_json
+from sooner.finding.hub import ADAPTER_CONFIG
+from sooner.finding.lookup import model_name
 
 _KNOWN = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights", "use_dora", "use_rslora"),

@@ -12,9 +12,10 @@ import torch
 from sooner.backends.block_formats import BlockFormat
 from sooner.backends.blocks import Rows, dequantised
 from sooner.errors import ModelError
+from sooner.finding.folder import stated_dtype
+from sooner.finding.lookup import model_name
 from sooner.weights.checkpoint import FLOAT_TYPES, Checkpoint, safe_kv_type
 from sooner.weights.disk_table import StoredRows
-from sooner.weights.folder import model_name, stated_dtype
 from sooner.weights.quantised.config import Quantisation, unsupported
 from sooner.weights.quantised.methods import FP8, AwqMatrix, ByteMatrix, GptqMatrix, Mxfp4Matrix, PackedMatrix
 from sooner.weights.quantised.stored_matrix import MisfitError, StoredMatrix

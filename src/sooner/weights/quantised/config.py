@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from sooner.backends.quantise import GROUP
 from sooner.errors import ModelError
-from sooner.weights.folder import config_levels, model_name
+from sooner.finding.folder import config_levels
+from sooner.finding.lookup import model_name
 
 Settings = Mapping[str, Any]
 

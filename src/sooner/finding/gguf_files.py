@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sooner.errors import ModelError
-from sooner.weights import gguf_names, hub, hub_gguf, lm_studio, ollama
-from sooner.weights.gguf_names import MAGIC
+from sooner.finding import gguf_names, hub, hub_gguf, lm_studio, ollama
+from sooner.finding.gguf_names import MAGIC
 
 _HUB_HOST = re.compile(r"^(?:hf|huggingface)\.co/(?=.*/)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<repo>[^:@]+)(?:@(?P<early>[^:]*))?(?::(?P<tag>[^:@]*))?(?:@(?P<late>[^:]*))?")

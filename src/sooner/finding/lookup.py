@@ -1,22 +1,25 @@
-"""From a model's name to its folder or its GGUF file."""
+"""From a model's name to its folder or its GGUF file, and back."""
 
 import difflib
 import glob
-import json
 import os
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from sooner.errors import ModelError, one_line
-from sooner.weights import gguf_files, gguf_names, hub, hub_gguf, ollama
-
-SINGLE_FILE = "model.safetensors"
-SHARD_INDEX = "model.safetensors.index.json"
-PICKLED_FILE = "pytorch_model.bin"
+from sooner.errors import ModelError
+from sooner.finding import gguf_files, gguf_names, hub, hub_gguf, ollama
+from sooner.finding.folder import (
+    PICKLED_FILE,
+    SHARD_INDEX,
+    SINGLE_FILE,
+    choose_weights,
+    explain_format,
+    has_weights,
+    weight_files,
+)
 
 
 class _Needs(NamedTuple):
@@ -88,13 +91,13 @@ def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
     revision = revision or constants.DEFAULT_REVISION
     wanted = found.name if found else revision
     old, folder = hub.snapshot(repo, revision), hub.snapshot(repo, wanted)
-    can_start_offline = old and _has_weights(old)
+    can_start_offline = old and has_weights(old)
     has_gguf = (
         not can_start_offline
         and not needs.only_tokenizer
         and hub_gguf.cached(repo, None, name.partition("@")[2] or None)
     )
-    if folder and weights and not _has_weights(folder, pickled):
+    if folder and weights and not has_weights(folder, pickled):
         folder = None
     lacking = hub.lacking(repo, folder) if folder else []
     if not weights and constants.is_offline_mode() and lacking == [hub.GENERATION_CONFIG]:
@@ -107,10 +110,10 @@ def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
                 cached, lacking = None, []  # Its config.json, if it has one, is of no use.
                 return gguf_files.find_untagged(name, commit, progress)
             if not commit.small_files:
-                raise ModelError(f"{repo} {_explain_format(commit.names)}")
+                raise ModelError(f"{repo} {explain_format(commit.names)}")
             folder = commit.fetch_small_files()
             if weights:
-                commit.fetch_weights(_choose_weights(repo, commit.names, commit.fetch, pickled), progress)
+                commit.fetch_weights(choose_weights(repo, commit.names, commit.fetch, pickled), progress)
     except Exception as error:  # The Hub's client lets through whatever its transports raise.
         if cached:
             return cached
@@ -123,7 +126,7 @@ def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
         raise ModelError(cause) from error
     assert folder
     # The branch stays where it is while only its old commit has weights.
-    if folder != old and folder.name != revision and (_has_weights(folder) or not can_start_offline):
+    if folder != old and folder.name != revision and (has_weights(folder) or not can_start_offline):
         hub.point_branch(revision, folder)
     return folder
 
@@ -131,85 +134,6 @@ def _find_on_hub(name: str, found: Path | None, needs: _Needs) -> Path:
 def model_name(path: Path) -> str:
     """What the user calls this model: its name if it lies in a store, otherwise the path."""
     return (gguf_files.name_in_store(path) if os.path.isfile(path) else hub.repo_of(path)) or str(path)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in one of a model's JSON files."""
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, json recognises a BOM and UTF-16.
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}; give the folder of a Hugging Face model") from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path} ({error.strerror}); check the file and its permissions") from None
-    except (ValueError, RecursionError) as error:
-        raise explain_damage(path, f"is not valid JSON ({one_line(error)})") from None
-    if not isinstance(content, dict):
-        raise explain_damage(path, "does not hold a JSON object")
-    return content
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
-def config_levels(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A configuration, and then that of the language model which it wraps, if it has one."""
-    return [config, text] if isinstance(text := config.get("text_config"), dict) else [config]
-
-
-def stated_dtype(config: Mapping[str, Any]) -> str:
-    """Empty if it states none."""
-    stated = (level.get(key) for level in config_levels(config) for key in ("dtype", "torch_dtype"))
-    return str(next(filter(None, stated), ""))
-
-
-def explain_damage(path: Path, fault: str) -> ModelError:
-    """The error for a file that exists but cannot be parsed."""
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            return ModelError(f"{path} is only a Git LFS pointer; run `git lfs pull` in {path.parent}")
-    # Deleting a link in the Hub's cache would leave the damaged file, to be linked again.
-    culprit = path.resolve() if path.is_symlink() else "it"
-    return ModelError(f"{path} {fault}; delete {culprit} and download it again")
-
-
-def weight_files(folder: Path, *, pickled: bool = False) -> list[Path]:
-    """The safetensors files that make up the model in `folder`, whether or not every shard is there."""
-    present = [path.name for path in folder.glob("*") if path.exists()]
-    return [folder / name for name in _choose_weights(str(folder), present, lambda name: folder / name, pickled)]
-
-
-def _has_weights(folder: Path, pickled: bool = True) -> bool:
-    with suppress(ModelError):
-        return all(path.exists() for path in weight_files(folder, pickled=pickled))
-    return False
-
-
-def _choose_weights(model: str, names: Collection[str], fetch: Callable[[str], Path], pickled: bool) -> list[str]:
-    """Follows transformers' naming, which passes over copies such as consolidated.safetensors and original/."""
-    if SINGLE_FILE in names:
-        return [SINGLE_FILE]
-    if SHARD_INDEX in names:
-        index = fetch(SHARD_INDEX)
-        weight_map = read_json(index).get("weight_map")
-        shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-        if not shards or not all(isinstance(shard, str) and Path(shard).name == shard for shard in shards):
-            raise explain_damage(index, "has no weight_map of files in its own folder")
-        return sorted(set(shards))
-    if pickled and PICKLED_FILE in names:
-        return [PICKLED_FILE]
-    raise ModelError(f"{model} {_explain_format(names)}")
-
-
-def _explain_format(names: Collection[str]) -> str:
-    suffixes = {Path(name).suffix for name in names}
-    if ".safetensors" in suffixes:
-        return f"lacks {SINGLE_FILE}, its index or config.json; use a whole model as transformers saves it"
-    if ".gguf" in suffixes:
-        return "has only GGUF files, of encoders or drafters; give the folder or Hub name of the model itself"
-    if suffixes & {".bin", ".pt", ".pth"}:
-        return "has only pickled weights (.bin, .pt); convert them to safetensors with transformers' save_pretrained"
-    return "has no .safetensors weights; give the folder or Hub name of a Hugging Face model"
 
 
 def _nearest(path: Path) -> str | None:

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from sooner.errors import ModelError
-from sooner.weights import gguf_names, hub
+from sooner.finding import gguf_names, hub
 
 
 def find(repo: str, tag: str | None, revision: str | None, progress: bool) -> Path:

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from sooner.weights import gguf_names
+from sooner.finding import gguf_names
 
 
 def store() -> Path:

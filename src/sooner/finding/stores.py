@@ -10,7 +10,7 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from sooner.errors import ModelError
-from sooner.weights import gguf_names, hub, hub_gguf, lm_studio, ollama
+from sooner.finding import gguf_names, hub, hub_gguf, lm_studio, ollama
 
 HUB, OLLAMA, LM_STUDIO = "Hub", "Ollama", "LM Studio"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
