@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ORACLES := tests/learned/oracles
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: install demo test test-replicas test-triton test-compile gpu-report test-gpu test-oracles test-real test-wheel test-lowest lint
+.PHONY: install demo test test-replicas test-triton test-compile gpu-report test-gpu test-oracles test-real test-released test-wheel test-lowest lint
 
 install: .venv/.built
 
@@ -49,6 +49,10 @@ test-oracles: install build/oracles/.built
 # Real weights of a mixture of experts, against transformers.
 test-real: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/real
+
+# The last release's examples, and what it stored.
+test-released: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/released
 
 # The wheel is built from the sdist, and installed without extras into an environment of its own.
 test-wheel: install build/wheel/.torch

@@ -52,22 +52,29 @@ def table_rows(trial: str, weights: str, results: Results, peers: list[str]) -> 
 
 
 def draw(races: dict[tuple[str, str], Results], peers: list[str], path: Path) -> None:
-    with plotting.drawing(path, width=9, height=2.8) as figure:
-        for axes, trial in zip(figure.subplots(1, 2), ("Chat", "Code editing"), strict=True):
-            own = {weights: results for (name, weights), results in races.items() if name == trial}
-            for side, engine in enumerate((SOONER, *peers)):
-                heights = [
-                    harmonic_mean(speeds(results, entrant, DECODING))
-                    for weights, results in own.items()
-                    for entrant in [best_of(engine, results) if side else Entrant(SOONER, weights, "no flags")]
-                ]
-                places = [place + 0.28 * (side - len(peers) / 2) for place in range(len(own))]
-                look = {"color": plotting.MUTED, "alpha": 1 / side} if side else {"color": plotting.ACCENT}
-                axes.bar_label(axes.bar(places, heights, 0.26, label=engine, **look), fmt="%.0f")
-            axes.set_xticks(range(len(own)), list(own))
-            axes.set_title(trial)
-        figure.axes[0].set_ylabel("tokens per second, decoding")
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside right upper")
+    """Sooner without flags, against the peer that is fastest over these races."""
+    shown = {key: results for trial in ("Chat", "Code editing") for key, results in races.items() if key[0] == trial}
+
+    def heights(engine: str) -> list[float]:
+        return [
+            harmonic_mean(speeds(results, entrant, DECODING))
+            for (_, weights), results in shown.items()
+            for entrant in [Entrant(SOONER, weights, "no flags") if engine == SOONER else best_of(engine, results)]
+        ]
+
+    peer = max(peers, key=lambda engine: harmonic_mean(heights(engine)))
+    ours, theirs = heights(SOONER), heights(peer)
+    leads = [f"{own:.0f}  ({own / other:.1f}×)" for own, other in zip(ours, theirs, strict=True)]
+    with plotting.drawing(path, width=8, height=3) as figure:
+        axes, places = figure.subplots(), range(len(shown))
+        bars = axes.barh([place - 0.2 for place in places], ours, 0.38, label=SOONER, color=plotting.ACCENT)
+        axes.bar_label(bars, leads, padding=4, weight="bold")
+        bars = axes.barh([place + 0.2 for place in places], theirs, 0.38, label=peer, color=plotting.MUTED)
+        axes.bar_label(bars, fmt="%.0f", padding=4)
+        axes.set_yticks(places, [f"{trial}, {weights}" for trial, weights in shown])
+        axes.set(xlabel="Tokens per second while decoding (more is better)", xlim=(0, 1.17 * max(ours)))
+        axes.invert_yaxis()
+        axes.legend(frameon=False, loc="upper right")
 
 
 def main() -> None:

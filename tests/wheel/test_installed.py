@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from sooner import LLM, SamplingParams
+from support.gguf_models import convert, save
 from support.servers import Server
 from support.tiny import save_tiny_model
 
-BIN = Path(__file__).parents[2] / os.environ.get("SOONER_INSTALLED", "build/wheel") / "bin"
+ROOT = Path(__file__).parents[2]
+BIN = ROOT / os.environ.get("SOONER_INSTALLED", "build/wheel") / "bin"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
@@ -48,6 +51,18 @@ def test_serve(model, expected, tmp_path):
         assert server.chat(seed=1, max_tokens=16).choices[0].message.content == expected.text
         assert server.chat(extra_body={"guided_choice": ["yes"]}).choices[0].message.content == "yes"
         assert "<html" in server.fetch("/")[1]
+
+
+def test_the_readme_runs_a_gguf_file_and_serves_a_tool_call(tmp_path):
+    save_tiny_model(tmp_path / "model", max_position_embeddings=2048)
+    file = save(Path("model-Q4_K_M.gguf"), *convert(tmp_path / "model"), ["Q4_0", "Q8_0"])
+    ended = run("sooner", "run", file, "Hello", "--max-tokens", 8, "--seed", 1, "--json")
+    assert len(json.loads(ended.stdout)["token_ids"]) == 8
+    path, body = re.search(r"curl http://[^/]+(\S+) .*? -d '(.*?)'", (ROOT / "README.md").read_text(), re.S).groups()
+    with Server(file, tmp_path / "log", program=[BIN / "sooner"]) as server:
+        [call] = server.fetch(path, body.encode())[1]["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"])["city"] in ("Paris", "Rome")
 
 
 @pytest.mark.parametrize(
