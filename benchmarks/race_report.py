@@ -72,7 +72,7 @@ def draw(races: dict[tuple[str, str], Results], peers: list[str], path: Path) ->
         bars = axes.barh([place + 0.2 for place in places], theirs, 0.38, label=peer, color=plotting.MUTED)
         axes.bar_label(bars, fmt="%.0f", padding=4)
         axes.set_yticks(places, [f"{trial}, {weights}" for trial, weights in shown])
-        axes.set(xlabel="Tokens per second while decoding (more is better)", xlim=(0, 1.17 * max(ours)))
+        axes.set(xlabel="Tokens per second while decoding (more is better)", xlim=(0, 1.22 * max(ours)))
         axes.invert_yaxis()
         axes.legend(frameon=False, loc="upper right")
 

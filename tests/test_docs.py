@@ -21,7 +21,7 @@ from support.servers import Server
 from support.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODELS = (
     *("MODEL", "SMALL_MODEL", "DRAFTER", "Qwen/Qwen3-8B"),
     *("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
