@@ -17,13 +17,14 @@ from sooner.drafters.ngram import NgramDrafter
 from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
 from support.gguf_models import convert, save
+from support.lora import save_adapter
 from support.servers import Server
 from support.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODELS = (
-    *("MODEL", "SMALL_MODEL", "DRAFTER", "Qwen/Qwen3-8B"),
+    *("MODEL", "SMALL_MODEL", "DRAFTER", "Qwen/Qwen3-8B", "openai/gpt-oss-20b"),
     *("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 )
 LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
@@ -49,6 +50,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save_tiny_model(folder / "llama", max_position_embeddings=256)
     save_tiny_model(folder / "other", "phi", max_position_embeddings=256)
+    save_adapter(transformers.AutoModelForCausalLM.from_pretrained(folder / "llama"), folder / "adapter")
     return folder
 
 
@@ -62,7 +64,7 @@ def url(models):
 def workspace(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sooner.system.hardware.physical_cores", lambda: 1)
-    others = dict.fromkeys(("openai-community/gpt2", "distilbert/distilgpt2"), "other")
+    others = dict.fromkeys(("openai-community/gpt2", "distilbert/distilgpt2"), "other") | {"my-adapter": "adapter"}
     for name, kind in (dict.fromkeys(MODELS, "llama") | others).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(models / kind)
@@ -138,7 +140,7 @@ def test_the_tests_that_are_cited_exist():
 
 
 def test_the_table_of_models_is_the_registry():
-    rows = re.findall(r"^\| ([^|]+) \| (`[^|]+) \|.*\|.*\|.*\|$", (ROOT / "docs/models.md").read_text(), re.M)
+    rows = re.findall(r"^\| ([^|]+) \| (`[^|]+) \|.*\|.*\|$", (ROOT / "docs/models.md").read_text(), re.M)
     types = {}
     for kind, (family, _) in families().items():
         types.setdefault(family.name, set()).update([kind, *family.wrappers])
