@@ -25,6 +25,7 @@ from sooner.library.orders import (
 from sooner.options import Options
 from sooner.replies import Piece, Reply
 from sooner.sampling.params import SamplingParams
+from sooner.system import forks
 from sooner.system.chatter import held_back
 from sooner.text.tokenizer import Tokenizer
 
@@ -43,6 +44,7 @@ class AsyncLLM:
         self._closing: Future[None] | None = None
         self._loaded: Loaded | None = None
         self._runner: runner.EngineRunner | None = None
+        forks.in_child(self, AsyncLLM._leave_threads)
 
     async def __aenter__(self) -> Self:
         try:
@@ -74,6 +76,10 @@ class AsyncLLM:
     @property
     def default_params(self) -> SamplingParams:
         return self._ready.default_params
+
+    @default_params.setter
+    def default_params(self, params: SamplingParams) -> None:
+        self._ready.default_params = params
 
     async def generate(
         self,
@@ -169,6 +175,11 @@ class AsyncLLM:
         started = runner.EngineRunner(loaded.engine)
         loaded.closing.callback(started.stop)
         self._loaded, self._runner, self._model = loaded, started, None
+
+    def _leave_threads(self) -> None:
+        """In a forked child, where to wait for the parent's threads would be to wait for ever."""
+        self._worker, self._runner = ThreadPoolExecutor(1, "sooner-loading"), None
+        self._loading, self._closing = (one if one and one.done() else None for one in (self._loading, self._closing))
 
     def _begin_closing(self) -> Future[None]:
         if self._closing is None:

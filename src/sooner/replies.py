@@ -98,7 +98,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     _parsed: Any = field(default=None, compare=False)
-    """Or the error that says why there is none."""
+    _parse_error: str | None = field(default=None, compare=False)
     _written: tuple[Sequence[str], Sequence[str | None]] | None = field(default=None, compare=False)
     """Each token's text, and the drafter that guessed it."""
 
@@ -108,8 +108,8 @@ class Reply:
 
         None if no JSON was asked for, or the model called tools. If it was cut short, this raises RequestError.
         """
-        if self.error or isinstance(self._parsed, RequestError):
-            raise RequestError(self.error or str(self._parsed))
+        if error := self.error or self._parse_error:
+            raise RequestError(error)
         return self._parsed
 
     def __str__(self) -> str:
@@ -136,7 +136,7 @@ class Reply:
     def to_dict(self) -> dict[str, Any]:
         """The fields and the derived figures, ready for JSON."""
         fields = asdict(replace(self, logprobs=None, prompt_logprobs=None, _parsed=None, _written=None))
-        del fields["_parsed"], fields["_written"]
+        del fields["_parsed"], fields["_parse_error"], fields["_written"]
         fields["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         has_parts = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
         has_content = any(has_parts.values()) or self.content not in ("", self.text)

@@ -1,6 +1,7 @@
 """`sooner check`."""
 
 import re
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from sooner.bench.check import Acceptance
 from sooner.cli import check_report
 from sooner.cli.check import PROMPTS
 from sooner.cli.main import execute
+from sooner.engine.engine import Engine
 from support.learned import load, random_tensors, save_drafter
 from support.tiny import VOCAB_SIZE
 
@@ -137,3 +139,11 @@ def test_it_says_when_nothing_helps(check, tmp_path):
         "no other setting helps. It may have been made for another model"
         in check("--draft", save_drafter(tmp_path / "random", "dflash"), "--input", prompts)[1]
     )
+
+
+def test_the_model_is_freed_before_the_diagnosis_loads_it_again(check, monkeypatch):
+    engines, alive, close = [], [], Engine.close
+    monkeypatch.setattr(Engine, "close", lambda engine: (engines.append(weakref.ref(engine)), close(engine)))
+    monkeypatch.setattr("sooner.bench.diagnosis.Diagnosis", lambda *_: alive.extend(one() for one in engines))
+    check("--draft", "none", "--max-tokens", 3)
+    assert alive == [None]

@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import multiprocessing
 import threading
 
 import pytest
@@ -114,6 +115,27 @@ def test_errors_are_as_in_the_other_class(shared, tmp_path):
                 pass
 
     run(main())
+
+
+def test_the_defaults_can_be_set(shared, monkeypatch):
+    run(shared.generate([]))
+    monkeypatch.setattr(shared, "default_params", SamplingParams(max_tokens=2, ignore_eos=True))
+    assert len(run(shared.generate("a"))[0].token_ids) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_and_can_close_it(shared):
+    async def in_child():
+        with pytest.raises(SoonerError, match="forked"):
+            await shared.generate("a")
+        await asyncio.wait_for(shared.close(), 10)
+
+    run(shared.generate([]))
+    child = multiprocessing.get_context("fork").Process(target=lambda: run(in_child()))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert run(shared.generate("a", **SHORT))[0].finish_reason == "length"
 
 
 def test_loading_leaves_the_loop_free_and_a_cancelled_load_is_closed(reasoner, monkeypatch):

@@ -1,5 +1,6 @@
 """What a call takes, and what its replies and pieces hold."""
 
+import dataclasses
 import json
 import pickle
 from html.parser import HTMLParser
@@ -45,6 +46,8 @@ def test_keywords_change_the_given_params_or_else_the_models_defaults(llm):
         ({"enable_thinkng": False}, "did you mean 'enable_thinking'"),
         ({"add_generation_prompt": False}, "chat_template_kwargs="),
         ({"response_format": {}}, "as structured_outputs"),
+        ({"stream": True}, "the method stream"),
+        ({"chat_template_kwargs": "x"}, "must be a dict"),
         ({"draft": "none"}, "when the model is loaded"),
         ({"temperature": -1}, "temperature must be"),
         ({"params": SamplingParams(), "sampling_params": SamplingParams()}, "give one of them"),
@@ -110,6 +113,22 @@ def test_a_pydantic_class_gives_an_instance_or_says_why_not(llm, script):
     ):
         with pytest.raises(RequestError, match=cause):
             _ = reply.parsed
+
+
+def test_a_validator_that_breaks_costs_only_its_own_reply(llm, script):
+    class Share(pydantic.BaseModel):
+        parts: int
+
+        @pydantic.field_validator("parts")
+        @classmethod
+        def _per_part(cls, parts):
+            return 12 // parts
+
+    broken, good = llm.chat([say('{"parts": 0}'), say('{"parts": 4}')], structured_outputs=Share)
+    assert good.parsed.parts == 3
+    with pytest.raises(RequestError, match="by zero"):
+        _ = broken.parsed
+    assert json.loads(json.dumps(dataclasses.asdict(broken)))["text"] == '{"parts": 0}'
 
 
 @pytest.mark.parametrize("stop", ["END", "<|im_start|>"])

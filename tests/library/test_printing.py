@@ -1,9 +1,11 @@
 """What reaches the screen while an answer is printed."""
 
 import asyncio
+import io
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -14,6 +16,7 @@ import pytest
 from sooner import AsyncLLM
 from sooner.cli.main import execute
 from sooner.engine.engine import Engine
+from sooner.system.chatter import held_back
 from support.scripted import THINKING, THOUGHT, say
 
 ANSWER = "One whole answer."
@@ -92,6 +95,30 @@ def test_the_programs_other_threads_are_not_held_back(llm, capfd, monkeypatch):
     next(stream := llm.stream("a", ignore_eos=True))
     assert capfd.readouterr().out == "mine\n"
     stream.close()
+
+
+def test_a_proxy_still_leads_each_thread_to_its_own_stream(llm, monkeypatch):
+    streams = {"MainThread": io.StringIO(), "other": io.StringIO()}
+
+    class ByThread:
+        def __getattr__(self, name):
+            return getattr(streams[threading.current_thread().name], name)
+
+    monkeypatch.setattr(sys, "stdout", ByThread())
+    next(pieces := llm.stream("a", ignore_eos=True))
+    (other := threading.Thread(target=print, args=["theirs"], name="other")).start()
+    other.join()
+    print("mine")
+    pieces.close()
+    assert [one.getvalue() for one in streams.values()] == ["mine\n", "theirs\n"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_not_held_back(capfd):
+    with held_back(lambda: True):
+        (child := multiprocessing.get_context("fork").Process(target=print, args=["child"])).start()
+        child.join()
+    assert capfd.readouterr().out == "child\n"
 
 
 def test_the_command_says_chatter_after_the_answer_and_on_stderr(run, chatter):

@@ -63,14 +63,16 @@ def check(
         terminal.write(check_report.acceptance_table(names, acceptance))
         learned = _learned_drafters(assembly)
         _show_fingerprint(assembly)
+        keeps_text, is_batch_invariant = assembly.engine.verifier.keeps_text, assembly.is_batch_invariant
+    del assembly  # The diagnosis loads the model again, and needs its memory.
     from sooner.bench.diagnosis import Diagnosis
 
     findings = [
         check_report.judge_text(
             is_same=is_same,
             has_guessed=bool(acceptance.offered),
-            keeps_text=assembly.engine.verifier.keeps_text,
-            is_batch_invariant=assembly.is_batch_invariant,
+            keeps_text=keeps_text,
+            is_batch_invariant=is_batch_invariant,
         )
     ]
     findings += [check_report.judge_guesses(names, acceptance)] if acceptance.offered else []

@@ -22,6 +22,8 @@ _SCHEMA_NAMES = ("response_format", "format", "schema", "response_model", "guide
 
 @dataclass(frozen=True)
 class Sampling:
+    """A call's sampling options, in the three forms that it may give them."""
+
     params: Params = None
     sampling_params: Params = None
     """vLLM's name for `params`."""
@@ -56,9 +58,13 @@ class Shaping:
     enable_thinking: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(variables := self.chat_template_kwargs, Mapping | None):
+            raise OptionError(f"chat_template_kwargs must be a dict of variables, not a {type(variables).__name__}")
+
     @property
-    def steers(self) -> bool:
-        """Whether it takes more than the template."""
+    def needs_prompter(self) -> bool:
+        """Whether the chat template alone cannot honour it."""
         return bool(self.tools) or self.tool_choice != "auto" or self.enable_thinking is not None
 
 
@@ -66,6 +72,8 @@ def _remedy(name: str, tokenizer: Tokenizer) -> str:
     """No keyword is passed on to the template, which would ignore a misspelt one."""
     if name in _OF_CHATS:
         return "it is for conversations, so use chat"
+    if name == "stream":
+        return "the method stream gives an answer piece by piece"
     if name in _SCHEMA_NAMES:
         return "give a Pydantic class, or {'json': schema}, as structured_outputs"
     if any(name == one.name for one in fields(Options)):

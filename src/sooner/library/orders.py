@@ -33,8 +33,11 @@ READ_AHEAD_BATCHES = 8
 
 
 class Order(NamedTuple):
+    """All the replies that one call of `generate` or `chat` asks for."""
+
     entries: list[Entry]
     is_lone: bool
+    """Whether the caller gave one prompt and not a list, so that a failure is raised."""
 
     def replies(self) -> list[Reply]:
         """Once its requests have ended."""
@@ -56,7 +59,7 @@ def reply_of(entry: Entry) -> Reply:
 
 
 class Orders:
-    """Any thread may call it."""
+    """Checks and encodes the prompts of each kind of call. Any thread may use it."""
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
@@ -115,7 +118,7 @@ class Orders:
     def _chat(self, shaping: Shaping, messages: Any, params: SamplingParams) -> tuple[list[int], SamplingParams]:
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         variables = dict(shaping.chat_template_kwargs or {})
-        if not shaping.steers:
+        if not shaping.needs_prompter:
             return self._tokenizer.outlined_chat(messages, variables), params
         require("pydantic", "a chat with tools or a switch for reasoning", RequestError)
         from sooner.chat.entries import prepare_chat
@@ -127,7 +130,7 @@ class Orders:
     def _either(self, shaping: Shaping, prompt: Any, params: SamplingParams) -> tuple[list[int], SamplingParams]:
         if is_conversation(prompt):
             return self._chat(shaping, prompt, params)
-        if shaping.steers:
+        if shaping.needs_prompter:
             raise RequestError(
                 "tools and enable_thinking need a conversation, and a text is continued as it is; "
                 "give [{'role': 'user', 'content': text}]"

@@ -68,23 +68,23 @@ class Reading:
             reply.reasoning, reply.content, reply.tool_calls = answer.reasoning, answer.content, answer.calls
         reply._written = self.request.pieces.written
         if self._structure and self._structure.is_json and not reply.tool_calls:
-            reply._parsed = _parsed(reply, self._structure)
+            reply._parsed, reply._parse_error = _parse(reply, self._structure)
         return reply
 
 
-def _parsed(reply: Reply, structure: StructuredOutputs) -> object:
-    """Or the error that says why there is none."""
+def _parse(reply: Reply, structure: StructuredOutputs) -> tuple[object, str | None]:
+    """The answer's value, or else why it has none."""
     if reply.finish_reason != "stop":  # Even if it happens to be valid, as the start of a number is.
-        return RequestError(
+        return None, (
             f"the answer was cut short after {len(reply.token_ids)} tokens, so it cannot be parsed; "
             "raise max_tokens, or shorten the prompt if the context is full"
         )
     try:
-        return structure.parse(reply.content)
-    except (ValueError, RecursionError) as error:
+        return structure.parse(reply.content), None
+    except Exception as error:  # The caller's validators may raise anything, which must not cost the other replies.
         if reply.stop_reason is not None:
-            return RequestError(f"the answer was cut short by the stop {reply.stop_reason!r}; leave that out")
-        return RequestError(f"the answer is not what was asked for ({one_line(error)}); see reply.content")
+            return None, f"the answer was cut short by the stop {reply.stop_reason!r}; leave that out"
+        return None, f"the answer is not what was asked for ({one_line(error)}); see reply.content"
 
 
 class _PreludeCutter:

@@ -136,7 +136,8 @@ def _assemble(
         store,
         core.learned,
         is_batch_invariant=bool(loaded.layout) and loaded.backend.batch_invariant,
-        is_same_on_every_cpu=isinstance(loaded.backend, CpuBackend) and bool(loaded.layout and loaded.layout.is_exact),
+        is_same_on_every_cpu=isinstance(loaded.backend, CpuBackend)
+        and bool(loaded.layout and loaded.layout.is_same_on_every_cpu),
     )
 
 

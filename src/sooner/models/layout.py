@@ -80,8 +80,8 @@ class DecoderLayout:
         return "+".join(name for name in sorted(sizes, key=lambda name: -sizes[name]) if sizes[name] > self.bytes / 100)
 
     @property
-    def is_exact(self) -> bool:
-        """Whether every CPU's kernels give the same logits."""
+    def is_same_on_every_cpu(self) -> bool:
+        """Only bfloat16 products differ between the kernels, unless a matrix asks for exact ones."""
         loose = (spec.dtype for spec in map(self.reader.spec, self._sizes) if not spec.is_exact)
         return all(band.format != torch.bfloat16 for format in loose for band in _bands(format))
 

@@ -51,17 +51,39 @@ def held_back(applies: Callable[[], bool], *, to_stderr: bool = False) -> Iterat
 
 def _tap(stream: Any) -> None:
     with suppress(AttributeError, TypeError):  # A stream may be None, or take no attributes.
-        write, own = stream.write, vars(stream)
+        own = vars(stream)
+        is_proxy = "write" not in own and not hasattr(type(stream), "write") and hasattr(type(stream), "__getattr__")
+        # A proxy may lead each thread to a stream of its own, so it is asked anew for every text.
+        write = partial(_write_through, stream) if is_proxy else stream.write
         _tapped.callback(partial(own.update, write=write) if "write" in own else partial(own.pop, "write", None))
         own["write"] = partial(_write, stream, write)
 
 
 def _write(stream: Any, write: Callable[[str], int], text: str) -> int:
-    for hold in list(_holds.values()) if isinstance(text, str) else ():
-        if hold.applies():
-            hold.said.append((stream, text))
-            return len(text)
+    with _lock:  # Otherwise a hold could end between being chosen and getting the text.
+        for hold in list(_holds.values()) if isinstance(text, str) else ():
+            if hold.applies():
+                hold.said.append((stream, text))
+                return len(text)
     return write(text)
+
+
+def _write_through(proxy: Any, text: str) -> int:
+    written: int = proxy.__getattr__("write")(text)
+    return written
+
+
+def _forget_holds() -> None:
+    """In a forked child, where the threads that would end them are missing."""
+    global _lock
+    _lock = threading.RLock()
+    for hold in _holds.values():
+        hold.said.clear()  # The parent says it.
+    _holds.clear()
+    _tapped.close()
+
+
+os.register_at_fork(after_in_child=_forget_holds)
 
 
 @contextmanager

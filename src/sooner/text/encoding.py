@@ -12,10 +12,10 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Any, /, **template_kwargs: Any) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Any) -> list[int]:
     """Text as it is, token ids, or messages through the chat template."""
     if is_conversation(prompt):
-        return tokenizer.outlined_chat(prompt, template_kwargs)
+        return tokenizer.outlined_chat(prompt, {})
     return encode_plain(tokenizer, prompt)
 
 

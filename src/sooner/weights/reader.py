@@ -143,7 +143,10 @@ class WeightReader:
         return self._known_bands[wanted]
 
     def _is_exact(self, wanted: WantedMatrix) -> bool:
-        """A quantised model's text is the same on every CPU. But safetensors may leave much of the body in bfloat16."""
+        """Whether a bfloat16 matrix takes the slower product that is the same on every CPU.
+
+        In a quantised model it does, except in the layers of safetensors, which may leave much in bfloat16.
+        """
         return self.is_quantised and (wanted.role != "body" or self.checkpoint.folder.is_file())
 
     def _is_quantised(self, name: str) -> bool:
