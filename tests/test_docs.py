@@ -18,7 +18,7 @@ from sooner.models.registry import families
 from sooner.verifiers import RejectionVerifier
 from support.gguf_models import convert, save
 from support.lora import save_adapter
-from support.servers import Server
+from support.servers import ForkedServer
 from support.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -56,7 +56,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(models):
-    with Server(models / "llama", models / "log", "--served-model-name", "*") as server:
+    with ForkedServer(models / "llama", models / "log", "--served-model-name", "*") as server:
         yield server.url
 
 

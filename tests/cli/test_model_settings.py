@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.servers import Server
+from support.servers import ForkedServer
 
 ONLY_AB = {"suppress_tokens": sorted({*range(259)} - {*b"ab"}), "max_new_tokens": 30}
 
@@ -28,6 +28,6 @@ def test_a_refusal_names_the_way_on(run, own_model):
 
 
 def test_in_the_server(strict, tmp_path):
-    with Server(strict, tmp_path / "log") as server:
+    with ForkedServer(strict, tmp_path / "log") as server:
         assert server.chat(temperature=2).choices[0].message.content in ("ab" * 15, "ba" * 15)
         assert server.complete("a", max_tokens=40).choices[0].text == "ba" * 20

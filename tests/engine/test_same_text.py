@@ -14,6 +14,7 @@ from support.decoders import load_decoder
 from support.engines import Adversary, Rig
 
 DRAFTERS = ["ngram", "suffix", "recycle", "prediction", "auto", "model", "adversary"]
+BUSHIEST = [("auto", None), ("model", 5), ("adversary", None)]
 SUBJECTS = (
     [("smollm", weights, variant_names()[0]) for weights in ("auto", "int8")]
     + [("tiny", weights, variant) for variant in variant_names() for weights in ("auto", "int8", "int4", "float32")]
@@ -92,6 +93,12 @@ def test_a_plain_batch(subject):
     subject.check(rig, rig.run(subject.jobs))
 
 
+def covers_drafter(subject, drafter, draft_tokens):
+    """Weights and kernels see only a tree's shape, so each model meets all drafters once, and else the bushiest."""
+    return subject[1:] == ("auto", variant_names()[0]) or (drafter, draft_tokens) in BUSHIEST
+
+
+@pytest.mark.where(holds=covers_drafter)
 @pytest.mark.parametrize("draft_tokens", [None, 5], ids=["planned", "fixed"])
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_each_drafter(subject, drafter, draft_tokens):

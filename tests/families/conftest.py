@@ -1,5 +1,7 @@
 """Every sample of every registered family is a subject, so a new family file is tested by being there."""
 
+from functools import cache
+
 import pytest
 
 from sooner.models.registry import families
@@ -15,6 +17,12 @@ class Sample:
         self.reference = save_tiny_model(folder, kind, **self.settings)
 
 
+@pytest.fixture(scope="session")
+def sample_of(tmp_path_factory):
+    """pytest keeps a fixture for one parameter at a time, so each file would make all samples again."""
+    return cache(lambda kind, name: Sample(kind, name, tmp_path_factory.mktemp("family")))
+
+
 @pytest.fixture(scope="session", params=SAMPLES, ids=": ".join)
-def sample(request, tmp_path_factory):
-    return Sample(*request.param, tmp_path_factory.mktemp("family"))
+def sample(request, sample_of):
+    return sample_of(*request.param)

@@ -12,6 +12,7 @@ PROMPT = random_tokens(random.Random(0), 140)
 PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=30, ignore_eos=True, logprobs=0)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks_write_what_one_does(sample):
     with load(sample.folder) as llm:
         [alone] = llm.generate(PROMPT, PARAMS)

@@ -49,6 +49,10 @@ def subject(sample, request):
     return Subject(sample.folder, *request.param)
 
 
+on_each_cache_dtype = pytest.mark.where(holds=lambda subject, **_: subject != ("int8", "auto"))
+"""For tests of what becomes of pages, to which a third format of weights adds nothing."""
+
+
 @pytest.mark.parametrize("chunk_size", [7, 224])
 def test_batched_and_chunked(subject, chunk_size):
     subject.check(subject.rig(chunk_size=chunk_size))
@@ -66,6 +70,7 @@ def test_under_right_and_wrong_guesses(subject):
     assert all(stats.drafted_tokens > 0 == stats.accepted_tokens for stats in wrong)
 
 
+@on_each_cache_dtype
 def test_cached_and_drafting_for_itself(subject):
     kind = RecurrentDraftModel if subject.model.state_bytes else DraftModel
     rig = subject.rig(kind(subject.load()), draft_tokens=6)
@@ -75,6 +80,7 @@ def test_cached_and_drafting_for_itself(subject):
     assert [stats.cached_tokens for stats in subject.check(rig)] == [192, 32, 32, 0]
 
 
+@on_each_cache_dtype
 def test_preempted(subject):
     def preemptions(**room):
         rig = subject.rig(Adversary(subject.plain), draft_tokens=6, chunk_size=25, **room)

@@ -57,6 +57,7 @@ def test_as_a_draft_model(converted, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoe"])
+@pytest.mark.usefixtures("forked_ranks")
 def test_a_split_file_on_two_ranks(tmp_path, kind):
     save_tiny_model(tmp_path, kind, **RECURRENT if kind == "qwen3_5_text" else {"head_dim": 16})
     path = save(tmp_path / "model.gguf", *convert(tmp_path), MIXED, per_file=9)

@@ -85,6 +85,7 @@ def pair(tmp_path_factory):
         ("gemma4_unified_text", "dense", {}, {"backend": "reference"}),
     ],
 )
+@pytest.mark.usefixtures("forked_ranks")
 def test_its_logits_are_the_oracles_over_steps_with_partly_accepted_trees(tmp_path, kind, sample, outer, options):
     pair = Pair(tmp_path, kind, sample, **outer).save()
     [plain] = load(pair.target).generate(PROMPT, PARAMS)

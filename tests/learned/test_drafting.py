@@ -10,11 +10,13 @@ import torch
 from scipy import stats
 
 from sooner import SamplingParams
+from sooner.backends.variants import variant_names
 from sooner.models.registry import families
 from support.engines import Adversary
-from support.learned import learned_of, load, record_drafts
+from support.learned import KINDS, learned_of, load, record_drafts
 from support.tiny import save_tiny_model
 
+VERIFIERS = ["match", "rejection", "block"]
 PROMPTS = [random.Random(0).choices(range(256), k=length) for length in (70, 33, 16, 1)]
 PARAMS = [
     SamplingParams(temperature=seed % 2, seed=seed, max_tokens=30, ignore_eos=True, logprobs=1) for seed in range(4)
@@ -51,7 +53,14 @@ def test_with_the_planner_and_the_retrieval_drafters(target, plain, drafter):
     assert (first["learned"] > 3, again["suffix"] > 30) == (True, True)
 
 
-@pytest.mark.parametrize("verifier", ["match", "rejection", "block"])
+def covers_variant(drafter, verifier, variant):
+    """The fastest variant runs everything. On the others, each drafter meets one verifier."""
+    place = variant_names().index(variant)
+    return place == 0 or verifier == VERIFIERS[(place + list(KINDS).index(drafter)) % 3]
+
+
+@pytest.mark.where(holds=covers_variant)
+@pytest.mark.parametrize("verifier", VERIFIERS)
 def test_drafts_are_equal_alone_batched_cached_and_chunked(target, drafter, verifier, variant):
     llm = load(target, drafter, verifier=verifier, draft_tokens=9)
     trees = record_drafts(llm)

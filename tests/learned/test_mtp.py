@@ -171,6 +171,7 @@ def test_a_fitted_head_on_streams_guesses_right(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.usefixtures("forked_ranks")
 def test_a_head_that_was_fitted_to_a_toy_language_guesses_right(fitted, ranks):
     assert speed(load(fitted, "mtp:tree=false", draft_tokens=3, tensor_parallel=ranks)) > 3
 

@@ -27,6 +27,7 @@ def test_the_pool_holds_more_for_the_target_and_its_draft_model(folder):
         assert ("tokens in int8" in floats.settings, "tokens in int8" in integers.settings) == (False, True)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_every_rank_has_it(folder):
     with load(folder, kv_cache_dtype="int8") as llm:
         [alone] = llm.generate(PROMPT, PARAMS)

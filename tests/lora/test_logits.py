@@ -164,6 +164,7 @@ def test_over_rounded_weights_with_guesses(base, adapter, weights, dtype):
         ("mixtral", {"target_modules": ["embed_tokens", "lm_head", "o_proj", "v_proj", "w1", "w2", "w3"]}),
     ],
 )
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks(base, tmp_path, kind, settings):
     expected = logits_of(save_adapter(base(kind)[1], tmp_path, **settings))
     assert relative_error(our_logits(tmp_path, tensor_parallel=2), expected) < 2e-4

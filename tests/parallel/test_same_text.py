@@ -12,6 +12,8 @@ from support.engines import Adversary
 from support.learned import KINDS, load, save_drafter
 from support.tiny import save_tiny_model
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 PROMPTS = [random.Random(0).choices(range(256), k=length) for length in (300, 33, 16, 1)]
 PARAMS = [
     SamplingParams(temperature=seed % 2, seed=seed, max_tokens=24, ignore_eos=True, logprobs=2) for seed in range(4)

@@ -106,6 +106,7 @@ def test_weights_and_logits(made, case):
 
 
 @pytest.mark.parametrize("case", ["fp8 ragged blocks", "awq", "gptq activation order", "mxfp4"])
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks_and_guesses(made, case):
     folder, twin = made(case)
     params = SamplingParams(temperature=1, seed=1, max_tokens=12, ignore_eos=True, logprobs=0, prompt_logprobs=0)

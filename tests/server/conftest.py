@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from support import scripted
-from support.servers import Server
+from support.servers import ForkedServer, Server
 from support.tiny import save_tiny_model
 
 
@@ -34,4 +34,10 @@ def agent(tmp_path_factory):
 
 @pytest.fixture
 def start(tiny, tmp_path):
+    return lambda *flags, **options: ForkedServer(tiny, tmp_path / "log", *flags, **options)
+
+
+@pytest.fixture
+def start_command(tiny, tmp_path):
+    """For tests of signals, children and exit statuses."""
     return lambda *flags, **options: Server(tiny, tmp_path / "log", *flags, **options)

@@ -12,7 +12,7 @@ import pytest
 
 from sooner import LLM, SamplingParams
 from sooner.server.apis.choices import take_in_order
-from support.servers import Server
+from support.servers import ForkedServer
 
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER = {
@@ -266,7 +266,7 @@ class Capital(pydantic.BaseModel):
 
 
 def test_a_real_model(smollm_folder, tmp_path):
-    with Server(smollm_folder, tmp_path / "log", "--threads", 2) as server:
+    with ForkedServer(smollm_folder, tmp_path / "log", "--threads", 2) as server:
 
         def story(seed):
             return (

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from support.servers import Server
+from support.servers import ForkedServer
 from support.tiny import VOCAB_SIZE, save_tiny_model
 
 TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"]
@@ -32,7 +32,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qwen(folder):
-    with Server(folder, folder / "qwen.log", "--chat-template", QWEN) as server:
+    with ForkedServer(folder, folder / "qwen.log", "--chat-template", QWEN) as server:
         yield server
 
 
@@ -89,7 +89,7 @@ def test_the_client_accumulates_several_choices(qwen):
 
 
 def test_llamas_calls(folder):
-    with Server(folder, folder / "llama.log", "--chat-template", LLAMA) as llama:
+    with ForkedServer(folder, folder / "llama.log", "--chat-template", LLAMA) as llama:
         text = writing("<|python_tag|>", CALL.replace("arguments", "parameters"))
         assert ask(llama, tools=TOOLS, **text) == ask(llama, tools=TOOLS, tool_choice="required")
         assert ask(llama, tools=TOOLS, **text) == ("", "", [("f", "{}")])

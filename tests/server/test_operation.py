@@ -107,9 +107,9 @@ def test_a_full_queue_answers_429_until_there_is_room(start):
         assert len(server.chat(n=2, max_tokens=1).choices) == 2
 
 
-def test_sigterm_drains_and_saves_and_the_record_can_be_replayed(start, tiny, tmp_path, capsys):
+def test_sigterm_drains_and_saves_and_the_record_can_be_replayed(start_command, tiny, tmp_path, capsys):
     (record := tmp_path / "traffic.jsonl").write_text('{"prompt": "old", "response": "entry"}')
-    with start("--record", record, "--draft-store", tmp_path / "store") as server:
+    with start_command("--record", record, "--draft-store", tmp_path / "store") as server:
         text = server.complete("a prompt", seed=1).choices[0].text
         stream = server.chat(stream=True, max_tokens=4000, extra_body={"ignore_eos": True})
         next(stream)
@@ -125,8 +125,8 @@ def test_sigterm_drains_and_saves_and_the_record_can_be_replayed(start, tiny, tm
     assert json.loads(capsys.readouterr().out)["all"]["tokens_per_step"] > 5
 
 
-def test_draining_has_an_end(start):
-    with start("--drain-seconds", 0) as server, open_request(server, stream=True):
+def test_draining_has_an_end(start_command):
+    with start_command("--drain-seconds", 0) as server, open_request(server, stream=True):
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0

@@ -39,8 +39,8 @@ def freeze_ranks(server):
     return processes
 
 
-def test_requests_left_at_the_end_of_a_drain_get_errors(start):
-    with start("--drain-seconds", 1) as server, open_request(server, stream=True, logprobs=20) as deaf:
+def test_requests_left_at_the_end_of_a_drain_get_errors(start_command):
+    with start_command("--drain-seconds", 1) as server, open_request(server, stream=True, logprobs=20) as deaf:
         deaf.recv(1)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
         with requests_cut_short(server, others=1):
@@ -50,8 +50,8 @@ def test_requests_left_at_the_end_of_a_drain_get_errors(start):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_sigterm_ends_a_server_whose_rank_is_frozen_and_saves_its_store(start, tmp_path):
-    with start("--tensor-parallel", 2, "--drain-seconds", 1, "--draft-store", tmp_path / "store") as server:
+def test_sigterm_ends_a_server_whose_rank_is_frozen_and_saves_its_store(start_command, tmp_path):
+    with start_command("--tensor-parallel", 2, "--drain-seconds", 1, "--draft-store", tmp_path / "store") as server:
         server.complete("a", max_tokens=200, extra_body={"ignore_eos": True})
         with requests_cut_short(server):
             processes = freeze_ranks(server)

@@ -15,8 +15,8 @@ TEMPLATE = """\
 CAUSES = {"loop": "did not finish in", "memory": "ran out of memory", "text": "wrote more than"}
 
 
-def test_a_template_that_runs_away_fails_its_request_alone(start):
-    with start("--chat-template", TEMPLATE) as server, ThreadPoolExecutor(3) as pool:
+def test_a_template_that_runs_away_fails_its_request_alone(start_command):
+    with start_command("--chat-template", TEMPLATE) as server, ThreadPoolExecutor(3) as pool:
         runaways = {cause: pool.submit(server.chat, wish) for wish, cause in CAUSES.items()}
         assert server.chat("fine", max_tokens=1).usage.prompt_tokens == 4
         for cause, runaway in runaways.items():

@@ -15,6 +15,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.forked import Forked
+
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -50,9 +52,9 @@ def events_of(stream):
 class Server:
     def __init__(self, model, log: Path, *flags, key=None, program=(sys.executable, "-m", "sooner"), env=None):
         self.log, self.key = log, key
-        command = [*program, "serve", model, "--port", 0, "--threads", 1, "--kv-cache-gb", 0.2, *flags]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(list(map(str, command)), stderr=file, stdout=file, env=env)
+        arguments = ["serve", model, "--port", 0, "--threads", 1, "--kv-cache-gb", 0.2, *flags]
+        log.write_text("")
+        self.process = self._start(program, arguments, env)
         try:
             wait_until(lambda: "Serving on" in log.read_text() or self.process.poll() is not None, 180)
             found = re.search(r"Serving on (http://([\d.]+):(\d+))", log.read_text())
@@ -63,6 +65,10 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
+
+    def _start(self, program, arguments, env):
+        with self.log.open("a") as file:
+            return subprocess.Popen(list(map(str, [*program, *arguments])), stderr=file, stdout=file, env=env)
 
     def __enter__(self):
         return self
@@ -106,6 +112,13 @@ class Server:
         wait_until(lambda: self.metric("vllm:num_requests_running") + self.metric("vllm:kv_cache_usage_perc") == 0)
 
 
+class ForkedServer(Server):
+    """Starts sooner, for tests that only talk to it."""
+
+    def _start(self, program, arguments, env):
+        return Forked(program[-1], arguments, env, self.log)
+
+
 class Replicas(Server):
     """A server with two."""
 
@@ -142,4 +155,5 @@ def shared_server_tests(*modules):
     """Those of their tests that use the `server` fixture and start no other, by name."""
     found = {name: test for module in modules for name, test in vars(module).items() if name.startswith("test_")}
     fixtures = {name: inspect.signature(test).parameters for name, test in found.items()}
-    return {name: test for name, test in found.items() if "server" in fixtures[name] and "start" not in fixtures[name]}
+    servers = {"server", "start", "start_command"}
+    return {name: test for name, test in found.items() if servers & set(fixtures[name]) == {"server"}}

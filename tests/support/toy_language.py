@@ -18,7 +18,7 @@ def sentences(rng, count, length):
 
 
 def fit(module, loss_of, steps=150):
-    optimiser, rng = torch.optim.Adam(module.parameters(), lr=0.004), random.Random(0)
+    optimiser, rng = torch.optim.Adam(module.parameters(), lr=0.004, fused=True), random.Random(0)
     for _ in range(steps):
         optimiser.zero_grad()
         loss_of(sentences(rng, 16, 16)).backward()

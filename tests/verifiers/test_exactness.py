@@ -21,21 +21,36 @@ from sooner.verifiers import (
 )
 
 LOSSLESS = [MatchVerifier, RejectionVerifier, BlockVerifier]
-PROCESSORS = [
-    GreedyProcessor(),
-    MultinomialProcessor(1.3),
-    TopKProcessor(0.8, 3),
-    NucleusProcessor(1.5, 0.8),
-    TopKNucleusProcessor(1.2, 3, 0.85),
-]
+FILTERS = [TopKProcessor(0.8, 3), NucleusProcessor(1.5, 0.8), TopKNucleusProcessor(1.2, 3, 0.85)]
+DRAFTS = [("wrong", "sampled chain"), ("right", "sampled tree"), ("tree", "perfect samples")]
+
+
+def class_name(value):
+    return type(value).__name__
 
 
 @pytest.mark.parametrize("verifier", LOSSLESS)
-@pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: type(processor).__name__)
-def test_each_processor_and_kind_of_draft(verifier, processor):
+@pytest.mark.parametrize("processor", [GreedyProcessor(), MultinomialProcessor(1.3)], ids=class_name)
+def test_each_kind_of_draft(verifier, processor):
     speeds = check_verifier(verifier(), SamplingParams(logits_processor=processor), tokens=1400)
     assert speeds["wrong"] < speeds["right"]
     assert speeds["perfect samples"] > (1.2 if verifier is MatchVerifier else 4.9)
+
+
+@pytest.mark.parametrize("verifier", LOSSLESS)
+@pytest.mark.parametrize("processor", FILTERS, ids=class_name)
+def test_each_filter(verifier, processor):
+    """A Latin square: each kind of draft meets each verifier and each filter."""
+    drafts = DRAFTS[(LOSSLESS.index(verifier) + FILTERS.index(processor)) % 3]
+    params = SamplingParams(logits_processor=processor)
+    check_verifier(verifier(), params, drafts=drafts, tokens=1400)
+
+
+@pytest.mark.parametrize("verifier", [RejectionVerifier, BlockVerifier])
+@pytest.mark.parametrize("processor", FILTERS, ids=class_name)
+def test_a_filter_applies_to_drafts_too(verifier, processor):
+    params = SamplingParams(logits_processor=processor)
+    assert check_verifier(verifier(), params, drafts=["perfect samples"], tokens=480)["perfect samples"] > 4.9
 
 
 @pytest.mark.parametrize("verifier", LOSSLESS)

@@ -4,13 +4,15 @@ import os
 import sys
 
 from sooner.parallel.children import LOST_ANOTHER, end_with_leader
+from sooner.system.imports import without_collecting
 
 
 def main() -> None:
     end_with_leader()  # Before torch, whose import takes seconds.
-    from sooner.parallel import rendezvous
-    from sooner.parallel.group import LostRankError
-    from sooner.parallel.ranks import follow
+    with without_collecting():
+        from sooner.parallel import rendezvous
+        from sooner.parallel.group import LostRankError
+        from sooner.parallel.ranks import follow
 
     port, rank = map(int, sys.argv[1:])
     try:
