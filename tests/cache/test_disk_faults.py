@@ -18,7 +18,7 @@ from sooner import OptionError
 from sooner.cache.disk.folder import LEDGER, SUBFOLDER, UNFINISHED, Folder
 from sooner.models.registry import families
 from support.kv_store import PARAMS, PROMPT, STORED, answer, bits, entries, place_of, prompt_of, start
-from support.servers import Replicas, Server, wait_until
+from support.servers import ForkedServer, Replicas, Server, wait_until
 from support.tiny import save_tiny_model
 
 PAGES, ENTRY_BYTES = 13, 12288
@@ -281,7 +281,9 @@ def test_a_server_finds_each_keys_own_prompts_after_sigterm(model, tmp_path):
         assert cached(server, ann) == 0
         server.process.terminate()
         server.process.wait(60)
-    with Server(model, tmp_path / "log", "--kv-store", tmp_path, "--api-key", bob, "--api-key", ann, key=ann) as server:
+    with ForkedServer(
+        model, tmp_path / "log", "--kv-store", tmp_path, "--api-key", bob, "--api-key", ann, key=ann
+    ) as server:
         assert (cached(server, bob), cached(server, ann)) == (0, STORED)
 
 

@@ -48,7 +48,7 @@ def test_random_traffic_in_a_small_pool(folder, seed):
         )
         for number in range(16)
     ]
-    expected = plain.run_alone([(prompt, replace(params, cache_salt=str(params.seed))) for prompt, params in jobs])
+    expected = plain.run([(prompt, replace(params, cache_salt=str(params.seed))) for prompt, params in jobs])
     drafters = [Adversary(expected), *[RecurrentDraftModel(load_decoder(folder, "int8"))] * (seed % 2)]
     room = {"pages": rng.randint(32, 44), "state_slots": 2 + 3 * seed, "chunk_size": rng.choice([7, 16, 50, 224])}
     rig = rig_of(folder, *drafters, draft_tokens=rng.randint(3, 20), **room)

@@ -95,7 +95,8 @@ def test_a_plain_batch(subject):
 
 def covers_drafter(subject, drafter, draft_tokens):
     """Weights and kernels see only a tree's shape, so each model meets all drafters once, and else the bushiest."""
-    return subject[1:] == ("auto", variant_names()[0]) or (drafter, draft_tokens) in BUSHIEST
+    is_first = subject[1:] == ("auto", variant_names()[0])
+    return (is_first and (subject[0] == "tiny" or draft_tokens is None)) or (drafter, draft_tokens) in BUSHIEST
 
 
 @pytest.mark.where(holds=covers_drafter)

@@ -22,7 +22,8 @@ def save_predictable(sample, folder):
     return folder
 
 
-def test_a_trained_drafter_is_accepted_and_leaves_the_text_alone(sample, tmp_path):
+def test_a_trained_drafter_is_accepted_and_leaves_the_text_alone(sample, tmp_path, monkeypatch):
+    monkeypatch.setattr("sooner.train.report.plot_curves", lambda *_: None)
     target = save_predictable(sample, tmp_path / "target")
     rng = random.Random(0)
     prompts = ["".join(rng.choices("abcdefgh", k=4)) + rng.choice("?!.") for _ in range(40)]
