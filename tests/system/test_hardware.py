@@ -20,7 +20,7 @@ def machine(tmp_path, monkeypatch):
 
     write({f"cpus/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
     monkeypatch.setattr(hardware, "CPUS", tmp_path / "cpus")
-    monkeypatch.setattr(hardware, "INTEL_EFFICIENCY_CPUS", tmp_path / "atoms")
+    monkeypatch.setattr(hardware, "INTEL_EFFICIENCY_CPUS", (tmp_path / "atoms", tmp_path / "lowpower"))
     monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
@@ -53,6 +53,7 @@ def capacities(*ratings):
         ({"atoms": "7,15"}, 7),
         ({"atoms": "2-7,10-15"}, 8),
         ({"atoms": ""}, 8),
+        ({"atoms": "4-5,12-13", "lowpower": "6-7,14-15"}, 4),
         ({"atoms": "4-7,12-15", "own": "0::/", "cpu.max": "300000 100000"}, 3),
         (capacities(1024, 1024, 1024, 1024, 459, 459, 459, 459), 4),
         (capacities(1024, 870, 870, 870, 870, 280, 280, 280), 5),

@@ -13,7 +13,7 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
-INTEL_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
+INTEL_EFFICIENCY_CPUS = (Path("/sys/devices/cpu_atom/cpus"), Path("/sys/devices/cpu_lowpower/cpus"))
 _MOST_IDLE = 2
 """Efficiency cores for each performance core."""
 _EFFICIENCY_CAPACITY = 0.6 * 1024
@@ -63,10 +63,11 @@ def available_memory() -> int:
 def _linux_cores() -> tuple[int, int]:
     """The performance and the efficiency cores that this process may use."""
     efficient: set[int] = set()
-    with contextlib.suppress(OSError, ValueError):
-        for span in INTEL_EFFICIENCY_CPUS.read_text().split(","):
-            ends = [int(end) for end in span.split("-")]
-            efficient.update(range(ends[0], ends[-1] + 1))
+    for listing in INTEL_EFFICIENCY_CPUS:
+        with contextlib.suppress(OSError, ValueError):
+            for span in listing.read_text().split(","):
+                ends = [int(end) for end in span.split("-")]
+                efficient.update(range(ends[0], ends[-1] + 1))
     is_slow = {
         (CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text(): cpu in efficient
         or any(capacity < _EFFICIENCY_CAPACITY for capacity in _numbers(CPUS / f"cpu{cpu}/cpu_capacity"))
