@@ -20,6 +20,11 @@ def start(place, tiny, tmp_path):
     return lambda *flags, **options: Replicas(tiny, tmp_path / "log", *place, *flags, **options)
 
 
+@pytest.fixture
+def start_command(start):
+    return start
+
+
 def test_limits_origins_and_a_broken_engine(start, tmp_path):
     (faulty := tmp_path / "faulty.py").write_text(
         "from sooner.verifiers import MatchVerifier\n"
