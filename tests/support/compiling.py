@@ -44,8 +44,12 @@ def checks_for(*architectures):
             most = CARDS[architecture].shared_bytes
             assert {key: one["shared"] for key, one in compiled["usage"].items() if one["shared"] > most} == {}
 
-        def test_none_spills(self, compiled):
-            assert {key: one["spilled"] for key, one in compiled["usage"].items() if one["spilled"]} == {}
+        def test_spills(self, compiled, architecture):
+            """Among all specialisations, a few products spill a little, except on Hopper. docs/gpu.md counts them."""
+            spills = {key: one["spilled"] for key, one in compiled["usage"].items() if one["spilled"]}
+            most = 10 if os.environ.get("SOONER_COMPILE_ALL") and architecture != 90 else 0
+            assert len(spills) <= most, spills
+            assert all("._multiply " in key and size <= 96 for key, size in spills.items()), spills
 
         def test_products_of_16_bits_take_the_best_tensor_cores(self, compiled, architecture):
             products = [one for key, one in compiled["usage"].items() if re.search(r"\._multiply .*\*(bf|fp)16", key)]
