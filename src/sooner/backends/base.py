@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from sooner.backends.block_formats import MatrixFormat, bytes_per_weight
+from sooner.backends.block_formats import MatrixFormat, MixedFormat, bytes_per_weight
 from sooner.backends.blocks import Rows
 from sooner.cache.disk.entries import Bytes
 from sooner.cache.paging import StateUse
@@ -74,6 +74,13 @@ class MatrixSpec:
     @property
     def bytes(self) -> int:
         return int(self.experts * self.outputs * self.inputs * (1 + self.gated) * bytes_per_weight(self.dtype))
+
+    @property
+    def bands(self) -> list["MatrixSpec"]:
+        """Its runs of rows that have one format each."""
+        if isinstance(self.dtype, MixedFormat):
+            return [replace(self, outputs=rows, dtype=format, gate=None) for rows, format in self.dtype.bands]
+        return [self]
 
 
 @dataclass(frozen=True)

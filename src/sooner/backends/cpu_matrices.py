@@ -1,7 +1,6 @@
 """Packs matrices for the CPU kernels."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
@@ -39,9 +38,7 @@ class Packer:
         self._variant, self._threads, self._arena = variant, threads, Arena()
 
     def load(self, spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None) -> _kernels.Matrix:
-        is_mixed, specs = isinstance(spec.dtype, MixedFormat), [spec]
-        if isinstance(spec.dtype, MixedFormat):
-            specs = [replace(spec, outputs=rows, dtype=format, gate=None) for rows, format in spec.dtype.bands]
+        is_mixed, specs = isinstance(spec.dtype, MixedFormat), spec.bands
         heights = [own.outputs * (1 + own.gated) for own in specs]
         biases = [None] * len(specs) if bias is None else bias.view(spec.experts, -1).split(heights, dim=1)
         bands = [self._empty(own, own_bias) for own, own_bias in zip(specs, biases, strict=True)]

@@ -75,6 +75,25 @@ def _strips(shape: DeltaShape, most_floats: int) -> tuple[int, int, int]:
 
 
 @triton.jit
+def _strip_indices(
+    head: tl.tensor,
+    strip: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Among all heads' keys, their values and the cells of their states; then the mask of each."""
+    k, columns = tl.arange(0, KEYS), strip * COLUMNS + tl.arange(0, COLUMNS)
+    keys, values = head // (HEADS // KEY_HEADS) * KEY_DIM + k, head * VALUE_DIM + columns
+    is_key, is_value = k < KEY_DIM, (columns < VALUE_DIM) | (VALUE_DIM % COLUMNS == 0)
+    cells, is_cell = values[:, None] * KEY_DIM + k[None, :], is_value[:, None] & is_key[None, :]
+    return keys, values, cells, is_key, is_value, is_cell
+
+
+@triton.jit
 def _advance(state: tl.tensor, key: tl.tensor, change: tl.tensor, decay: tl.tensor) -> tl.tensor:
     return tl.fma(change[:, None], key[None, :], state * decay)
 
@@ -105,11 +124,10 @@ def _walk(
 ) -> None:
     STRIPS: tl.constexpr = (VALUE_DIM + COLUMNS - 1) // COLUMNS
     ALL_KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    head, strip, k = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS, tl.arange(0, KEYS)
-    columns = strip * COLUMNS + tl.arange(0, COLUMNS)
-    keys, values = head // (HEADS // KEY_HEADS) * KEY_DIM + k, head * VALUE_DIM + columns
-    is_key, is_value = k < KEY_DIM, (columns < VALUE_DIM) | (VALUE_DIM % COLUMNS == 0)
-    cells, is_cell = values[:, None] * KEY_DIM + k[None, :], is_value[:, None] & is_key[None, :]
+    head, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    keys, values, cells, is_key, is_value, is_cell = _strip_indices(
+        head, strip, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, COLUMNS, KEYS
+    )
     keeps_keys = (strip == 0) & (head % (HEADS // KEY_HEADS) == 0)
 
     part = table + tl.load(table + batch.STATES_AT)
@@ -240,11 +258,10 @@ def _fold_changes(
 ) -> None:
     STRIPS: tl.constexpr = (VALUE_DIM + COLUMNS - 1) // COLUMNS
     ALL_KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    head, k, layer = tl.program_id(0) // STRIPS % HEADS, tl.arange(0, KEYS), tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)
-    keys, values = head // (HEADS // KEY_HEADS) * KEY_DIM + k, head * VALUE_DIM + columns
-    is_key, is_value = k < KEY_DIM, (columns < VALUE_DIM) | (VALUE_DIM % COLUMNS == 0)
-    cells, is_cell = values[:, None] * KEY_DIM + k[None, :], is_value[:, None] & is_key[None, :]
+    head, strip, layer = tl.program_id(0) // STRIPS % HEADS, tl.program_id(0) % STRIPS, tl.program_id(1).to(tl.int64)
+    keys, values, cells, is_key, is_value, is_cell = _strip_indices(
+        head, strip, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, COLUMNS, KEYS
+    )
 
     states, trail = locate(addresses, state_at + layer * state_step, trail_at + layer * trail_step)
     fields = folds + tl.load(folds + walks.WALKS_AT) + tl.program_id(0) // (STRIPS * HEADS) * walks.WALK_FIELDS

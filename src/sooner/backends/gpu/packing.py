@@ -1,7 +1,7 @@
 """Packs matrices into the layouts of layouts.py. The work is done on the device."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -51,7 +51,7 @@ class GpuMatrix:
 def pack(
     spec: MatrixSpec, parts: Iterable[Rows], bias: torch.Tensor | None, device: torch.device, chip: Chip
 ) -> GpuMatrix:
-    bands = [_empty(own, device, chip) for own in _band_specs(spec)]
+    bands = [_empty(own, device, chip) for own in spec.bands]
     runs = [(band, half) for band in bands for half in range(1 + band.spec.gated)]
     starts = list(accumulate((band.spec.outputs for band, _ in runs), initial=0))
     if bias is not None:
@@ -75,12 +75,6 @@ def packed_bytes(spec: MatrixSpec) -> int:
     return sum(
         band.weights.nbytes + band.bias.nbytes for band in pack(spec, [], None, torch.device("meta"), Chip()).bands
     )
-
-
-def _band_specs(spec: MatrixSpec) -> list[MatrixSpec]:
-    if isinstance(spec.dtype, MixedFormat):
-        return [replace(spec, outputs=rows, dtype=format, gate=None) for rows, format in spec.dtype.bands]
-    return [spec]
 
 
 def _empty(spec: MatrixSpec, device: torch.device, chip: Chip) -> Packed:
