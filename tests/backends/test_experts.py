@@ -6,7 +6,7 @@ import torch
 from sooner.backends.base import GELU, SILU, Gate, KvSpec, MatrixSpec, Norm, Routing
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
-from support.decoders import chain, relative_error
+from support.decoders import chain, noise, relative_error
 
 # No size fills a vector or a group, the input is wider than a chunk of groups, and the rows fill two blocks.
 WIDTH, UNITS, EXPERTS, ROWS = 270, 45, 19, 130
@@ -20,10 +20,6 @@ TOLERANCES = {
     torch.int4: 0.02,
 }
 every_format = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 X, SCORES = noise(ROWS, WIDTH), noise(ROWS, EXPERTS, seed=1)

@@ -1,25 +1,21 @@
 """Convolutions and the delta rule: against plain PyTorch, and with the same bits however a token arrives."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from sooner.backends.base import (
-    SIGMOID,
-    SILU,
-    Convolution,
     ConvolutionShape,
-    DeltaRule,
     DeltaShape,
     KvSpec,
-    Norm,
-    Segment,
 )
 from sooner.backends.cpu import CpuBackend
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.paging import StateUse
-from support.decoders import chain, path_to, random_parents, relative_error
+from support.decoders import chain, noise, path_to, random_parents, relative_error
+from support.recurrence import RecurrentLayer, inputs, text
 
 # The ragged ones fill no vector and no strip, and have several strips.
 SHAPES = {
@@ -29,61 +25,13 @@ SHAPES = {
     "many small heads": DeltaShape(19, 19, 6, 3),
     "real delta rule": DeltaShape(1, 2, 128, 128),
 }
-PAGES, SLOTS, TRAIL_ROWS = range(8), 6, 64
+TRAIL_ROWS = 64
+Layer = partial(RecurrentLayer, trail_rows=TRAIL_ROWS)
 
 
 @pytest.fixture(params=SHAPES.values(), ids=SHAPES)
 def shape(request):
     return request.param
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def widths(shape):
-    """Of the inputs. A convolution's has columns that it must leave alone."""
-    if isinstance(shape, ConvolutionShape):
-        return [shape.channels + 5]
-    return [2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim), 2 * shape.value_heads]
-
-
-def inputs(shape, count, seed=0):
-    return noise(count, sum(widths(shape)), seed=seed)
-
-
-class Layer:
-    """The second of a store's layers, so that its state lies neither at the start of a slot nor of a trail's row."""
-
-    def __init__(self, backend, shape, *, is_plain=False):
-        def forward(ops):
-            given = [ops.input(width) for width in widths(shape)]
-            if isinstance(shape, ConvolutionShape):
-                bias = None if is_plain else noise(shape.channels, seed=11)
-                return [ops.convolve(*given, Convolution(1, noise(*shape, seed=12), bias, not is_plain))]
-            decay_rates, norm = torch.logspace(-3, 1, shape.value_heads), Norm(noise(shape.value_dim, seed=13), 1e-4)
-            rule = DeltaRule(1, decay_rates, noise(shape.value_heads, seed=14), norm, SIGMOID if is_plain else SILU)
-            return [ops.delta_rule(*given, rule)]
-
-        store = backend.kv_store([KvSpec(1, 1, 2, torch.float32)], [ConvolutionShape(3, 2), shape])
-        store.allocate(len(PAGES))
-        self.states, self._widths = store.states, widths(shape)
-        self.states.allocate(SLOTS)
-        self.states.reserve_trail(TRAIL_ROWS)
-        self._forward = backend.compile(forward, store)
-
-    def run(self, *parts):
-        """Each part is a use of a state, the parents of all its nodes, and the rows of the new ones."""
-        segments = [Segment(PAGES, 0, [0] * len(x), parents, 0, state=use) for use, parents, x in parts]
-        [out] = self._forward(segments, *torch.cat([x for _, _, x in parts]).split(self._widths, dim=1))
-        return out.clone()
-
-    def bits(self, slot):
-        return self.states._slots[slot].tobytes()
-
-
-def text(slot, x, snapshots=()):
-    return StateUse(slot, len(x), snapshots), range(-1, len(x) - 1), x
 
 
 def speculate(layer, shape):

@@ -11,15 +11,11 @@ from sooner.backends.base import AttentionSpec, Indexer, KvSpec, Norm, Reach, Ro
 from sooner.backends.gpu import batch, sparse_attention
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.pages import physical_slots
-from support.decoders import random_parents, relative_error
+from support.decoders import noise, random_parents, relative_error
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.05}
 PAGES, WINDOW_PAGES = (random.Random(seed).sample(range(56), 56) for seed in (0, 1))
 POISON, INFINITE = 899, 898
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def tree(start, tokens, parents=None, *, first_page=0, outputs=None):

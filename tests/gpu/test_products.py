@@ -16,15 +16,11 @@ from sooner.backends.gpu.tiles import Sizes, Tile, Use
 from sooner.backends.quantise import BITS, INT4, quantise_weights
 from sooner.backends.reference import ReferenceBackend
 from support.blocks import NAMES, random_blocks
-from support.decoders import chain, relative_error
+from support.decoders import chain, noise, relative_error
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 0.03}
 CLAMPED = Gate("clamped_silu", 1.702, 0.7)
 AMPERE = Chip(8, 99 << 10)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def compiled(backend, forward, dtype=torch.float16):

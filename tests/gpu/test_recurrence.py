@@ -1,25 +1,21 @@
 """Convolutions and the delta rule: against `reference`, and with the same bits however a token arrives."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from sooner.backends.base import (
-    SIGMOID,
-    SILU,
-    Convolution,
     ConvolutionShape,
-    DeltaRule,
     DeltaShape,
-    KvSpec,
-    Norm,
     Segment,
 )
 from sooner.backends.gpu import walks
 from sooner.backends.reference import ReferenceBackend
 from sooner.cache.paging import StateUse
 from support.decoders import path_to, random_parents, relative_error
+from support.recurrence import PAGES, SLOTS, RecurrentLayer, inputs, text
 
 CONVOLUTION, DELTA = ConvolutionShape(38, 4), DeltaShape(1, 1, 6, 5)
 # The ragged ones fill no strip, and have several strips or heads.
@@ -30,58 +26,9 @@ SHAPES = {
     "ragged heads": DeltaShape(2, 4, 10, 3),
     "ragged strips": DeltaShape(1, 1, 128, 12),
 }
-PAGES, SLOTS = range(8), 6
+Layer = partial(RecurrentLayer, twins_before=1, log10_slowest_decay=-1, trail_rows=32)
 # The root and its first child each have a leaf and two branches.
 TREE = [-1, -1, 0, 0, 2, -1, 3, 5, 6, 0]
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def widths(shape):
-    """Of the inputs. A convolution's has columns that it must leave alone."""
-    if isinstance(shape, ConvolutionShape):
-        return [shape.channels + 5]
-    return [2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim), 2 * shape.value_heads]
-
-
-def inputs(shape, count, seed=0):
-    return noise(count, sum(widths(shape)), seed=seed)
-
-
-class Layer:
-    """The last of a store's layers, and the second of its shape."""
-
-    def __init__(self, backend, shape, *, is_plain=False):
-        def forward(ops):
-            given = [ops.input(width) for width in widths(shape)]
-            if isinstance(shape, ConvolutionShape):
-                bias = None if is_plain else noise(shape.channels, seed=11)
-                return [ops.convolve(*given, Convolution(2, noise(*shape, seed=12), bias, not is_plain))]
-            decay_rates, norm = torch.logspace(-1, 1, shape.value_heads), Norm(noise(shape.value_dim, seed=13), 1e-4)
-            rule = DeltaRule(2, decay_rates, noise(shape.value_heads, seed=14), norm, SIGMOID if is_plain else SILU)
-            return [ops.delta_rule(*given, rule)]
-
-        store = backend.kv_store([KvSpec(1, 1, 2, torch.float32)], [ConvolutionShape(3, 2), shape, shape])
-        self._forward = backend.compile(forward, store)
-        store.allocate(len(PAGES))  # This captures the pass, before there is any state or trail.
-        self.states, self._widths = store.states, widths(shape)
-        self.states.allocate(SLOTS)
-        self.states.reserve_trail(32)
-
-    def run(self, *parts):
-        """Each part is a use of a state, the parents of all its nodes, and the rows of the new ones."""
-        segments = [Segment(PAGES, 0, [0] * len(x), parents, 0, state=use) for use, parents, x in parts]
-        [out] = self._forward(segments, *torch.cat([x for _, _, x in parts]).split(self._widths, dim=1))
-        return out.cpu().clone()
-
-    def bits(self, slot):
-        return self.states._slots[slot].cpu().numpy().tobytes()
-
-
-def text(slot, x, snapshots=()):
-    return StateUse(slot, len(x), snapshots), range(-1, len(x) - 1), x
 
 
 def speculate(layer, shape):

@@ -5,13 +5,9 @@ import torch
 
 from sooner.backends.base import GELU, PRODUCT, SIGMOID, SILU, Gate, KvSpec, Norm, Rope, Segment
 from sooner.backends.reference import ReferenceBackend
-from support.decoders import relative_error
+from support.decoders import noise, relative_error
 
 ROWS, STREAMS = 36, 3
-
-
-def noise(*shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def operations(width):

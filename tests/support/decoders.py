@@ -1,5 +1,7 @@
 """Loading a decoder without an engine, and feeding it chains and trees."""
 
+import torch
+
 from sooner.backends.base import Segment
 from sooner.backends.cpu import CpuBackend
 from sooner.cache.paging import StateUse
@@ -48,6 +50,10 @@ def random_parents(rng, count):
 
 def path_to(node, parents):
     return [] if node < 0 else [*path_to(parents[node], parents), node]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def relative_error(actual, expected):
